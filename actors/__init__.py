@@ -1,0 +1,1 @@
+"""One replica: the step loop, its scheduler, and the model that it runs."""

@@ -1,0 +1,45 @@
+"""What a replica's engine is asked for, and what it turned out to be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The config's `engine` section. None means auto: resolved on the replica's own node."""
+
+    device: str | None = None  # cpu, cuda
+    kernels: str | None = None  # reference, cpu, cuda
+    dtype: str | None = None  # float32, float16, bfloat16
+    threads: int | None = None
+    block_size: int = 16
+    kv_blocks: int | None = None
+    kv_cache: int | None = None  # bytes; an alternative to kv_blocks
+    gpu_fraction: float = 1.0
+    max_model_len: int | None = None
+    max_step_tokens: int | None = None
+    max_running: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """A loaded model and its engine's effective limits."""
+
+    fingerprint: str  # equal only where KV is interchangeable: weights, config, dtype, layout
+    vocab_size: int
+    eos_ids: frozenset[int]
+    sampling_defaults: Mapping[str, float]  # `Sampling` fields that the generation config sets
+    device: str
+    kernels: str
+    dtype: str
+    threads: int
+    block_size: int
+    kv_blocks: int
+    kv_cache: int
+    max_model_len: int
+    max_step_tokens: int
+    max_running: int
+
+
+class UnsupportedModelError(ValueError):
+    """The model, or the settings for it, can't be served. The message names the cause."""

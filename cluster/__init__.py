@@ -1,0 +1,1 @@
+"""The Serve application: gateway, routing, tenants and pools."""
