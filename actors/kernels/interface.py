@@ -1,0 +1,123 @@
+"""What a forward pass asks of a back end, and the packed batch that it runs on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from actors.plan import Chunk
+
+Array = TypeVar("Array")  # the back end's own array type, indexable as numpy's are
+Weight = TypeVar("Weight")  # a matrix and its bias, stored as the back end likes
+Step = TypeVar("Step")  # a `Batch`, in the form that the back end's kernels read
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A step's chunks laid end to end without padding, one row per token. Lives on the host.
+
+    Chunk `c` owns rows `starts[c]:starts[c + 1]`, at least one, which are the last positions of
+    its `lengths[c]` tokens. Decodes and prefill chunks come in any order.
+    """
+
+    tokens: NDArray[np.int64]  # [rows]
+    positions: NDArray[np.int64]  # [rows]
+    slots: NDArray[np.int64]  # [rows]: block * block_size + offset, where the row's KV goes
+    starts: NDArray[np.int64]  # [chunks + 1]
+    lengths: NDArray[np.int64]  # [chunks]: cached tokens plus the chunk's own
+    tables: NDArray[np.int64]  # [chunks, most blocks]: each chunk's blocks, padded with 0
+    outputs: NDArray[np.int64]  # the rows whose logits are wanted, ascending; may be empty
+
+    @classmethod
+    def pack(cls, chunks: Sequence[Chunk], block_size: int) -> Self:
+        """Lay out one or more chunks. The outputs are the last rows of those that sample."""
+        lengths = np.array([chunk.stop for chunk in chunks], np.int64)
+        counts = lengths - [chunk.start for chunk in chunks]
+        starts = np.concatenate([[0], counts.cumsum()])
+        widths = -(-lengths // block_size)
+        tables = np.zeros((len(chunks), widths.max()), np.int64)
+        for table, width, chunk in zip(tables, widths, chunks, strict=True):
+            table[:width] = chunk.blocks[:width]
+        owners = np.repeat(np.arange(len(chunks)), counts)
+        positions = np.arange(starts[-1]) + (lengths - starts[1:])[owners]
+        slots = tables[owners, positions // block_size] * block_size + positions % block_size
+        tokens = np.array([t for c in chunks for t in c.tokens[c.start : c.stop]], np.int64)
+        outputs = starts[1:][[chunk.samples for chunk in chunks]] - 1
+        return cls(tokens, positions, slots, starts, lengths, tables, outputs)
+
+
+class Kernels(Protocol[Array, Weight, Step]):
+    """The operations of a decoder layer. A back end is built as `Backend(device, dtype)`.
+
+    Arrays are contiguous, on `device` and of `dtype`, unless a method says otherwise. Results are
+    new arrays that the caller owns, and arguments are only read unless the method names them.
+    No size need be a power of two, and every array has at least one row.
+
+    `pages` is one layer of `cache.pages.allocate_pages`:
+    `[blocks, 2, kv_heads, block_size, head_dim]`. Slots that no token of the request has written
+    may hold anything, NaN included, and must not reach a result.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    layout: str  # names the order inside a page's tile; pages move only between equal layouts
+
+    def use_threads(self, threads: int) -> None:
+        """Let calls made from the current thread use this many cores."""
+
+    def array(self, tensor: torch.Tensor) -> Array:
+        """`tensor` on `device`, with its dtype kept. Shares memory if it is already there."""
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        """A view of `array`."""
+
+    def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> Weight:
+        """Take over `[out, in]` and `[out]`, given on the host in any floating type."""
+
+    def prepare(self, batch: Batch) -> Step:
+        """Do once what every layer of the step would otherwise repeat."""
+
+    def embed(self, weight: Weight, step: Step) -> Array:
+        """The matrix's rows for the step's tokens: `[rows, in]`."""
+
+    def linear(self, x: Array, weight: Weight) -> Array:
+        """`x @ matrix.T + bias`: `[rows, in]` to `[rows, out]`."""
+
+    def add_norm(self, residual: Array, x: Array | None, gain: Array, eps: float) -> Array:
+        """Add `x` to `residual` in place, and return the sum's RMS norm times `gain`.
+
+        `gain` is `[hidden]`, and the others are `[rows, hidden]`.
+        """
+
+    def norm_heads(self, qkv: Array, gains: Array, eps: float) -> None:
+        """RMS-norm each query and key head of `qkv` in place.
+
+        `gains` is `[heads + kv_heads, head_dim]`, and `qkv` is as for `rope_store`.
+        """
+
+    def swiglu(self, gate_up: Array) -> Array:
+        """`silu(gate) * up`, from `[rows, 2 * width]` with the gate first, to `[rows, width]`."""
+
+    def rope_store(self, qkv: Array, rotation: Array | None, pages: Array, step: Step) -> Array:
+        """Rotate queries and keys, write keys and values to `pages`, and return the queries.
+
+        `qkv` is `[rows, (heads + 2 * kv_heads) * head_dim]`, and may be overwritten. `rotation` is
+        float32 `[rows, head_dim]`: cosines, then sines, of the angles that turn element `i` of a
+        head with element `i + head_dim // 2`. None leaves the heads as they are. The result is
+        `[rows, heads, head_dim]`.
+        """
+
+    def attend(
+        self, queries: Array, pages: Array, step: Step, scale: float, window: int | None
+    ) -> Array:
+        """Causal attention over stored KV: `[rows, heads, head_dim]` to `[rows, heads * head_dim]`.
+
+        Query head `h` reads KV head `h // (heads // kv_heads)`. Position `p` sees the positions up
+        to and including `p`, or only the last `window` of them.
+        """
+
+
+AnyKernels: TypeAlias = Kernels[Any, Any, Any]

@@ -1,0 +1,110 @@
+"""The kernels in plain torch, for any device and dtype. The other back ends must agree with it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from actors.kernels.interface import Batch
+
+
+class TorchWeight(NamedTuple):
+    matrix: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class TorchStep:
+    """A batch, with the arrays that kernels index by copied to the device."""
+
+    batch: Batch
+    tokens: Tensor
+    slots: Tensor
+    tables: Tensor
+
+
+class ReferenceKernels:
+    """Implements `Kernels`, which documents the methods."""
+
+    layout = "token-major"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def use_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def array(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device).contiguous()
+
+    def tensor(self, array: Tensor) -> Tensor:
+        return array
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> TorchWeight:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return TorchWeight(matrix.to(self.device, self.dtype), bias)
+
+    def prepare(self, batch: Batch) -> TorchStep:
+        arrays = batch.tokens, batch.slots, batch.tables
+        return TorchStep(batch, *(self.array(torch.from_numpy(array)) for array in arrays))
+
+    def embed(self, weight: TorchWeight, step: TorchStep) -> Tensor:
+        return weight.matrix[step.tokens]
+
+    def linear(self, x: Tensor, weight: TorchWeight) -> Tensor:
+        return functional.linear(x, weight.matrix, weight.bias)
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return _rms_norm(residual, gain, eps)
+
+    def norm_heads(self, qkv: Tensor, gains: Tensor, eps: float) -> None:
+        heads = qkv[:, : gains.numel()].unflatten(1, gains.shape)
+        heads.copy_(_rms_norm(heads, gains, eps))
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rope_store(
+        self, qkv: Tensor, rotation: Tensor | None, pages: Tensor, step: TorchStep
+    ) -> Tensor:
+        _, _, kv_heads, block_size, head_dim = pages.shape
+        heads = qkv.view(len(qkv), -1, head_dim)
+        if rotation is not None:
+            cos, sin = rotation[:, None].chunk(2, dim=2)
+            low, high = heads[:, :-kv_heads].chunk(2, dim=2)
+            heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
+        kv = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+        pages[step.slots // block_size, :, :, step.slots % block_size] = kv
+        return heads[:, : -2 * kv_heads].contiguous()
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, step: TorchStep, scale: float, window: int | None
+    ) -> Tensor:
+        batch, block_size = step.batch, pages.shape[3]
+        result = torch.empty_like(queries)
+        for chunk, length in enumerate(batch.lengths.tolist()):
+            start, stop = batch.starts[chunk : chunk + 2].tolist()
+            positions = torch.arange(length, device=self.device)
+            blocks = step.tables[chunk, positions // block_size]
+            keys, values = pages[blocks, :, :, positions % block_size].permute(1, 2, 0, 3)
+            distance = positions[start - stop :, None] - positions
+            result[start:stop] = functional.scaled_dot_product_attention(
+                queries[start:stop].transpose(0, 1)[None],
+                keys[None],
+                values[None],
+                attn_mask=(distance >= 0) & (distance < (window or length)),
+                scale=scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+        return result.flatten(1)
+
+
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    wide = x.float()  # squares overflow float16
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * gain

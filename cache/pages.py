@@ -1,0 +1,40 @@
+"""The KV tensors. Which block holds what is the block pool's business."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class PageShape:
+    """What one block holds: keys and values of `block_size` tokens, for every layer."""
+
+    layers: int
+    kv_heads: int
+    block_size: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def block_bytes(self) -> int:
+        elements = self.layers * 2 * self.kv_heads * self.block_size * self.head_dim
+        return elements * self.dtype.itemsize
+
+
+def allocate_pages(shape: PageShape, blocks: int, device: torch.device) -> torch.Tensor:
+    """Zeroed, contiguous `[layers, blocks, 2, kv_heads, block_size, head_dim]`; keys come first.
+
+    The order inside a `[block_size, head_dim]` tile belongs to the kernels that write it, so
+    other code may only move whole blocks, `pages[:, block]`.
+    """
+    size = (shape.layers, blocks, 2, shape.kv_heads, shape.block_size, shape.head_dim)
+    if device.type != "cpu":
+        return torch.zeros(size, dtype=shape.dtype, device=device)
+    # torch.zeros writes every byte. numpy asks the system for zero pages, which cost no memory
+    # until a block is first used.
+    length, cache_line = math.prod(size) * shape.dtype.itemsize, 64
+    memory = np.zeros(length + cache_line, np.uint8)
+    aligned = memory[-memory.ctypes.data % cache_line :][:length]
+    return torch.from_numpy(aligned).view(shape.dtype).view(size)
