@@ -1,0 +1,42 @@
+"""Runs a step's plan on the model."""
+
+import threading
+
+import torch
+
+from actors.kernels.interface import AnyKernels, Batch
+from actors.models.interface import Model
+from actors.plan import StepPlan
+from actors.sampling import sample
+
+
+class ModelExecutor:
+    """Implements `Executor`, and owns the KV pages. Call it from one thread at a time.
+
+    Token ids and block numbers are trusted to be in range.
+    """
+
+    def __init__(
+        self, model: Model, kernels: AnyKernels, pages: torch.Tensor, threads: int
+    ) -> None:
+        self.pages = pages  # as `cache.pages.allocate_pages` describes
+        self._model = model
+        self._kernels = kernels
+        self._layers = [kernels.array(layer) for layer in pages]
+        self._threads = threads
+        self._caller: threading.Thread | None = None
+
+    @torch.inference_mode()
+    def logits(self, plan: StepPlan) -> torch.Tensor:
+        """Compute every chunk. Returns float32 `[chunks that sample, vocab]`, on the device."""
+        if self._caller is not threading.current_thread():  # thread pools are sized per caller
+            self._kernels.use_threads(self._threads)
+            self._caller = threading.current_thread()
+        batch = Batch.pack(plan.chunks, block_size=self.pages.shape[-2])
+        return self._model.forward(batch, self._layers).float()
+
+    @torch.inference_mode()
+    def run(self, plan: StepPlan) -> list[int]:
+        if not plan.chunks:
+            return []
+        return sample(self.logits(plan), [chunk for chunk in plan.chunks if chunk.samples])

@@ -1,0 +1,180 @@
+"""From a model's folder and the engine's settings to an executor that is ready to serve."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from actors.executor import ModelExecutor
+from actors.kernels import load_kernels
+from actors.kernels.check import check_kernels
+from actors.models import build_model
+from actors.models.checkpoint import Checkpoint
+from actors.plan import Chunk, Sampling, StepPlan
+from actors.settings import EngineSettings, ModelCard, UnsupportedModelError
+from cache.pages import PageShape, allocate_pages
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+MAX_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+MAX_RUNNING = {"cpu": 64, "cuda": 256}
+CPU_KV_CACHE = 2 << 30
+CPU_MEMORY_SHARE = 0.25  # of what is available, since a node runs several replicas
+CPU_MAX_BLOCKS = 1 << 16  # a tiny model would otherwise get millions, each with its bookkeeping
+GPU_MEMORY_SHARE = 0.92  # the rest is for fragmentation
+CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
+
+T = TypeVar("T")
+
+
+def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCard]:
+    """Resolve the settings on this node, load the model, check the kernels and warm up.
+
+    Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
+    """
+    checkpoint = Checkpoint(folder)
+    device = _device(settings.device)
+    on_gpu = device.type == "cuda"
+    dtype = _dtype(settings.dtype, checkpoint.dtype if on_gpu else torch.float32)
+    backend = _given(settings.kernels, device.type if on_gpu else "reference")
+    threads = _given(settings.threads, _usable_cores())
+    max_model_len = _max_model_len(settings.max_model_len, checkpoint.context_length)
+    max_step_tokens = _given(settings.max_step_tokens, MAX_STEP_TOKENS[device.type])
+    max_running = _given(settings.max_running, MAX_RUNNING[device.type])
+
+    kernels = load_kernels(backend, device, dtype)
+    kernels.use_threads(threads)
+    model = build_model(checkpoint, kernels)
+    layers, heads, kv_heads, head_dim = model.shape
+    shape = PageShape(layers, kv_heads, settings.block_size, head_dim, dtype)
+    if backend != "reference":
+        check_kernels(kernels, shape, heads, checkpoint.dtype)
+
+    # On a GPU the largest step shows how much memory the cache must leave free.
+    rows, requests = (max_step_tokens, max_running) if on_gpu else (8, 2)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    scratch = ModelExecutor(model, kernels, allocate_pages(shape, 1, device), threads)
+    for plan in _warm_up_plans(rows, requests, max_model_len):
+        scratch.run(plan)
+    del scratch
+
+    blocks = _kv_blocks(settings, shape.block_bytes, on_gpu)
+    try:
+        pages = allocate_pages(shape, blocks, device)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        size = blocks * shape.block_bytes
+        raise UnsupportedModelError(f"no memory for a KV cache of {size:,} bytes") from error
+    identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
+    card = ModelCard(
+        fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
+        vocab_size=checkpoint.config.vocab_size,
+        eos_ids=checkpoint.eos_ids,
+        sampling_defaults=checkpoint.sampling_defaults,
+        device=device.type,
+        kernels=backend,
+        dtype=str(dtype).removeprefix("torch."),
+        threads=threads,
+        block_size=settings.block_size,
+        kv_blocks=blocks,
+        kv_cache=blocks * shape.block_bytes,
+        max_model_len=max_model_len,
+        max_step_tokens=max_step_tokens,
+        max_running=max_running,
+    )
+    return ModelExecutor(model, kernels, pages, threads), card
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _device(name: str | None) -> torch.device:
+    name = _given(name, "cuda" if torch.cuda.is_available() else "cpu")
+    if name not in ("cpu", "cuda"):
+        raise UnsupportedModelError(f"unknown device {name!r}: choose from cpu, cuda")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise UnsupportedModelError("the device is cuda, but torch finds no GPU on this node")
+    return torch.device(name)
+
+
+def _dtype(name: str | None, default: torch.dtype) -> torch.dtype:
+    if name is not None and name not in DTYPES:
+        raise UnsupportedModelError(f"unknown dtype {name!r}: choose from {', '.join(DTYPES)}")
+    return default if name is None else DTYPES[name]
+
+
+def _max_model_len(asked: int | None, limit: int | None) -> int:
+    length = _given(asked, limit)
+    if length is None:
+        raise UnsupportedModelError("the model's config has no context length: set max_model_len")
+    if limit is not None and length > limit:
+        raise UnsupportedModelError(f"max_model_len is {length}, over the model's {limit}")
+    return length
+
+
+def _warm_up_plans(rows: int, requests: int, longest: int) -> list[StepPlan]:
+    """A step that fills these limits, then a lone decode. All their KV lands in block 0."""
+    sampling = Sampling(top_p=0.9, repetition_penalty=1.1)
+
+    def chunk(start: int, stop: int) -> Chunk:
+        return Chunk("warm-up", [0] * stop, stop, start, stop, [0] * stop, sampling)
+
+    chunks: list[Chunk] = []
+    while rows > 0 and len(chunks) < requests:
+        length = max(1, min(longest, rows - (requests - len(chunks) - 1)))
+        chunks.append(chunk(0, length))
+        rows -= length
+    length = min(2, longest)
+    return [StepPlan(chunks), StepPlan([chunk(length - 1, length)])]
+
+
+def _kv_blocks(settings: EngineSettings, block_bytes: int, on_gpu: bool) -> int:
+    if settings.kv_blocks is not None:
+        size = settings.kv_blocks * block_bytes
+    elif settings.kv_cache is not None:
+        size = settings.kv_cache
+    elif on_gpu:
+        size = _spare_gpu_memory(settings.gpu_fraction)
+    else:
+        size = min(CPU_KV_CACHE, CPU_MAX_BLOCKS * block_bytes, _spare_host_memory())
+    if size < block_bytes:
+        raise UnsupportedModelError(
+            f"the KV cache has {max(size, 0):,} bytes, and one block takes {block_bytes:,}"
+        )
+    return size // block_bytes
+
+
+def _spare_gpu_memory(fraction: float) -> int:
+    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    ours = total * fraction - CUDA_CONTEXT - torch.cuda.memory_reserved()
+    return int(min(free, ours) * GPU_MEMORY_SHARE) - activations
+
+
+def _spare_host_memory() -> int:
+    available = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    available += [kb << 10 for kb in _numbers("/proc/meminfo", r"MemAvailable:\s+(\d+)")]
+    available += _numbers("/sys/fs/cgroup/memory.max", r"(\d+)")
+    return int(min(available) * CPU_MEMORY_SHARE)
+
+
+def _usable_cores() -> int:
+    """Not torch's own count, which follows the OMP_NUM_THREADS=1 that Ray gives its workers."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if limit := _numbers("/sys/fs/cgroup/cpu.max", r"^(\d+) (\d+)"):
+        quota, period = limit
+        cores = min(cores or 1, quota // period)
+    return cores or 1
+
+
+def _numbers(path: str, pattern: str) -> list[int]:
+    """The groups of a pattern in one of Linux's status files, or nothing."""
+    with suppress(OSError):
+        if match := re.search(pattern, Path(path).read_text()):
+            return [int(group) for group in match.groups()]
+    return []

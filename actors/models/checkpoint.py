@@ -1,0 +1,124 @@
+"""A model's folder: its configs and safetensors files. No code in it is ever run."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from actors.models.support import check_config, rope_settings
+from actors.settings import UnsupportedModelError
+
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Checkpoint:
+    """Reads no weights until asked. Raises `UnsupportedModelError` for what can't be served."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = _read_config(folder)
+        generation = folder / "generation_config.json"
+        self._generation = _read_json(generation) if generation.exists() else {}
+        self._files: dict[str, Path] = {}
+        matrix_types = []
+        for file in _weight_files(folder):
+            try:
+                with safe_open(file, "pt") as tensors:
+                    slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
+                    self._files |= dict.fromkeys(slices, file)
+                    matrix_types += [
+                        part.get_dtype() for part in slices.values() if len(part.get_shape()) == 2
+                    ]
+            except (OSError, SafetensorError) as error:
+                raise UnsupportedModelError(f"can't read {file}: {error}") from error
+        commonest = max(sorted(set(matrix_types)), key=matrix_types.count, default="absent")
+        if commonest not in DTYPES:
+            raise UnsupportedModelError(f"the weights are {commonest}, not {', '.join(DTYPES)}")
+        self.dtype = DTYPES[commonest]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        """A tensor of this shape, as stored, in memory of its own."""
+        if name not in self:
+            raise UnsupportedModelError(f"the checkpoint is missing the tensor {name}")
+        # Opened for each tensor, since a mapped file's pages count against the process.
+        with safe_open(self._files[name], "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(name).clone()
+        if tensor.dtype not in DTYPES.values():
+            raise UnsupportedModelError(f"{name} is quantized to {tensor.dtype}")
+        if tensor.shape != shape:
+            found = tuple(tensor.shape)
+            raise UnsupportedModelError(f"{name} has shape {found}, but the config says {shape}")
+        return tensor
+
+    def digest(self) -> str:
+        """A hash of the config's and the weights' bytes, wherever they are kept."""
+
+        def digest_of(path: Path) -> bytes:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+
+        files = [self.folder / "config.json", *sorted(set(self._files.values()))]
+        with ThreadPoolExecutor() as pool:
+            return hashlib.sha256(b"".join(pool.map(digest_of, files))).hexdigest()
+
+    @property
+    def context_length(self) -> int | None:
+        length: int | None = getattr(self.config, "max_position_embeddings", None)
+        for rope in rope_settings(self.config):
+            # YaRN is switched on by adding a factor, often leaving the length as it was.
+            if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
+                original = rope.get("original_max_position_embeddings", length)
+                length = max(length, int(original * rope["factor"]))
+        return length
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        ids = self._generation.get("eos_token_id")
+        if ids is None:
+            ids = getattr(self.config, "eos_token_id", None)
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        values = {field: self._generation.get(field) for field in SAMPLING_FIELDS}
+        return {field: value for field, value in values.items() if value is not None}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise UnsupportedModelError(f"can't read {path}: {error}") from error
+
+
+def _read_config(folder: Path) -> Any:
+    model_type = _read_json(folder / "config.json").get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        raise UnsupportedModelError(
+            f"transformers doesn't know the model type {model_type!r}, "
+            "and a checkpoint's own code is never run"
+        )
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        raise UnsupportedModelError(f"{folder / 'config.json'} is invalid: {error}") from error
+    check_config(config)
+    return config.get_text_config()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists():
+        return [whole]
+    if not index.exists():
+        raise UnsupportedModelError(f"{folder} has no {whole.name}; only safetensors are loaded")
+    return [folder / name for name in sorted(set(_read_json(index).get("weight_map", {}).values()))]

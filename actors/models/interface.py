@@ -1,0 +1,25 @@
+"""What the executor asks of a model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from actors.kernels.interface import Batch
+
+
+class AttentionShape(NamedTuple):
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class Model(Protocol):
+    shape: AttentionShape
+
+    def forward(self, batch: Batch, pages: Sequence[Any]) -> torch.Tensor:
+        """Write the batch's KV to `pages`, and return new `[len(batch.outputs), vocab]` logits.
+
+        `pages` has one array for each layer, of the type that the model's kernels use.
+        """

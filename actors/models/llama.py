@@ -1,0 +1,130 @@
+"""The Llama family's forward pass, written over the kernel interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import torch
+
+from actors.kernels.interface import Array, Batch, Kernels, Step, Weight
+from actors.models.checkpoint import Checkpoint
+from actors.models.interface import AttentionShape
+from actors.models.rope import SCALINGS, Rope
+from actors.models.support import layer_window
+
+FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def in_family(config: Any) -> bool:
+    return (
+        config.model_type in FAMILY
+        and config.hidden_act == "silu"
+        and config.rope_parameters["rope_type"] in SCALINGS
+        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Layer(Generic[Array, Weight]):
+    attention_gain: Array
+    qkv: Weight
+    head_gains: Array | None
+    window: int | None
+    out: Weight
+    mlp_gain: Array
+    gate_up: Weight
+    down: Weight
+
+
+class Llama(Generic[Array, Weight, Step]):
+    """Implements `Model`."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Weight, Step]) -> None:
+        config = checkpoint.config
+        heads, hidden = config.num_attention_heads, config.hidden_size
+        head_dim = getattr(config, "head_dim", None) or hidden // heads
+        self.shape = AttentionShape(
+            config.num_hidden_layers, heads, config.num_key_value_heads, head_dim
+        )
+        self._kernels = kernels
+        self._eps = float(config.rms_norm_eps)
+        self._vocab_size = config.vocab_size
+        self._rope = Rope(config, head_dim, kernels.device)
+        # The largest matrices go first, while there is little else in memory beside their copies.
+        self._embedding, self._head = self._load_vocabulary(checkpoint)
+        self._layers = [self._load_layer(checkpoint, index) for index in range(self.shape.layers)]
+        self._final_gain = self._gain(checkpoint.read("model.norm.weight", hidden))
+
+    def forward(self, batch: Batch, pages: Sequence[Array]) -> torch.Tensor:
+        kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
+        step = kernels.prepare(batch)
+        rotation = kernels.array(self._rope.rotation(torch.from_numpy(batch.positions)))
+        outputs = torch.from_numpy(batch.outputs).to(kernels.device)
+        residual, x = kernels.embed(self._embedding, step), None
+        for layer, kv in zip(self._layers, pages, strict=True):
+            qkv = kernels.linear(
+                kernels.add_norm(residual, x, layer.attention_gain, eps), layer.qkv
+            )
+            if layer.head_gains is not None:
+                kernels.norm_heads(qkv, layer.head_gains, eps)
+            queries = kernels.rope_store(qkv, rotation, kv, step)
+            last = layer is self._layers[-1]
+            if last and not len(outputs):
+                return torch.empty(0, self._vocab_size, device=kernels.device)
+            x = kernels.attend(queries, kv, step, scale, layer.window)
+            if last:  # all KV is stored, so only the rows that sample still matter
+                x, residual = (kernels.array(kernels.tensor(a)[outputs]) for a in (x, residual))
+            x = kernels.add_norm(residual, kernels.linear(x, layer.out), layer.mlp_gain, eps)
+            x = kernels.linear(kernels.swiglu(kernels.linear(x, layer.gate_up)), layer.down)
+        x = kernels.add_norm(residual, x, self._final_gain, eps)
+        return kernels.tensor(kernels.linear(x, self._head))
+
+    def _gain(self, tensor: torch.Tensor) -> Array:
+        return self._kernels.array(tensor.to(self._kernels.dtype))
+
+    def _load_vocabulary(self, checkpoint: Checkpoint) -> tuple[Weight, Weight]:
+        """The embedding and the output head, which share their memory when they are equal."""
+        config, pack = checkpoint.config, self._kernels.pack
+        size = config.vocab_size, config.hidden_size
+        table = checkpoint.read("model.embed_tokens.weight", *size)
+        embedding = pack(table)
+        if config.tie_word_embeddings and "lm_head.weight" not in checkpoint:
+            return embedding, embedding
+        head = checkpoint.read("lm_head.weight", *size)
+        return embedding, embedding if head.equal(table) else pack(head)
+
+    def _load_layer(self, checkpoint: Checkpoint, index: int) -> Layer[Array, Weight]:
+        config, (_, heads, kv_heads, head_dim) = checkpoint.config, self.shape
+        hidden, wide = config.hidden_size, config.intermediate_size
+        q, kv = heads * head_dim, kv_heads * head_dim
+        family = config.model_type
+        out_bias = family in ("llama", "qwen3") and config.attention_bias
+        qkv_bias = out_bias or family == "qwen2"
+        mlp_bias = family == "llama" and config.mlp_bias
+
+        def read(name: str, *shape: int) -> torch.Tensor:
+            return checkpoint.read(f"model.layers.{index}.{name}", *shape)
+
+        def fuse(module: str, inputs: int, biased: bool, **parts: int) -> Weight:
+            """Projections of one input, stacked so that one product computes them all."""
+            widths = {f"{module}.{part}_proj": width for part, width in parts.items()}
+            matrix = torch.cat([read(f"{name}.weight", n, inputs) for name, n in widths.items()])
+            if not biased:
+                return self._kernels.pack(matrix)
+            bias = torch.cat([read(f"{name}.bias", n) for name, n in widths.items()])
+            return self._kernels.pack(matrix, bias)
+
+        head_gains = None
+        if family == "qwen3":
+            q_gain, k_gain = (read(f"self_attn.{part}_norm.weight", head_dim) for part in "qk")
+            head_gains = self._gain(torch.stack([q_gain] * heads + [k_gain] * kv_heads))
+        return Layer(
+            attention_gain=self._gain(read("input_layernorm.weight", hidden)),
+            qkv=fuse("self_attn", hidden, qkv_bias, q=q, k=kv, v=kv),
+            head_gains=head_gains,
+            window=None if family == "llama" else layer_window(config, index),
+            out=fuse("self_attn", q, out_bias, o=hidden),
+            mlp_gain=self._gain(read("post_attention_layernorm.weight", hidden)),
+            gate_up=fuse("mlp", hidden, mlp_bias, gate=wide, up=wide),
+            down=fuse("mlp", wide, mlp_bias, down=hidden),
+        )

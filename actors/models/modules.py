@@ -1,0 +1,143 @@
+"""Other decoders: transformers' own modules, with their attention reading our pages."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
+
+from actors.kernels.check import relative_error
+from actors.kernels.interface import AnyKernels, Batch
+from actors.models.checkpoint import Checkpoint
+from actors.models.interface import AttentionShape
+from actors.models.support import layer_window, unsupported
+from actors.plan import Chunk, Sampling
+from cache.pages import PageShape, allocate_pages
+
+IMPLEMENTATION = "warmfront"
+ATTENTION_OPTIONS = {
+    "softcap": "attention soft-capping",
+    "s_aux": "attention sinks",
+    "alibi": "ALiBi",
+    "position_bias": "a position bias in attention",
+}
+ENCODER_TASKS = ("ForMaskedLM", "ForPreTraining", "Classification")
+PROBE_TOKENS = 8
+
+# Not every model hands its keyword arguments down to attention, so the step travels beside them.
+_attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
+AttentionInterface.register(
+    IMPLEMENTATION, lambda *args, **options: (_attention.get()(*args, **options), None)
+)
+
+
+class ModuleModel:
+    """Implements `Model`. The modules see a packed batch as one sequence with given positions."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: AnyKernels) -> None:
+        self._config, self._kernels = checkpoint.config, kernels
+        self._modules = _load_modules(checkpoint, kernels)
+        tokens = torch.arange(3, 3 + PROBE_TOKENS, device=kernels.device) % self._config.vocab_size
+        with torch.inference_mode():
+            expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
+            self._modules.set_attn_implementation(IMPLEMENTATION)
+            self.shape = self._probe(tokens)
+            self._check(tokens.tolist(), expected)
+
+    def forward(self, batch: Batch, pages: Sequence[Any]) -> Tensor:
+        kernels, layers = self._kernels, count()
+        step = kernels.prepare(batch)
+
+        def attend(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+        ) -> Tensor:
+            """From `[1, heads, rows, head_dim]` to `[1, rows, heads, head_dim]`."""
+            layer, (_, heads, rows, head_dim) = next(layers), query.shape
+            qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
+            qkv = qkv.flatten(1).to(kernels.dtype)
+            queries = kernels.rope_store(kernels.array(qkv), None, pages[layer], step)
+            scale = float(options.get("scaling") or head_dim**-0.5)
+            window = options.get("sliding_window", layer_window(self._config, layer))
+            result = kernels.attend(queries, pages[layer], step, scale, window)
+            return kernels.tensor(result).view(1, rows, heads, head_dim)
+
+        arrays = batch.tokens, batch.positions, batch.outputs
+        return self._run(attend, *(torch.from_numpy(a).to(kernels.device) for a in arrays))
+
+    def _run(
+        self, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, outputs: Tensor
+    ) -> Tensor:
+        previous = _attention.set(attend)
+        try:
+            logits: Tensor = self._modules(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                logits_to_keep=outputs,
+                use_cache=False,
+            ).logits[0]
+        finally:
+            _attention.reset(previous)
+        return logits if len(logits) == len(outputs) else logits[outputs]
+
+    def _probe(self, tokens: Tensor) -> AttentionShape:
+        """Watch what the layers ask of attention, since configs have no common names for it."""
+        config = self._config
+        shapes: list[tuple[int, int, int]] = []
+
+        def watch(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+        ) -> Tensor:
+            if not getattr(module, "is_causal", True):
+                raise unsupported(config, "it is an encoder, and only decoders are supported")
+            for option, feature in ATTENTION_OPTIONS.items():
+                if options.get(option) is not None:
+                    raise unsupported(config, f"it uses {feature}")
+            if key.shape != value.shape:
+                raise unsupported(config, "its keys and values differ in size")
+            shapes.append((query.shape[1], key.shape[1], key.shape[3]))
+            return torch.zeros_like(query).transpose(1, 2).contiguous()
+
+        rows = torch.arange(len(tokens), device=tokens.device)
+        self._run(watch, tokens, rows, rows)
+        if not shapes:
+            raise unsupported(config, "it doesn't go through transformers' AttentionInterface")
+        if len(set(shapes)) > 1:
+            raise unsupported(config, "its layers' attention differs in shape")
+        return AttentionShape(len(shapes), *shapes[0])
+
+    def _check(self, tokens: list[int], expected: Tensor) -> None:
+        """Catch state or positions kept outside attention, which packing would silently corrupt."""
+        kernels, (layers, _, kv_heads, head_dim) = self._kernels, self.shape
+        length = len(tokens)
+        shape = PageShape(layers, kv_heads, length, head_dim, kernels.dtype)
+        pages = [kernels.array(layer) for layer in allocate_pages(shape, 1, kernels.device)]
+        for start, stop in (0, length - 1), (length - 1, length):
+            chunk = Chunk("check", tokens, length, start, stop, [0], Sampling())
+            logits = self.forward(Batch.pack([chunk], length), pages)
+        tolerance = 1e-3 if kernels.dtype == torch.float32 else 0.25
+        if not relative_error(logits[0], expected) <= tolerance:
+            raise unsupported(self._config, "over paged attention its logits are not its own")
+
+
+def _load_modules(checkpoint: Checkpoint, kernels: AnyKernels) -> Any:
+    config = checkpoint.config
+    tasks = [name for name in config.architectures or () if name.endswith(ENCODER_TASKS)]
+    if tasks or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(config, "it is an encoder, or has no head that predicts the next token")
+    modules, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        dtype=kernels.dtype,
+        attn_implementation="eager",
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,  # reported below, by name
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:
+        raise unsupported(config, f"the checkpoint is missing the tensor {min(missing)}")
+    if mismatched := report["mismatched_keys"]:
+        raise unsupported(config, f"the shape of {min(mismatched)[0]} is not the config's")
+    return modules.to(kernels.device).eval()

@@ -1,0 +1,24 @@
+"""Rotary position embeddings: the angles by which a step's queries and keys turn."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+SCALINGS = ("default", "linear", "llama3", "yarn")
+
+
+class Rope:
+    def __init__(self, config: Any, head_dim: int, device: torch.device) -> None:
+        scaling = config.rope_parameters["rope_type"]
+        if scaling == "default":
+            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            frequencies, self._gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        else:
+            frequencies, self._gain = ROPE_INIT_FUNCTIONS[scaling](config)
+        self._frequencies: torch.Tensor = frequencies.to(device)
+
+    def rotation(self, positions: torch.Tensor) -> torch.Tensor:
+        """Float32 `[rows, head_dim]`, as `Kernels.rope_store` takes it."""
+        angles = positions.to(self._frequencies.device)[:, None] * self._frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain

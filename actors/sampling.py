@@ -1,0 +1,133 @@
+"""From logits to tokens. Nothing is kept between steps, so a request can resume anywhere."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from actors.plan import Chunk, Sampling
+
+# Changes one request's float32 `[vocab]` logits in place, from its settings and tokens so far.
+LogitsProcessor: TypeAlias = Callable[[Tensor, Chunk], None]
+
+COLDEST, HOTTEST = 1e-10, 1e30  # temperatures: greedy below the first, capped at the second
+LARGEST_LOGIT = 1e37  # so that the difference of two is finite
+FIRST_CANDIDATES = 256
+
+
+def penalize_repetition(logits: Tensor, chunk: Chunk) -> None:
+    if (penalty := chunk.sampling.repetition_penalty) != 1:
+        seen = torch.tensor(list(set(chunk.tokens)), device=logits.device)
+        values = logits[seen].double()  # a legal penalty may be 0 or infinite in float32
+        logits[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
+
+
+def penalize_output(logits: Tensor, chunk: Chunk) -> None:
+    presence, frequency = chunk.sampling.presence_penalty, chunk.sampling.frequency_penalty
+    if presence or frequency:
+        counts = Counter(chunk.tokens[chunk.prompt_length :])
+        _add(logits, {token: -presence - frequency * count for token, count in counts.items()})
+
+
+def add_bias(logits: Tensor, chunk: Chunk) -> None:
+    _add(logits, dict(chunk.sampling.logit_bias))
+
+
+PROCESSORS: Sequence[LogitsProcessor] = (penalize_repetition, penalize_output, add_bias)
+
+
+def sample(
+    logits: Tensor, chunks: Sequence[Chunk], processors: Sequence[LogitsProcessor] = PROCESSORS
+) -> list[int]:
+    """A token for each row of float32 `[chunks, vocab]` logits, which are overwritten."""
+    for row, chunk in zip(logits, chunks, strict=True):
+        for process in processors:
+            process(row, chunk)
+    drawn = [row for row, chunk in enumerate(chunks) if not _is_greedy(chunk.sampling)]
+    if not drawn:
+        return logits.argmax(dim=1).tolist()
+    weights = token_weights(logits[drawn], [chunks[row].sampling for row in drawn])
+    tokens = _draw(weights, [chunks[row] for row in drawn])
+    if len(drawn) < len(chunks):
+        tokens = logits.argmax(dim=1).index_put_((tokens.new_tensor(drawn),), tokens)
+    return tokens.tolist()
+
+
+def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+    """Turn logits, in place, into probabilities scaled so that the best token's is 1.
+
+    Applies temperature, top-k, top-p and min-p, in that order. Tokens tied at a cut all stay.
+    """
+    vocab = logits.shape[1]
+    logits.nan_to_num_(-LARGEST_LOGIT, LARGEST_LOGIT, -LARGEST_LOGIT)
+    logits -= logits.amax(dim=1, keepdim=True)
+    logits /= logits.new_tensor([[min(each.temperature, HOTTEST)] for each in settings])
+    weights = logits.exp_()
+    top_k = [each.top_k if 0 < each.top_k < vocab else vocab for each in settings]
+    cut = [row for row, each in enumerate(settings) if top_k[row] < vocab or each.top_p < 1]
+    if not cut and not any(each.min_p for each in settings):
+        return weights
+    floors = weights.new_tensor([[each.min_p] for each in settings])
+    if cut:
+        # Widening needs answers on the host, which costs a GPU more than a full sort does.
+        candidates = FIRST_CANDIDATES if weights.is_cpu else vocab
+        ks = torch.tensor([[top_k[row]] for row in cut], device=weights.device)
+        ps = weights.new_tensor([[settings[row].top_p] for row in cut], dtype=torch.float64)
+        floors[cut] = floors[cut].maximum(_least_kept(weights[cut], ks, ps, candidates))
+    return weights.mul_(weights >= floors)
+
+
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:
+    """The smallest weight that top-k and top-p keep, `[rows, 1]`, sorting as little as it can."""
+    vocab = weights.shape[1]
+    candidates = min(candidates, vocab)
+    best = weights.topk(candidates).values
+    sums = best.cumsum(dim=1, dtype=torch.float64)
+    last = top_k.clamp(max=candidates) - 1
+    mass = torch.where(top_k < vocab, sums.gather(1, last), weights.sum(dim=1, keepdim=True))
+    needed = torch.where(top_p < 1, (sums < top_p * mass).sum(dim=1, keepdim=True), vocab)
+    least = best.gather(1, needed.minimum(last))
+    if candidates < vocab:
+        short = torch.where(top_k < vocab, top_k > candidates, needed >= candidates)[:, 0]
+        if short.any():
+            least[short] = _least_kept(weights[short], top_k[short], top_p[short], 16 * candidates)
+    return least
+
+
+def _draw(weights: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    """Pick a group of tokens, then a token in it, each by an exponential race.
+
+    Unlike a walk along cumulative sums, a race almost never changes its winner when batching
+    changes the logits' last bits. Two levels need 2 * sqrt(vocab) random numbers, not vocab.
+    """
+    rows, vocab = weights.shape
+    side = math.isqrt(vocab - 1) + 1
+    groups = functional.pad(weights, (0, side * side - vocab)).view(rows, side, side)
+    times = np.stack([_exponentials(chunk, 2 * side) for chunk in chunks])
+    group_times, token_times = torch.from_numpy(times).to(weights.device).chunk(2, dim=1)
+    group = (groups.sum(dim=2) / group_times).argmax(dim=1)
+    members = groups[torch.arange(rows, device=weights.device), group]
+    return group * side + (members / token_times).argmax(dim=1)
+
+
+def _exponentials(chunk: Chunk, count: int) -> np.ndarray:
+    """Positive random numbers that depend only on (seed, choice, output position)."""
+    position = len(chunk.tokens) - chunk.prompt_length
+    key = f"{chunk.sampling.seed:x} {chunk.sampling.choice} {position}".encode()
+    words = np.frombuffer(hashlib.shake_128(key).digest(4 * count), "<u4")
+    return -np.log((words + 0.5) / 2**32)
+
+
+def _is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < COLDEST or sampling.top_k == 1
+
+
+def _add(logits: Tensor, amounts: dict[int, float]) -> None:
+    if amounts:
+        logits[list(amounts)] += logits.new_tensor(list(amounts.values()))

@@ -1,0 +1,38 @@
+"""Tiny random models, saved as real checkpoints without any download."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+DEFAULTS = {
+    "vocab_size": 257,
+    "hidden_size": 48,
+    "intermediate_size": 37,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+FAMILY_DEFAULTS = {"qwen3": {"head_dim": 8}}
+
+
+def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
+    """Save a model whose `model_type` is `family`. The override `dtype` is the stored type."""
+    fields = DEFAULTS | FAMILY_DEFAULTS.get(family, {}) | config_overrides
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    generator = torch.Generator().manual_seed(seed)
+    # The usual initialization is so faint that output ignores context, and biases and gains start
+    # at values that would hide their being skipped.
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            noise *= 1.5 * parameter.shape[-1] ** -0.5
+        else:
+            noise = 0.2 * noise + (0 if name.endswith("bias") else 1)
+        parameter.data.copy_(noise)
+    model.save_pretrained(folder)
+    return Path(folder)
