@@ -1,0 +1,185 @@
+"""The CUDA back end: Triton kernels around torch's matrix products.
+
+With `TRITON_INTERPRET=1` set before Triton is imported, the same kernels run slowly on the CPU.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from actors.kernels.cuda import attention, rowwise
+from actors.kernels.cuda.tiles import PREFILL_SPAN, choose_tile, cut_spans
+from actors.kernels.interface import Batch
+from actors.kernels.reference import ReferenceKernels, TorchStep
+from actors.settings import UnsupportedModelError
+
+ROW_TILE = 1024  # elements that a program takes from a row which can be split
+NO_WINDOW = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class CudaStep(TorchStep):
+    """Adds the two results of `cut_spans`."""
+
+    decodes: Tensor
+    prefills: Tensor
+
+
+class CudaKernels(ReferenceKernels):
+    """Implements `Kernels`, which documents the methods.
+
+    No method waits for the device. Kernels compile on first use for the model's shape, never for
+    a batch's: a warm-up needs one chunk of a single token and one of several.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        _check_support(device, dtype)
+        super().__init__(device, dtype)
+
+    def array(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and self.device.type == "cuda":
+            # Only pinned memory is copied without waiting. Ours, so the caller may reuse theirs.
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            return pinned.copy_(tensor).to(self.device, non_blocking=True)
+        return super().array(tensor)
+
+    def prepare(self, batch: Batch) -> CudaStep:
+        # One transfer for all. Triton compiles again for a pointer that isn't a multiple of 16
+        # bytes, so every array starts at an even element.
+        arrays = batch.tokens, batch.slots, batch.tables, *cut_spans(batch)
+        padded = [np.resize(array, array.size + array.size % 2) for array in arrays]
+        parts = self.array(torch.from_numpy(np.concatenate(padded))).split(list(map(len, padded)))
+        views = (part[: a.size].view(a.shape) for part, a in zip(parts, arrays, strict=True))
+        return CudaStep(batch, *views)
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+        rows, width = residual.shape
+        result = torch.empty_like(residual)
+        lanes = next_power_of_2(width)
+        _launch(
+            rowwise.add_norm[(rows,)],
+            (residual, x, gain, result),
+            eps=float(eps),
+            WIDTH=width,
+            LANES=lanes,
+            num_warps=_warps(lanes),
+        )
+        return result
+
+    def norm_heads(self, qkv: Tensor, gains: Tensor, eps: float) -> None:
+        heads, head_dim = gains.shape
+        tile_heads, lanes = _head_tile(heads, head_dim)
+        _launch(
+            rowwise.norm_heads[len(qkv), cdiv(heads, tile_heads)],
+            (qkv, gains),
+            eps=float(eps),
+            WIDTH=qkv.shape[1],
+            NORMED_HEADS=heads,
+            HEAD_DIM=head_dim,
+            TILE_HEADS=tile_heads,
+            LANES=lanes,
+            num_warps=_warps(tile_heads * lanes),
+        )
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        result = gate_up.new_empty(rows, width)
+        _launch(
+            rowwise.swiglu[rows, cdiv(width, ROW_TILE)],
+            (gate_up, result),
+            WIDTH=width,
+            LANES=ROW_TILE,
+        )
+        return result
+
+    def rope_store(
+        self, qkv: Tensor, rotation: Tensor | None, pages: Tensor, step: TorchStep
+    ) -> Tensor:
+        _, _, kv_heads, block_size, head_dim = pages.shape
+        rows, all_heads = len(qkv), qkv.shape[1] // head_dim
+        queries = qkv.new_empty(rows, all_heads - 2 * kv_heads, head_dim)
+        tile_heads, lanes = _head_tile(all_heads, head_dim)
+        _launch(
+            rowwise.rope_store[rows, cdiv(all_heads, tile_heads)],
+            (qkv, rotation, queries, pages, step.slots),
+            HEADS=queries.shape[1],
+            KV_HEADS=kv_heads,
+            HEAD_DIM=head_dim,
+            BLOCK_SIZE=block_size,
+            TILE_HEADS=tile_heads,
+            LANES=lanes,
+        )
+        return queries
+
+    def attend(
+        self, queries: Tensor, pages: Tensor, step: TorchStep, scale: float, window: int | None
+    ) -> Tensor:
+        assert isinstance(step, CudaStep)
+        _, _, kv_heads, block_size, head_dim = pages.shape
+        group = queries.shape[1] // kv_heads
+        result = torch.empty_like(queries)
+        # Decodes get a launch of their own: they would leave a prefill's tile nearly empty.
+        for spans, span in (step.decodes, 1), (step.prefills, PREFILL_SPAN):
+            if not len(spans):
+                continue
+            tile = choose_tile(span, head_dim, queries.dtype)
+            tiles = cdiv(span * group, tile.queries)
+            _launch(
+                attention.attend[len(spans) * tiles, kv_heads],
+                (queries, pages, result, spans, step.tables),
+                table_width=step.tables.shape[1],
+                window=min(window or NO_WINDOW, NO_WINDOW),
+                scale=scale * math.log2(math.e),
+                KV_HEADS=kv_heads,
+                GROUP=group,
+                HEAD_DIM=head_dim,
+                BLOCK_SIZE=block_size,
+                TILES=tiles,
+                QUERIES=tile.queries,
+                KEYS=tile.keys,
+                LANES=tile.lanes,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+        return result.flatten(1)
+
+
+def _launch(kernel: Any, arrays: tuple[Tensor | None, ...], **options: float) -> None:
+    # The kernels take no strides, so a view would be read, or written, at the wrong addresses.
+    if not all(array is None or array.is_contiguous() for array in arrays):
+        raise ValueError("the cuda kernels need contiguous arrays")
+    with torch.cuda.device_of(arrays[0]):  # Triton uses the thread's device, not the arrays'
+        kernel(*arrays, **options, enable_fp_fusion=True)  # off by default from Triton 3.10
+
+
+def _head_tile(heads: int, head_dim: int) -> tuple[int, int]:
+    """How many of a row's heads one program takes, and the padded head size."""
+    lanes = next_power_of_2(head_dim)
+    return min(next_power_of_2(heads), cdiv(ROW_TILE, lanes)), lanes
+
+
+def _warps(elements: int) -> int:
+    """Few enough that no two warps hold the same element, which would race when it is updated."""
+    return min(max(elements // 256, 1), 8)
+
+
+def _check_support(device: torch.device, dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise UnsupportedModelError(f"the cuda kernels can't compute in {dtype}")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        if dtype == torch.bfloat16:
+            raise UnsupportedModelError("TRITON_INTERPRET=1 gives wrong results in bfloat16")
+    elif device.type != "cuda":
+        raise UnsupportedModelError(f"the cuda kernels need a CUDA device, not {device}")
+    elif not torch.cuda.is_available():
+        raise UnsupportedModelError("the cuda kernels need a CUDA device, and torch finds none")
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        raise UnsupportedModelError(
+            "the cuda kernels need compute capability 8.0 or later: set engine.kernels to reference"
+        )

@@ -1,0 +1,60 @@
+"""How a batch's attention is divided among GPU programs.
+
+A span is a run of one chunk's tokens. Under one KV head it has a query for each token and each head
+of the group, and a program takes a tile of those queries, so that they share every load of KV.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from triton import next_power_of_2
+
+from actors.kernels.interface import Batch
+from actors.settings import UnsupportedModelError
+
+PREFILL_SPAN = 128  # tokens; a multiple of every tile's queries, so full spans give full tiles
+MAX_HEAD_DIM = 256
+MIN_TILE = 16  # the shortest side that `tl.dot` takes
+
+
+class Tile(NamedTuple):
+    """What a program holds at once, and how it is compiled."""
+
+    queries: int
+    keys: int
+    lanes: int  # the head size, padded
+    warps: int
+    stages: int
+
+
+def cut_spans(batch: Batch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The spans of one token, and the longer ones.
+
+    Each is `[spans, 4]`: the chunk, its first row, that row's position, and the number of rows.
+    """
+    chunks = np.repeat(np.arange(len(batch.lengths)), np.diff(batch.starts))
+    rows = np.flatnonzero((np.arange(len(chunks)) - batch.starts[chunks]) % PREFILL_SPAN == 0)
+    counts = np.diff(rows, append=len(chunks))
+    spans = np.stack([chunks[rows], rows, batch.positions[rows], counts], axis=1)
+    return spans[counts == 1], spans[counts > 1]
+
+
+def choose_tile(span: int, head_dim: int, dtype: torch.dtype) -> Tile:
+    """The tile for spans of up to `span` tokens.
+
+    Every choice fits 99 KiB of shared memory, the least that a GPU since Ampere gives a program.
+    """
+    if head_dim > MAX_HEAD_DIM:
+        raise UnsupportedModelError(
+            f"the cuda kernels take head sizes up to {MAX_HEAD_DIM}, not {head_dim}: "
+            "set engine.kernels to reference"
+        )
+    lanes = max(MIN_TILE, next_power_of_2(head_dim))
+    if dtype == torch.float32:  # exact products can't use tensor cores, and need many registers
+        return Tile(MIN_TILE, MIN_TILE, lanes, warps=4, stages=2)
+    keys = 64 if lanes <= 128 else 32
+    if span == 1:
+        return Tile(MIN_TILE, keys, lanes, warps=4, stages=3)
+    return Tile(2 * keys, keys, lanes, warps=8, stages=3)
