@@ -1,0 +1,102 @@
+"""The step loop. It owns the scheduler, on a thread of its own; others send it commands."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from actors.plan import Executor, StepPlan
+from actors.request import Order, Update
+from actors.scheduler import Scheduler
+from cache.blocks import BlockEvent
+
+logger = logging.getLogger("ray.serve")
+
+STUCK_SECONDS = 300.0  # far above one step of a large model on a CPU
+FAILED_STEPS = 3  # in a row: the device is broken, rather than one batch
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    held_blocks: int = 0
+    cached_blocks: int = 0
+
+
+class Report(NamedTuple):
+    """All that happened in one turn of the loop."""
+
+    updates: list[Update]
+    events: list[BlockEvent]
+    load: Load
+
+
+class Engine:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, report: Callable[[Report], object]
+    ) -> None:
+        """Starts the loop. `report` is called on its thread, and must not block."""
+        self._scheduler, self._executor, self._report = scheduler, executor, report
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._step_began: float | None = None
+        self._failed_steps = 0
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, order: Order) -> None:
+        self._scheduler.check(order)
+        self._commands.put(partial(self._scheduler.add, order))
+
+    def cancel(self, request_id: str) -> None:
+        self._commands.put(partial(self._scheduler.cancel, request_id))
+
+    def wake(self) -> None:
+        """Plan again. Whoever parks a request calls this when its future is done."""
+        self._commands.put(lambda: None)
+
+    def stop(self) -> None:
+        """Return once the step under way has ended."""
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+
+    def check_health(self) -> None:
+        began = self._step_began
+        if not self._thread.is_alive():
+            raise RuntimeError("the step loop has ended")
+        if began is not None and time.monotonic() - began > STUCK_SECONDS:
+            raise RuntimeError(f"a step has been running for over {STUCK_SECONDS:.0f} s")
+        if self._failed_steps >= FAILED_STEPS:
+            raise RuntimeError(f"the last {self._failed_steps} steps failed")
+
+    def _run(self) -> None:
+        scheduler, pool, idle = self._scheduler, self._scheduler.pool, True
+        while not self._stopping:
+            if idle:
+                self._commands.get()()
+            for _ in range(self._commands.qsize()):
+                self._commands.get()()
+            before = len(scheduler.running)
+            plan = scheduler.schedule()
+            updates = self._step(plan) if plan.chunks else []
+            running = len(scheduler.running)
+            idle = not plan.chunks and running == before  # A pause alone makes room: plan again.
+            load = Load(running, len(scheduler.requests) - running, pool.held, pool.cached)
+            self._report(Report(updates, pool.take_events(), load))
+
+    def _step(self, plan: StepPlan) -> list[Update]:
+        self._step_began = time.monotonic()
+        try:
+            sampled = self._executor.run(plan)
+        except Exception:
+            logger.exception("A step failed, and with it %d requests.", len(plan.chunks))
+            self._failed_steps += 1
+            return self._scheduler.fail(plan)
+        finally:
+            self._step_began = None
+        self._failed_steps = 0
+        return self._scheduler.commit(plan, sampled)

@@ -1,0 +1,68 @@
+"""A request as the engine sees it: what was asked, how far it is, and what it reports."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from actors.plan import Sampling
+from cache.blocks import BlockTable
+from cache.keys import Key
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """One sequence to generate. It is enough to start the work, or to resume it anywhere."""
+
+    id: str
+    tenant: str
+    prompt: list[int]
+    root: Key  # the start of the chain of `keys`
+    keys: list[Key]  # of the prompt's full blocks
+    max_tokens: int  # counts `output`
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()
+    output: tuple[int, ...] = ()  # generated before, on another replica
+
+
+class Update(NamedTuple):
+    """What became of a request in one step."""
+
+    request_id: str
+    token: int | None
+    finish_reason: FinishReason | None
+    cached_tokens: int
+
+
+class RefusedError(ValueError):
+    """This engine can never run the order."""
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """An order in progress. `computed` catches up with `tokens`, which then grows by one."""
+
+    order: Order
+    arrival: int
+    tokens: list[int] = field(init=False)
+    keys: list[Key] = field(init=False)
+    cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
+    blocks: BlockTable = field(default_factory=list)
+    computed: int = 0
+    in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
+    parked_on: Future[object] | None = None  # the request isn't scheduled until this is done
+    finish_reason: FinishReason | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = [*self.order.prompt, *self.order.output]
+        self.keys = list(self.order.keys)
+        self.cached_tokens = len(self.order.prompt)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.order.prompt)
+
+    @property
+    def parked(self) -> bool:
+        return self.parked_on is not None and not self.parked_on.done()

@@ -1,0 +1,70 @@
+import threading
+from queue import SimpleQueue
+
+import pytest
+
+from actors import engine as engine_module
+from actors.engine import Engine, Load
+from tests.fakes import PagedEcho, continuation, make_order, make_scheduler
+
+
+class Troubled(PagedEcho):
+    """Fails on token 666, and hangs on token 777 until released."""
+
+    def __init__(self):
+        super().__init__()
+        self.hanging, self.release = threading.Event(), threading.Event()
+
+    def run(self, plan):
+        if plan.chunks[0].tokens[0] == 666:
+            raise MemoryError
+        if plan.chunks[0].tokens[0] == 777:
+            self.hanging.set()
+            self.release.wait(30)
+        return super().run(plan)
+
+
+@pytest.fixture
+def rig():
+    reports, model = SimpleQueue(), Troubled()
+    engine = Engine(make_scheduler(), model, reports.put)
+
+    def run(order):
+        engine.submit(order)
+        updates = []
+        while not (updates and updates[-1].finish_reason):
+            report = reports.get(timeout=30)
+            updates += report.updates
+        return updates, report.load
+
+    yield engine, model, run
+    model.release.set()
+    engine.stop()
+
+
+def test_every_token_is_reported_once_and_the_blocks_end_up_cached(rig):
+    _, _, run = rig
+    updates, load = run(make_order("a", range(40), 9))
+    assert [u.token for u in updates] == continuation(range(40), 9)
+    assert load == Load(running=0, waiting=0, held_blocks=0, cached_blocks=3)
+
+
+def test_a_failed_step_ends_its_requests_and_only_repeated_failures_end_the_replica(rig):
+    engine, _, run = rig
+    assert run(make_order("a", [666]))[0][-1].finish_reason == "error"
+    assert run(make_order("b", [1]))[0][-1].finish_reason == "length"
+    engine.check_health()
+    for name in "cde":
+        run(make_order(name, [666]))
+    with pytest.raises(RuntimeError, match="3 steps failed"):
+        engine.check_health()
+
+
+def test_a_stuck_step_fails_the_health_check(rig, monkeypatch):
+    engine, model, _ = rig
+    monkeypatch.setattr(engine_module, "STUCK_SECONDS", 0)
+    engine.check_health()
+    engine.submit(make_order("a", [777]))
+    assert model.hanging.wait(30)
+    with pytest.raises(RuntimeError, match="a step has been running"):
+        engine.check_health()

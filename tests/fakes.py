@@ -1,0 +1,68 @@
+"""A scheduler with no model behind it."""
+
+import zlib
+
+from actors.request import Order
+from actors.scheduler import Limits, Scheduler
+from cache.blocks import BlockPool
+from cache.keys import block_keys, root_key
+
+
+def next_token(context):
+    return zlib.crc32(repr(list(context)).encode()) % 50
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class PagedEcho:
+    """Stores each position's whole prefix as its KV, so any mix-up of blocks is caught."""
+
+    def __init__(self, block_size=16):
+        self.size, self.pages, self.computed = block_size, {}, 0
+
+    def run(self, plan):
+        for chunk in plan.chunks:
+            self.computed += chunk.stop - chunk.start
+            for position in range(chunk.start, chunk.stop):
+                self.pages[self._slot(chunk, position)] = chunk.tokens[: position + 1]
+        for chunk in plan.chunks:
+            for position in range(chunk.stop):
+                assert self.pages[self._slot(chunk, position)] == chunk.tokens[: position + 1]
+        return [next_token(chunk.tokens) for chunk in plan.chunks if chunk.samples]
+
+    def _slot(self, chunk, position):
+        return chunk.blocks[position // self.size], position % self.size
+
+
+def make_scheduler(blocks=64, block_size=16, max_model_len=4096, budget=64, slots=64):
+    return Scheduler(BlockPool(blocks), Limits(block_size, max_model_len, budget, slots))
+
+
+def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, **more):
+    root = root_key(fingerprint="model", tenant=tenant, generation="1")
+    keys = block_keys(root, prompt, block_size)
+    return Order(name, tenant, list(prompt), root, keys, max_tokens, **more)
+
+
+def step(scheduler, executor):
+    plan = scheduler.schedule()
+    return scheduler.commit(plan, executor.run(plan) if plan.chunks else [])
+
+
+def run_all(scheduler, executor, *orders):
+    """Run `orders` together until nothing is left, and return their requests."""
+    requests = [scheduler.add(order) for order in orders]
+    for _ in range(5000):
+        if not scheduler.requests:
+            return requests
+        step(scheduler, executor)
+    raise AssertionError("the requests never ended")
+
+
+def output_of(request):
+    return request.tokens[len(request.order.prompt) :]
