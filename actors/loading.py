@@ -39,7 +39,9 @@ def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCa
     device = _device(settings.device)
     on_gpu = device.type == "cuda"
     dtype = _dtype(settings.dtype, checkpoint.dtype if on_gpu else torch.float32)
-    backend = _given(settings.kernels, device.type if on_gpu else "reference")
+    backend = _given(
+        settings.kernels, device.type if on_gpu or dtype == torch.float32 else "reference"
+    )
     threads = _given(settings.threads, _usable_cores())
     max_model_len = _max_model_len(settings.max_model_len, checkpoint.context_length)
     max_step_tokens = _given(settings.max_step_tokens, MAX_STEP_TOKENS[device.type])

@@ -109,19 +109,19 @@ def _draw(weights: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     rows, vocab = weights.shape
     side = math.isqrt(vocab - 1) + 1
     groups = functional.pad(weights, (0, side * side - vocab)).view(rows, side, side)
-    times = np.stack([_exponentials(chunk, 2 * side) for chunk in chunks])
-    group_times, token_times = torch.from_numpy(times).to(weights.device).chunk(2, dim=1)
+    times = torch.stack([_exponentials(chunk, 2 * side) for chunk in chunks])
+    group_times, token_times = times.to(weights.device).chunk(2, dim=1)
     group = (groups.sum(dim=2) / group_times).argmax(dim=1)
     members = groups[torch.arange(rows, device=weights.device), group]
     return group * side + (members / token_times).argmax(dim=1)
 
 
-def _exponentials(chunk: Chunk, count: int) -> np.ndarray:
+def _exponentials(chunk: Chunk, count: int) -> Tensor:
     """Positive random numbers that depend only on (seed, choice, output position)."""
     position = len(chunk.tokens) - chunk.prompt_length
     key = f"{chunk.sampling.seed:x} {chunk.sampling.choice} {position}".encode()
     words = np.frombuffer(hashlib.shake_128(key).digest(4 * count), "<u4")
-    return -np.log((words + 0.5) / 2**32)
+    return torch.from_numpy(-np.log((words + 0.5) / 2**32))
 
 
 def _is_greedy(sampling: Sampling) -> bool:

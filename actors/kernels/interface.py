@@ -35,7 +35,7 @@ class Batch:
     def pack(cls, chunks: Sequence[Chunk], block_size: int) -> Self:
         """Lay out one or more chunks. The outputs are the last rows of those that sample."""
         lengths = np.array([chunk.stop for chunk in chunks], np.int64)
-        counts = lengths - [chunk.start for chunk in chunks]
+        counts = np.array([chunk.stop - chunk.start for chunk in chunks], np.int64)
         starts = np.concatenate([[0], counts.cumsum()])
         widths = -(-lengths // block_size)
         tables = np.zeros((len(chunks), widths.max()), np.int64)

@@ -13,7 +13,7 @@ from actors.kernels.check import relative_error
 from actors.kernels.interface import AnyKernels, Batch
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
-from actors.models.support import layer_window, unsupported
+from actors.models.support import NOT_A_DECODER, layer_window, unsupported
 from actors.plan import Chunk, Sampling
 from cache.pages import PageShape, allocate_pages
 
@@ -24,7 +24,6 @@ ATTENTION_OPTIONS = {
     "alibi": "ALiBi",
     "position_bias": "a position bias in attention",
 }
-ENCODER_TASKS = ("ForMaskedLM", "ForPreTraining", "Classification")
 PROBE_TOKENS = 8
 
 # Not every model hands its keyword arguments down to attention, so the step travels beside them.
@@ -55,7 +54,7 @@ class ModuleModel:
             module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
         ) -> Tensor:
             """From `[1, heads, rows, head_dim]` to `[1, rows, heads, head_dim]`."""
-            layer, (_, heads, rows, head_dim) = next(layers), query.shape
+            layer, (heads, rows, head_dim) = next(layers), query.shape[1:]
             qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
             qkv = qkv.flatten(1).to(kernels.dtype)
             queries = kernels.rope_store(kernels.array(qkv), None, pages[layer], step)
@@ -91,7 +90,7 @@ class ModuleModel:
             module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
         ) -> Tensor:
             if not getattr(module, "is_causal", True):
-                raise unsupported(config, "it is an encoder, and only decoders are supported")
+                raise unsupported(config, NOT_A_DECODER)
             for option, feature in ATTENTION_OPTIONS.items():
                 if options.get(option) is not None:
                     raise unsupported(config, f"it uses {feature}")
@@ -124,10 +123,9 @@ class ModuleModel:
 
 def _load_modules(checkpoint: Checkpoint, kernels: AnyKernels) -> Any:
     config = checkpoint.config
-    tasks = [name for name in config.architectures or () if name.endswith(ENCODER_TASKS)]
-    if tasks or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported(config, "it is an encoder, or has no head that predicts the next token")
-    modules, report = AutoModelForCausalLM.from_pretrained(
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(config, NOT_A_DECODER)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=kernels.dtype,
         attn_implementation="eager",
@@ -136,6 +134,7 @@ def _load_modules(checkpoint: Checkpoint, kernels: AnyKernels) -> Any:
         ignore_mismatched_sizes=True,  # reported below, by name
         output_loading_info=True,
     )
+    modules, report = loaded
     if missing := report["missing_keys"]:
         raise unsupported(config, f"the checkpoint is missing the tensor {min(missing)}")
     if mismatched := report["mismatched_keys"]:

@@ -4,6 +4,8 @@ from typing import Any
 
 from actors.settings import UnsupportedModelError
 
+NOT_A_DECODER = "it is an encoder, or has no head that predicts the next token"
+OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "Classification")
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 RECURRENT_FIELDS = ("state_size", "mamba_d_state", "ssm_state_size", "lru_width")
 ATTENTION_FEATURES = {
@@ -38,6 +40,8 @@ def layer_window(config: Any, layer: int) -> int | None:
 def check_config(config: Any) -> None:
     if config.is_encoder_decoder:
         raise unsupported(config, "it is an encoder-decoder, and only decoders are supported")
+    if any(name.endswith(OTHER_TASKS) for name in config.architectures or ()):
+        raise unsupported(config, NOT_A_DECODER)
     if getattr(config, "quantization_config", None):
         raise unsupported(config, "its checkpoint is quantized")
     text = config.get_text_config()

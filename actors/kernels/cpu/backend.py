@@ -1,0 +1,99 @@
+"""The kernel interface over numpy arrays, which reach compiled code faster than tensors do."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import torch
+
+from actors.kernels.cpu import attention, linear, rowwise
+from actors.kernels.cpu.linear import PackedWeight
+from actors.kernels.cpu.rowwise import Floats, Indices
+from actors.kernels.interface import Batch
+from actors.settings import UnsupportedModelError
+
+NO_WINDOW = 1 << 62
+
+
+class CpuStep(NamedTuple):
+    batch: Batch
+    tasks: Indices
+
+
+class CpuKernels:
+    """Implements `Kernels`, which documents the methods."""
+
+    layout = "transposed-keys"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if device.type != "cpu" or dtype != torch.float32:
+            raise UnsupportedModelError(
+                f"the cpu kernels compute in float32 on a CPU, not in {dtype} on {device}"
+            )
+        self.device = device
+        self.dtype = dtype
+        self._threads = 1
+
+    def use_threads(self, threads: int) -> None:
+        # One thread needs no pool, and so nothing spins. With more, Numba's OpenMP calls resolve
+        # to the runtime that torch has loaded, and the two share their workers.
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        if self._threads > 1:
+            numba.set_num_threads(self._threads)
+        torch.set_num_threads(threads)  # second, as starting Numba's pool resets OpenMP's count
+
+    def array(self, tensor: torch.Tensor) -> Floats:
+        return tensor.contiguous().numpy()
+
+    def tensor(self, array: Floats) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
+        return PackedWeight.pack(matrix, bias)
+
+    def prepare(self, batch: Batch) -> CpuStep:
+        return CpuStep(batch, attention.plan_tasks(batch))
+
+    def embed(self, weight: PackedWeight, step: CpuStep) -> Floats:
+        return weight.rows(step.batch.tokens)
+
+    def linear(self, x: Floats, weight: PackedWeight) -> Floats:
+        y = np.empty((len(x), len(weight.bias)), np.float32)
+        if self._threads == 1:
+            linear.multiply(x, weight.panels, weight.bias, y, 0, 1)
+        else:
+            linear.multiply_in_parts(x, weight.panels, weight.bias, y, self._threads)
+        return y if y.shape[1] == weight.outputs else y[:, : weight.outputs].copy()
+
+    def add_norm(self, residual: Floats, x: Floats | None, gain: Floats, eps: float) -> Floats:
+        out = np.empty_like(residual)
+        rowwise.add_norm(residual, x, gain, eps, out)
+        return out
+
+    def norm_heads(self, qkv: Floats, gains: Floats, eps: float) -> None:
+        rowwise.norm_heads(qkv, gains, eps)
+
+    def swiglu(self, gate_up: Floats) -> Floats:
+        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+        rowwise.swiglu(gate_up, out)
+        return out
+
+    def rope_store(
+        self, qkv: Floats, rotation: Floats | None, pages: Floats, step: CpuStep
+    ) -> Floats:
+        _, _, kv_heads, _, head_dim = pages.shape
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        queries = np.empty((len(qkv), heads, head_dim), np.float32)
+        rowwise.rope_store(qkv, rotation, pages, step.batch.slots, queries)
+        return queries
+
+    def attend(
+        self, queries: Floats, pages: Floats, step: CpuStep, scale: float, window: int | None
+    ) -> Floats:
+        out = np.empty_like(queries)
+        arguments = queries, pages, step.batch.tables, step.tasks, scale, window or NO_WINDOW, out
+        if self._threads == 1:
+            attention.attend(*arguments, 0, 1)
+        else:
+            attention.attend_in_parts(*arguments, self._threads)
+        return out.reshape(len(out), -1)

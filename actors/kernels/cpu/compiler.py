@@ -1,0 +1,58 @@
+"""How the kernels are compiled: once for each host and version, then loaded from disk."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from filelock import FileLock
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+logger = logging.getLogger(__name__)
+
+
+def _cache_folder() -> Path | None:
+    """Named after all our sources, as Numba notices edits only to a function's own file."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    try:
+        root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(root, "warmfront", "kernels", hashlib.sha256(sources).hexdigest()[:16])
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiling kernels at every start (%s). Set NUMBA_CACHE_DIR.", error)
+        return None
+    return folder
+
+
+_FOLDER = _cache_folder()
+# Processes that add to Numba's index at once can file code under the wrong signature. With the
+# lock, the second also loads what the first compiled.
+_LOCK = FileLock(_FOLDER / "lock") if _FOLDER else None
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use. The code checks no bounds, and assumes finite numbers."""
+    return _compile(function, parallel=False)
+
+
+def parallel_kernel(function: Function) -> Function:
+    """A `kernel` whose `prange` runs on Numba's threads."""
+    return _compile(function, parallel=True)
+
+
+def _compile(function: Function, parallel: bool) -> Function:
+    compiled = numba.njit(nogil=True, fastmath=True, error_model="numpy", parallel=parallel)(
+        function
+    )
+    if _LOCK:
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_FOLDER)
+        compiled.enable_caching()
+        numba.config.CACHE_DIR = previous
+        compiled.compile = _LOCK(compiled.compile)
+    return cast(Function, compiled)

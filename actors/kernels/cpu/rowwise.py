@@ -1,0 +1,99 @@
+"""The kernels that treat each token alone. `Kernels` documents their arguments."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.kernels.cpu.compiler import kernel
+from actors.kernels.cpu.tile import pointer
+
+Floats: TypeAlias = NDArray[np.float32]
+Indices: TypeAlias = NDArray[np.int64]
+
+EXP_LIMIT = np.float32(60)  # far enough to be negligible, near enough to avoid slow subnormals
+LN2 = np.float32(np.log(2))
+TAYLOR = tuple(np.float32(1 / factorial) for factorial in (720, 120, 24, 6, 2, 1, 1))
+
+
+@kernel
+def exp(x: Any) -> Any:
+    """Good to a few float32 roundings, and unlike the C library's it vectorizes."""
+    x = min(max(x, -EXP_LIMIT), EXP_LIMIT)
+    power = np.floor(x / LN2 + np.float32(0.5))
+    rest = x - power * LN2
+    series = np.float32(0)
+    for coefficient in TAYLOR:
+        series = series * rest + coefficient
+    return series * np.int32((np.int32(power) + 127) << 23).view(np.float32)
+
+
+@kernel
+def _normalize(source: Any, gain: Any, target: Any, size: int, eps: float) -> None:
+    squares = np.float32(0)
+    for i in range(size):
+        squares += source[i] * source[i]
+    scale = np.float32(1 / np.sqrt(squares / size + eps))
+    for i in range(size):
+        target[i] = source[i] * scale * gain[i]
+
+
+@kernel
+def add_norm(residual: Floats, x: Floats | None, gain: Floats, eps: float, out: Floats) -> None:
+    rows, size = residual.shape
+    for row in range(rows):
+        if x is not None:
+            for i in range(size):
+                residual[row, i] += x[row, i]
+        at = row * size
+        _normalize(pointer(residual, at), pointer(gain, 0), pointer(out, at), size, eps)
+
+
+@kernel
+def norm_heads(qkv: Floats, gains: Floats, eps: float) -> None:
+    (rows, width), (heads, size) = qkv.shape, gains.shape
+    for row in range(rows):
+        for head in range(heads):
+            values = pointer(qkv, row * width + head * size)
+            _normalize(values, pointer(gains, head * size), values, size, eps)
+
+
+@kernel
+def swiglu(gate_up: Floats, out: Floats) -> None:
+    rows, width = out.shape
+    for row in range(rows):
+        gate, up = pointer(gate_up, 2 * row * width), pointer(gate_up, (2 * row + 1) * width)
+        for i in range(width):
+            bounded = max(gate[i], -EXP_LIMIT)  # as `exp` is, or a huge gate would leak through
+            out[row, i] = bounded * up[i] / (np.float32(1) + exp(-bounded))
+
+
+@kernel
+def rope_store(
+    qkv: Floats, rotation: Floats | None, pages: Floats, slots: Indices, queries: Floats
+) -> None:
+    """Keys are stored transposed, `[head_dim, block_size]`, as attention's tiles read them."""
+    _, _, kv_heads, block_size, head_dim = pages.shape
+    (rows, heads, _), width = queries.shape, qkv.shape[1]
+    half, page = head_dim // 2, block_size * head_dim
+    for row in range(rows):
+        if rotation is not None:
+            cos, sin = pointer(rotation, row * head_dim), pointer(rotation, row * head_dim + half)
+            for head in range(heads + kv_heads):
+                at = row * width + head * head_dim
+                low, high = pointer(qkv, at), pointer(qkv, at + half)
+                for i in range(half):
+                    a, b = low[i], high[i]
+                    low[i], high[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+        query = pointer(queries, row * heads * head_dim)
+        for i in range(heads * head_dim):
+            query[i] = qkv[row, i]
+        block, offset = divmod(slots[row], block_size)
+        for head in range(kv_heads):
+            source = row * width + (heads + head) * head_dim
+            key, value = pointer(qkv, source), pointer(qkv, source + kv_heads * head_dim)
+            target = (block * 2 * kv_heads + head) * page
+            keys = pointer(pages, target + offset)
+            values = pointer(pages, target + kv_heads * page + offset * head_dim)
+            for i in range(head_dim):
+                keys[i * block_size], values[i] = key[i], value[i]

@@ -1,0 +1,138 @@
+"""Logits over paged KV against transformers' own, however the tokens are split and batched."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from actors.kernels.check import relative_error
+from actors.loading import load
+from actors.plan import Chunk, Sampling, StepPlan
+from actors.settings import EngineSettings
+from tests.tiny import save_tiny_model
+
+# The largest difference, as a share of the largest logit of transformers in float32.
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+CUDA = pytest.param("cuda", marks=NEEDS_GPU)
+BACKENDS = ["reference", "cpu", CUDA]
+
+
+def rope(kind, **fields):
+    parameters = {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **fields}
+    return {"rope_parameters": parameters, "max_position_embeddings": 128}
+
+
+SHORT = {"original_max_position_embeddings": 32}
+SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+MODELS = {
+    "llama": ("llama", {}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "tied-bfloat16": ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+    "one-kv-head-float16": ("llama", {"num_key_value_heads": 1, "dtype": "float16"}),
+    "ungrouped-wide-heads": ("llama", {"num_key_value_heads": 4, "head_dim": 64}),
+    "linear-rope": ("llama", rope("linear")),
+    "llama3-rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
+    "yarn-rope": ("qwen2", rope("yarn", **SHORT)),
+    "mistral": ("mistral", {"sliding_window": 9}),
+    "qwen2": ("qwen2", SECOND_LAYER_SLIDES),
+    "qwen3": ("qwen3", {"attention_bias": True, **SECOND_LAYER_SLIDES}),
+    # These run transformers' modules.
+    "gelu-llama": ("llama", {"hidden_act": "gelu"}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt-neox": ("gpt_neox", {}),
+    "opt": ("opt", {"ffn_dim": 37, "word_embed_proj_dim": 48}),
+    "phi3": ("phi3", {"sliding_window": 9}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "intermediate_size": 32}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "head_dim": 8,
+            "sliding_window": 7,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
+}
+PROMPTS = [random.Random(length).choices(range(257), k=length) for length in (70, 33, 16, 1)]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A model's folder, and transformers' logits at every position of every prompt."""
+
+    @cache
+    def save(name):
+        family, overrides = MODELS[name]
+        folder = save_tiny_model(tmp_path_factory.mktemp(name), family, **overrides)
+        oracle = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        )
+        with torch.no_grad():
+            return folder, [oracle(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]
+
+    return save
+
+
+def start(folder, backend, dtype="float32", block_size=16):
+    blocks = sum(-(-len(prompt) // block_size) for prompt in PROMPTS)
+    device = "cuda" if backend == "cuda" else "cpu"
+    return load(folder, EngineSettings(device, backend, dtype, 1, block_size, kv_blocks=blocks))
+
+
+def worst_error(executor, card, expected, sizes, batched):
+    """Feed the prompts in chunks of random `sizes`, through scattered blocks that hold NaN."""
+    rng = random.Random(0)
+    executor.pages.fill_(torch.nan)
+    free = rng.sample(range(card.kv_blocks), card.kv_blocks)
+    tables = [[free.pop() for _ in prompt[:: card.block_size]] for prompt in PROMPTS]
+    done, errors = [0] * len(PROMPTS), []
+    while waiting := [i for i, prompt in enumerate(PROMPTS) if done[i] < len(prompt)]:
+        chunks, wanted = [], []
+        for i in rng.sample(waiting, len(waiting) if batched else 1):
+            stop = min(len(PROMPTS[i]), done[i] + rng.choice(sizes))
+            tokens = PROMPTS[i][:stop] if rng.random() < 0.7 else PROMPTS[i]
+            chunks.append(Chunk(str(i), tokens, 1, done[i], stop, tables[i], Sampling()))
+            wanted += [expected[i][stop - 1]] if chunks[-1].samples else []
+            done[i] = stop
+        logits = executor.logits(StepPlan(chunks))
+        assert logits.shape == (len(wanted), card.vocab_size)
+        errors += map(relative_error, logits, wanted)
+    return torch.tensor(errors).max().item()  # unlike Python's, torch's max keeps a NaN
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_transformers_whole_chunked_and_batched(saved, name, backend):
+    folder, expected = saved(name)
+    executor, card = start(folder, backend)
+    for sizes in [100], [1, 1, 2, 5, 19]:
+        for batched in False, True:
+            assert worst_error(executor, card, expected, sizes, batched) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("block_size", [1, 3, 24, 128])
+def test_any_block_size_gives_the_same_logits(saved, block_size, backend):
+    folder, expected = saved("qwen3")
+    executor, card = start(folder, backend, block_size=block_size)
+    assert worst_error(executor, card, expected, [1, 4, 30], True) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("backend", ["reference", CUDA])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+def test_sixteen_bit_arithmetic_stays_close(saved, name, dtype, backend):
+    folder, expected = saved(name)
+    executor, card = start(folder, backend, dtype)
+    assert worst_error(executor, card, expected, [1, 4, 30], True) < TOLERANCES[dtype]
+
+
+def test_sharded_weights_load_like_whole_ones(saved, tmp_path):
+    folder, expected = saved("biases")
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    executor, card = start(tmp_path, "reference")
+    assert worst_error(executor, card, expected, [100], True) < TOLERANCES["float32"]
