@@ -21,9 +21,10 @@ from cache.pages import PageShape, allocate_pages
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 MAX_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 MAX_RUNNING = {"cpu": 64, "cuda": 256}
+# Left to memory alone, a tiny model would get many millions of blocks, each with its bookkeeping.
+MAX_BLOCKS = {"cpu": 1 << 16, "cuda": 1 << 20}
 CPU_KV_CACHE = 2 << 30
 CPU_MEMORY_SHARE = 0.25  # of what is available, since a node runs several replicas
-CPU_MAX_BLOCKS = 1 << 16  # a tiny model would otherwise get millions, each with its bookkeeping
 GPU_MEMORY_SHARE = 0.92  # the rest is for fragmentation
 CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
 
@@ -35,7 +36,13 @@ def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCa
 
     Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
     """
-    checkpoint = Checkpoint(folder)
+    try:
+        return _load(Checkpoint(folder), settings)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise UnsupportedModelError(f"no memory for the model and its KV cache: {error}") from error
+
+
+def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecutor, ModelCard]:
     device = _device(settings.device)
     on_gpu = device.type == "cuda"
     dtype = _dtype(settings.dtype, checkpoint.dtype if on_gpu else torch.float32)
@@ -65,11 +72,6 @@ def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCa
     del scratch
 
     blocks = _kv_blocks(settings, shape.block_bytes, on_gpu)
-    try:
-        pages = allocate_pages(shape, blocks, device)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        size = blocks * shape.block_bytes
-        raise UnsupportedModelError(f"no memory for a KV cache of {size:,} bytes") from error
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
     card = ModelCard(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
@@ -87,7 +89,7 @@ def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCa
         max_step_tokens=max_step_tokens,
         max_running=max_running,
     )
-    return ModelExecutor(model, kernels, pages, threads), card
+    return ModelExecutor(model, kernels, allocate_pages(shape, blocks, device), threads), card
 
 
 def _given(value: T | None, default: T) -> T:
@@ -140,9 +142,9 @@ def _kv_blocks(settings: EngineSettings, block_bytes: int, on_gpu: bool) -> int:
     elif settings.kv_cache is not None:
         size = settings.kv_cache
     elif on_gpu:
-        size = _spare_gpu_memory(settings.gpu_fraction)
+        size = min(MAX_BLOCKS["cuda"] * block_bytes, _spare_gpu_memory(settings.gpu_fraction))
     else:
-        size = min(CPU_KV_CACHE, CPU_MAX_BLOCKS * block_bytes, _spare_host_memory())
+        size = min(MAX_BLOCKS["cpu"] * block_bytes, CPU_KV_CACHE, _spare_host_memory())
     if size < block_bytes:
         raise UnsupportedModelError(
             f"the KV cache has {max(size, 0):,} bytes, and one block takes {block_bytes:,}"

@@ -18,7 +18,7 @@ LogitsProcessor: TypeAlias = Callable[[Tensor, Chunk], None]
 
 COLDEST, HOTTEST = 1e-10, 1e30  # temperatures: greedy below the first, capped at the second
 LARGEST_LOGIT = 1e37  # so that the difference of two is finite
-FIRST_CANDIDATES = 256
+FIRST_CANDIDATES = 1024
 
 
 def penalize_repetition(logits: Tensor, chunk: Chunk) -> None:
@@ -52,7 +52,7 @@ def sample(
     drawn = [row for row, chunk in enumerate(chunks) if not _is_greedy(chunk.sampling)]
     if not drawn:
         return logits.argmax(dim=1).tolist()
-    weights = token_weights(logits[drawn], [chunks[row].sampling for row in drawn])
+    weights = token_weights(_rows(logits, drawn), [chunks[row].sampling for row in drawn])
     tokens = _draw(weights, [chunks[row] for row in drawn])
     if len(drawn) < len(chunks):
         tokens = logits.argmax(dim=1).index_put_((tokens.new_tensor(drawn),), tokens)
@@ -79,15 +79,15 @@ def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
         candidates = FIRST_CANDIDATES if weights.is_cpu else vocab
         ks = torch.tensor([[top_k[row]] for row in cut], device=weights.device)
         ps = weights.new_tensor([[settings[row].top_p] for row in cut], dtype=torch.float64)
-        floors[cut] = floors[cut].maximum(_least_kept(weights[cut], ks, ps, candidates))
-    return weights.mul_(weights >= floors)
+        floors[cut] = floors[cut].maximum(_least_kept(_rows(weights, cut), ks, ps, candidates))
+    return weights.masked_fill_(weights < floors, 0)
 
 
 def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:
     """The smallest weight that top-k and top-p keep, `[rows, 1]`, sorting as little as it can."""
     vocab = weights.shape[1]
     candidates = min(candidates, vocab)
-    best = weights.topk(candidates).values
+    best = _largest(weights, candidates)
     sums = best.cumsum(dim=1, dtype=torch.float64)
     last = top_k.clamp(max=candidates) - 1
     mass = torch.where(top_k < vocab, sums.gather(1, last), weights.sum(dim=1, keepdim=True))
@@ -96,8 +96,21 @@ def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) 
     if candidates < vocab:
         short = torch.where(top_k < vocab, top_k > candidates, needed >= candidates)[:, 0]
         if short.any():
-            least[short] = _least_kept(weights[short], top_k[short], top_p[short], 16 * candidates)
+            least[short] = _least_kept(weights[short], top_k[short], top_p[short], 8 * candidates)
     return least
+
+
+def _largest(weights: Tensor, count: int) -> Tensor:
+    """Each row's `count` largest values, descending."""
+    if not weights.is_cpu:
+        return weights.topk(count).values
+    # numpy selects and sorts with vector instructions, several times faster than torch does.
+    return torch.from_numpy(np.sort(np.partition(weights.numpy(), -count)[:, -count:])).flip(1)
+
+
+def _rows(matrix: Tensor, rows: list[int]) -> Tensor:
+    """`matrix[rows]` for ascending rows, without the copy when they are all of them."""
+    return matrix if len(rows) == len(matrix) else matrix[rows]
 
 
 def _draw(weights: Tensor, chunks: Sequence[Chunk]) -> Tensor:

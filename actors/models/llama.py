@@ -122,7 +122,7 @@ class Llama(Generic[Array, Weight, Step]):
             attention_gain=self._gain(read("input_layernorm.weight", hidden)),
             qkv=fuse("self_attn", hidden, qkv_bias, q=q, k=kv, v=kv),
             head_gains=head_gains,
-            window=None if family == "llama" else layer_window(config, index),
+            window=layer_window(config, index),
             out=fuse("self_attn", q, out_bias, o=hidden),
             mlp_gain=self._gain(read("post_attention_layernorm.weight", hidden)),
             gate_up=fuse("mlp", hidden, mlp_bias, gate=wide, up=wide),

@@ -15,6 +15,7 @@ from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
 from actors.models.support import NOT_A_DECODER, layer_window, unsupported
 from actors.plan import Chunk, Sampling
+from actors.settings import UnsupportedModelError
 from cache.pages import PageShape, allocate_pages
 
 IMPLEMENTATION = "warmfront"
@@ -38,13 +39,13 @@ class ModuleModel:
 
     def __init__(self, checkpoint: Checkpoint, kernels: AnyKernels) -> None:
         self._config, self._kernels = checkpoint.config, kernels
-        self._modules = _load_modules(checkpoint, kernels)
-        tokens = torch.arange(3, 3 + PROBE_TOKENS, device=kernels.device) % self._config.vocab_size
-        with torch.inference_mode():
-            expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
-            self._modules.set_attn_implementation(IMPLEMENTATION)
-            self.shape = self._probe(tokens)
-            self._check(tokens.tolist(), expected)
+        try:
+            self._modules = _load_modules(checkpoint, kernels)
+            self._switch_attention()
+        except UnsupportedModelError:
+            raise
+        except Exception as error:  # hundreds of architectures, each failing in its own way
+            raise unsupported(self._config, f"a trial run raised {error!r}") from error
 
     def forward(self, batch: Batch, pages: Sequence[Any]) -> Tensor:
         kernels, layers = self._kernels, count()
@@ -81,6 +82,16 @@ class ModuleModel:
             _attention.reset(previous)
         return logits if len(logits) == len(outputs) else logits[outputs]
 
+    @torch.inference_mode()
+    def _switch_attention(self) -> None:
+        tokens = (
+            torch.arange(3, 3 + PROBE_TOKENS).to(self._kernels.device) % self._config.vocab_size
+        )
+        expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
+        self._modules.set_attn_implementation(IMPLEMENTATION)
+        self.shape = self._probe(tokens)
+        self._check(tokens.tolist(), expected)
+
     def _probe(self, tokens: Tensor) -> AttentionShape:
         """Watch what the layers ask of attention, since configs have no common names for it."""
         config = self._config
@@ -116,7 +127,7 @@ class ModuleModel:
         for start, stop in (0, length - 1), (length - 1, length):
             chunk = Chunk("check", tokens, length, start, stop, [0], Sampling())
             logits = self.forward(Batch.pack([chunk], length), pages)
-        tolerance = 1e-3 if kernels.dtype == torch.float32 else 0.25
+        tolerance = 1e-4 if kernels.dtype == torch.float32 else 0.25
         if not relative_error(logits[0], expected) <= tolerance:
             raise unsupported(self._config, "over paged attention its logits are not its own")
 

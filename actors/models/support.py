@@ -34,7 +34,9 @@ def layer_window(config: Any, layer: int) -> int | None:
     types = getattr(config, "layer_types", None)
     if types and types[layer] != "sliding_attention":
         return None
-    return getattr(config, "sliding_window", None) or None
+    if not hasattr(type(config), "sliding_window"):  # a stray key, which the model ignores
+        return None
+    return config.sliding_window or None
 
 
 def check_config(config: Any) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from numba.core.event import install_recorder
 from safetensors.torch import load_file, save_file
 
 from actors.kernels.cpu import CpuKernels
@@ -50,7 +51,8 @@ def test_defaults_on_a_cpu(tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_gpu_replica_fills_its_fraction_and_no_more(tmp_path):
     executor, card = load(
-        save_tiny_model(tmp_path, dtype="bfloat16"), EngineSettings(gpu_fraction=0.2)
+        save_tiny_model(tmp_path, dtype="bfloat16"),
+        EngineSettings(block_size=256, gpu_fraction=0.2),
     )
     assert (card.device, card.kernels, card.dtype) == ("cuda", "cuda", "bfloat16")
     assert 0.1 < card.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
@@ -82,6 +84,15 @@ def test_the_thread_count_follows_the_executor_to_another_thread(folder):
         pool.submit(torch.set_num_threads, 1).result()
         assert pool.submit(executor.run, PLAN).result() == tokens
         assert pool.submit(torch.get_num_threads).result() == 2
+
+
+def test_nothing_is_compiled_after_the_start(tmp_path):
+    executor, _ = start(save_tiny_model(tmp_path, "qwen3", dtype="float16"))
+    decode = Chunk("b", [1] * 9, 3, 8, 9, [4], Sampling())
+    with install_recorder("numba:compiler_lock") as compilations:
+        executor.run(StepPlan([Chunk("a", [5] * 40, 40, 0, 40, [3, 1, 2], Sampling()), decode]))
+        executor.run(StepPlan([decode]))
+    assert not compilations.buffer
 
 
 def test_a_step_in_which_nothing_samples_returns_no_tokens(folder):
@@ -184,6 +195,7 @@ def test_configs_that_cannot_be_served_are_refused_by_name(folder, fields, cause
     ("family", "overrides", "cause"),
     [
         ("bert", {}, "encoder"),
+        ("xlm", {}, "can't be served"),
         ("bloom", {}, "AttentionInterface"),
         ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32}, "sinks"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, "logits are not its own"),

@@ -35,14 +35,14 @@ def draws(logits, chunks):
 
 
 def test_a_mixed_batch_is_filtered_as_transformers_filters_each_row(noise):
-    grid = itertools.product([0.5, 1.7], [0, 5, 300, 5000], [1.0, 0.3, 0.95], [0.0, 0.05])
+    grid = itertools.product([0.5, 1.7], [0, 5, 1500, 9000], [1.0, 0.3, 0.95], [0.0, 0.05])
     settings = [Sampling(temperature=t, top_k=k, top_p=p, min_p=m) for t, k, p, m in grid]
-    logits = 2 * noise(len(settings), 6000)
+    logits = 2 * noise(len(settings), 10_000)
     weights = token_weights(logits.clone(), settings)
     for row, actual, each in zip(logits.double().split(1), weights, settings, strict=True):
         for warper in (
             transformers.TemperatureLogitsWarper(each.temperature),
-            transformers.TopKLogitsWarper(each.top_k or 6000),
+            transformers.TopKLogitsWarper(each.top_k or 10_000),
             transformers.TopPLogitsWarper(each.top_p),
             transformers.MinPLogitsWarper(each.min_p),
         ):

@@ -58,10 +58,8 @@ def _add_product(
         for row in range(rows):
             target = pointer(out, row * out_stride + out_column + tiled)
             for k in range(depth):
-                factor, source = (
-                    left[row, left_column + k],
-                    pointer(pages, page + k * width + tiled),
-                )
+                factor = left[row, left_column + k]
+                source = pointer(pages, page + k * width + tiled)
                 for i in range(width - tiled):
                     target[i] += factor * source[i]
 
@@ -100,27 +98,24 @@ def attend(
     """Fill one part of `out`, which is shaped as `queries`."""
     _, _, kv_heads, block_size, head_dim = pages.shape
     group, page = queries.shape[1] // kv_heads, block_size * head_dim
-    span, values = max(1, SPAN_TOKENS // block_size), kv_heads * page
+    span = max(1, SPAN_TOKENS // block_size)  # in blocks
+    values = kv_heads * page  # from a page of keys to its page of values
     scaled = np.empty((TASK_TOKENS * group, head_dim), np.float32)
     sums = np.empty((TASK_TOKENS * group, head_dim), np.float32)
     scores = np.empty((TASK_TOKENS * group, span * block_size + COLUMNS), np.float32)
-    state = np.empty((TASK_TOKENS * group, 2), np.float32)  # each row's maximum and total weight
-    pages_at = np.empty(span + 1, np.int64)
+    peaks = np.empty(TASK_TOKENS * group, np.float32)
+    totals = np.empty(TASK_TOKENS * group, np.float32)
+    pages_at = np.empty(span + 1, np.int64)  # where a span's keys are, then what to prefetch
 
     for work in range(part, len(tasks) * kv_heads, parts):
         task, head = divmod(work, kv_heads)
-        chunk, top, position, tokens = (
-            tasks[task, 0],
-            tasks[task, 1],
-            tasks[task, 2],
-            tasks[task, 3],
-        )
+        chunk, top, position, tokens = tasks[task]
         rows, length = tokens * group, position + tokens
         for row in range(rows):
-            state[row, 0], state[row, 1] = LOWEST, 0
+            token, query_head = top + row // group, head * group + row % group
+            peaks[row], totals[row] = LOWEST, 0
             for i in range(head_dim):
-                query = queries[top + row // group, head * group + row % group, i]
-                scaled[row, i], sums[row, i] = query * np.float32(scale), 0
+                scaled[row, i], sums[row, i] = queries[token, query_head, i] * np.float32(scale), 0
 
         # Spans start at fixed positions, so that chunking doesn't change the order of the sums.
         block, end = max(0, position + 1 - window) // block_size, -(-length // block_size)
@@ -133,20 +128,22 @@ def attend(
                 for i in range(count * block_size):
                     scores[row, i] = 0
 
-            pages_at[count] = pages_at[0] + values  # what to prefetch after the last page
+            pages_at[count] = pages_at[0] + values
             for i in range(count):
                 at, after = pages_at[i], pages_at[i + 1]
                 _add_product(
                     scores, i * block_size, scaled, 0, pages, at, after, rows, head_dim, block_size
                 )
+
             for row in range(rows):
                 stop = position + row // group + 1 - origin
                 first = max(0, stop - window)
-                peak, total = _soften(scores, row, first, min(stop, used), used, state[row, 0])
-                fade = exp(state[row, 0] - peak) if peak > state[row, 0] else np.float32(1)
-                state[row, 0], state[row, 1] = peak, state[row, 1] * fade + total
+                peak, total = _soften(scores, row, first, min(stop, used), used, peaks[row])
+                fade = exp(peaks[row] - peak) if peak > peaks[row] else np.float32(1)
+                peaks[row], totals[row] = peak, totals[row] * fade + total
                 for i in range(head_dim):
                     sums[row, i] *= fade
+
             following = tables[chunk, min(block + count, end - 1)]
             pages_at[count] = following * 2 * values + head * page - values
             for i in range(count):
@@ -158,10 +155,9 @@ def attend(
             block += count
 
         for row in range(rows):
+            token, query_head = top + row // group, head * group + row % group
             for i in range(head_dim):
-                out[top + row // group, head * group + row % group, i] = (
-                    sums[row, i] / state[row, 1]
-                )
+                out[token, query_head, i] = sums[row, i] / totals[row]
 
 
 @parallel_kernel

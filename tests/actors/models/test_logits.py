@@ -30,6 +30,7 @@ SHORT = {"original_max_position_embeddings": 32}
 SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 MODELS = {
     "llama": ("llama", {}),
+    "ignored-window": ("llama", {"sliding_window": 9}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "tied-bfloat16": ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
     "one-kv-head-float16": ("llama", {"num_key_value_heads": 1, "dtype": "float16"}),
