@@ -1,0 +1,34 @@
+"""What a replica tells a gateway. Importing this needs neither Ray nor torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from actors.engine import Load
+from actors.request import FinishReason
+from actors.settings import ModelCard
+from actors.source import ModelSource
+
+HEARTBEAT_SECONDS = 4.0  # the longest that a healthy replica leaves an open call silent
+
+
+@dataclass(frozen=True)
+class ReplicaCard:
+    id: str
+    node: str
+    pid: int
+    source: ModelSource
+    model: ModelCard
+    load: Load
+
+
+class Progress(NamedTuple):
+    """The tokens since the last message, which may be none."""
+
+    replica: str
+    tokens: list[int]
+    cached_tokens: int | None  # known from the first token on
+    finish_reason: FinishReason | None
+
+
+class WrongModelError(RuntimeError):
+    """The order's tokens and keys were made for another model than the replica's."""

@@ -1,0 +1,140 @@
+"""The prefix directory: which replica holds which of a tenant's blocks.
+
+One Redis hash per (tenant, replica) maps a block's key to its tier, and its TTL is the replica's
+lease. The directory is only a hint: a wrong entry costs time, never correctness.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from redis.asyncio import Redis
+
+from cache.blocks import BlockEvent
+from cache.connection import REDIS_ERRORS
+from cache.keys import KEY_BYTES, Key
+
+logger = logging.getLogger("ray.serve")
+
+LEASE_SECONDS = 10.0
+DEVICE_TIER = 0
+_BATCH = 2000  # entries per command, so that a republish never blocks Redis for long
+
+# A replica's entries are prefix-closed, so a binary search finds the longest match.
+_LONGEST_MATCH = """
+local width, matches = tonumber(ARGV[2]), {}
+for i, hash in ipairs(KEYS) do
+  local low, high = 0, #ARGV[1] / width
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    local key = string.sub(ARGV[1], (middle - 1) * width + 1, middle * width)
+    if redis.call('HEXISTS', hash, key) == 1 then low = middle else high = middle - 1 end
+  end
+  matches[i] = low
+end
+return matches
+"""
+
+
+class Directory:
+    def __init__(self, redis: Redis, prefix: str, lease: float = LEASE_SECONDS) -> None:
+        self.lease = lease
+        self._redis, self._prefix = redis, prefix
+        self._longest_match = redis.register_script(_LONGEST_MATCH)
+
+    async def lookup(
+        self, tenant: str, replicas: Sequence[str], keys: Sequence[Key]
+    ) -> dict[str, int]:
+        """How many of the leading `keys` each replica holds."""
+        hashes = [self._name(tenant, replica) for replica in replicas]
+        matches = await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])
+        return dict(zip(replicas, matches, strict=True))
+
+    async def update(
+        self, tenant: str, replica: str, stored: Sequence[Key], removed: Sequence[Key]
+    ) -> int:
+        """Apply a replica's changes and renew its lease. Returns its number of entries."""
+        name = self._name(tenant, replica)
+        async with self._redis.pipeline() as batch:  # atomic: entries never lack their TTL
+            if removed:
+                batch.execute_command("HDEL", name, *removed)
+            if stored:
+                batch.hset(name, mapping=dict.fromkeys(stored, DEVICE_TIER))
+            batch.pexpire(name, int(self.lease * 1000))
+            batch.hlen(name)
+            return int((await batch.execute())[-1])
+
+    async def replace(self, tenant: str, replica: str, keys: Collection[Key]) -> None:
+        """Make `keys` the replica's only entries."""
+        ordered = list(keys)
+        await self._redis.unlink(self._name(tenant, replica))
+        for start in range(0, len(ordered), _BATCH):
+            await self.update(tenant, replica, ordered[start : start + _BATCH], ())
+
+    def _name(self, tenant: str, replica: str) -> str:
+        return f"{self._prefix}:directory:1:{{{tenant}}}:{replica}"
+
+
+class Publisher:
+    """Keeps one replica's entries equal to its block pool, whatever happens to Redis."""
+
+    def __init__(self, directory: Directory, replica: str) -> None:
+        self._directory, self._replica = directory, replica
+        self._keys: dict[str, dict[Key, None]] = defaultdict(dict)  # parents before children
+        self._changed: dict[str, set[Key]] = defaultdict(set)
+        self._doubtful: set[str] = set()  # tenants whose last batch may not have arrived
+        self._wake = asyncio.Event()
+
+    def record(self, events: Iterable[BlockEvent]) -> None:
+        for tenant, key, stored in events:
+            if stored:
+                self._keys[tenant][key] = None
+            else:
+                del self._keys[tenant][key]
+            self._changed[tenant].add(key)
+            self._wake.set()
+
+    async def run(self) -> None:
+        """Publish changes in batches as they come, and renew every lease well before it ends."""
+        loop, period = asyncio.get_running_loop(), self._directory.lease / 5
+        renew_at, failing = 0.0, False
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(renew_at):
+                    await self._wake.wait()
+            self._wake.clear()
+            if renew := loop.time() >= renew_at:
+                renew_at = loop.time() + period
+            try:
+                await self.flush(renew)
+                failing = False
+            except REDIS_ERRORS as error:
+                if not failing:
+                    logger.warning("Can't publish cached prefixes to Redis: %s", error)
+                failing = True
+            await asyncio.sleep(period if failing else 0.05)
+
+    async def flush(self, renew: bool = True) -> None:
+        """Send what changed; with `renew`, check and renew the other tenants' entries too."""
+        changed, self._changed = self._changed, defaultdict(set)
+        doubtful, self._doubtful = self._doubtful, self._doubtful | changed.keys()
+        for tenant in {*self._doubtful, *(self._keys if renew else ())}:
+            keys, touched = self._keys[tenant], changed[tenant] | self._changed.pop(tenant, set())
+            self._doubtful.add(tenant)
+            expected = len(keys)
+            stored = [key for key in touched if key in keys]
+            removed = [key for key in touched if key not in keys]
+            count = await self._directory.update(tenant, self._replica, stored, removed)
+            if count != expected or tenant in doubtful:
+                await self._directory.replace(tenant, self._replica, keys)
+            self._doubtful.remove(tenant)
+            if not keys:
+                del self._keys[tenant]
+
+    async def withdraw(self) -> None:
+        """Remove every entry now, rather than when the lease ends."""
+        with contextlib.suppress(*REDIS_ERRORS):
+            for tenant in list(self._keys):
+                await self._directory.replace(tenant, self._replica, ())

@@ -1,0 +1,1 @@
+"""HTTP: who may call, the OpenAI and admin routes, and the error envelope."""

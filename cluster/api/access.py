@@ -1,0 +1,112 @@
+"""Who is calling. It runs before routing, so a route is closed unless it is listed as open."""
+
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cluster.api.envelope import error_response
+from cluster.errors import ForbiddenError, RequestError, TooLargeError, UnauthorizedError
+from cluster.services import Services
+from cluster.tenants.keys import hash_key, is_among
+from cluster.tenants.settings import DEFAULT, Tenant
+
+OPEN_PATHS = {"/health", "/ready"}
+MAX_BODY_BYTES = 16 * 2**20
+_FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str
+    admin: bool
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, services: Services) -> None:
+        self._app, self._services = app, services
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            request = Request(scope)
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            try:
+                if path not in OPEN_PATHS:
+                    request.state.caller = caller = self._identify(request)
+                    if path.startswith("/admin") and not caller.admin:
+                        raise ForbiddenError("this route needs the admin key")
+                _check_size(int(request.headers.get("content-length", 0)))
+            except RequestError as error:
+                return await error_response(error)(scope, receive, send)
+            receive = _limited(receive)
+        return await self._app(scope, receive, send)
+
+    def _identify(self, request: Request) -> Caller:
+        admin_key, named = self._services.settings.admin_key, request.headers.get("x-tenant")
+        admin = Caller(DEFAULT if named is None else named, admin=True)
+        if not admin_key:
+            if not _is_direct_and_local(request):
+                raise ForbiddenError(
+                    "without admin_key in its config, this server answers only direct calls from "
+                    "its own machine"
+                )
+            return admin
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        key_hash = hash_key(key.strip() if scheme.lower() == "bearer" else "")
+        if is_among(key_hash, [admin_key]):
+            return admin
+        tenants = self._services.registry.tenants.values()
+        owners = [t.name for t in tenants if is_among(key_hash, t.settings.api_keys)]
+        if len(owners) != 1:
+            message = "send a valid key as `Authorization: Bearer KEY`"
+            raise UnauthorizedError(message, code="invalid_api_key")
+        if named not in (None, owners[0]):
+            raise ForbiddenError("only the admin key may act as another tenant", param="X-Tenant")
+        return Caller(owners[0], admin=False)
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+async def _tenant(request: Request) -> Tenant:
+    return (await _services(request)).registry.active(request.state.caller.tenant)
+
+
+Cluster = Annotated[Services, Depends(_services)]
+CallingTenant = Annotated[Tenant, Depends(_tenant)]
+
+
+def _is_direct_and_local(request: Request) -> bool:
+    """A proxy or a web page on this machine also connects from loopback, on others' behalf."""
+    headers = request.headers
+    if not request.client or any(name.startswith(_FORWARDING) for name in headers):
+        return False
+    urls = ["//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")]
+    try:
+        hosts = [request.client.host, *(urlsplit(url).hostname or "" for url in urls)]
+        return all(host == "localhost" or ip_address(host).is_loopback for host in hosts)
+    except ValueError:
+        return False
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLargeError(f"is larger than {MAX_BODY_BYTES >> 20} MiB", param="body")
+
+
+def _limited(receive: Receive) -> Receive:
+    size = 0
+
+    async def counting() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        _check_size(size)
+        return message
+
+    return counting

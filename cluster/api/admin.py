@@ -1,0 +1,54 @@
+"""The operator's routes. The gate has already asked for the admin key."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from cluster.api.access import Cluster
+from cluster.api.envelope import json_response
+from cluster.tenants.records import Fields
+from cluster.validation import Model
+
+routes = APIRouter(prefix="/admin")
+
+
+class PoolBody(Model):
+    replicas: Any
+
+
+@routes.get("/status")
+async def status(cluster: Cluster) -> Response:
+    return json_response(await cluster.status())
+
+
+@routes.patch("/pools/{name}")
+async def scale(name: str, body: PoolBody, cluster: Cluster) -> Response:
+    return json_response(await cluster.scale(name, body.replicas))
+
+
+@routes.get("/tenants")
+async def tenants(cluster: Cluster) -> Fields:
+    return {"tenants": {name: cluster.admin.describe(name) for name in cluster.registry.tenants}}
+
+
+@routes.get("/tenants/{name}")
+async def tenant(name: str, cluster: Cluster) -> Fields:
+    return cluster.admin.describe(name)
+
+
+@routes.put("/tenants/{name}")
+async def put_tenant(name: str, cluster: Cluster, fields: Fields | None = None) -> Fields:
+    await cluster.admin.put(name, fields or {})
+    return cluster.admin.describe(name)
+
+
+@routes.patch("/tenants/{name}")
+async def patch_tenant(name: str, fields: Fields, cluster: Cluster) -> Fields:
+    await cluster.admin.patch(name, fields)
+    return cluster.admin.describe(name)
+
+
+@routes.delete("/tenants/{name}")
+async def delete_tenant(name: str, cluster: Cluster) -> Fields:
+    await cluster.admin.delete(name)
+    return {"name": name, "deleted": True}

@@ -1,0 +1,35 @@
+"""The HTTP application of one gateway."""
+
+from typing import Literal
+
+from fastapi import FastAPI, Response
+
+from cluster.api import admin, openai
+from cluster.api.access import Gate
+from cluster.api.envelope import add_error_handlers, json_response
+from cluster.services import Services
+from cluster.tenants.settings import DEFAULT
+
+
+def create_api(services: Services) -> FastAPI:
+    api = FastAPI(title="Warmfront", docs_url=None, redoc_url=None)
+    api.state.services = services
+    api.add_middleware(Gate, services=services)
+    add_error_handlers(api)
+    api.include_router(openai.routes)
+    api.include_router(admin.routes)
+
+    @api.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @api.get("/ready")
+    async def ready(pools: Literal["all"] | None = None) -> Response:
+        services.follow_pools()
+        fleet = services.fleet
+        is_ready = fleet.serving(DEFAULT) is not None
+        if pools:
+            is_ready = all(len(fleet.members(name)) == n for name, n in fleet.targets.items())
+        return json_response({"ready": is_ready}, 200 if is_ready else 503)
+
+    return api

@@ -1,0 +1,55 @@
+"""Every error in OpenAI's envelope."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from cluster.errors import RequestError, ServerError
+from cluster.validation import locate, request_error
+
+
+def envelope(error: RequestError) -> dict[str, Any]:
+    details = {"message": str(error), "type": error.type, "param": error.param, "code": error.code}
+    return {"error": details}
+
+
+def json_response(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(json.dumps(body, allow_nan=False), status, headers, "application/json")
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+    return json_response(envelope(error), error.status, headers.get(error.status))
+
+
+def add_error_handlers(api: FastAPI) -> None:
+    @api.exception_handler(RequestError)
+    async def ours(_: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @api.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        (_source, *path), problem = locate([first])
+        if first["type"] == "json_invalid":
+            path, problem = ["body"], f"not JSON: {first['ctx']['error']} at character {path[0]}"
+        elif not path:
+            path, problem = ["body"], "should be a JSON object, sent as application/json"
+        return error_response(request_error(path, problem))
+
+    @api.exception_handler(HTTPException)
+    async def http(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
+            return error_response(error.__cause__)
+        body = envelope(RequestError(f"{error.detail}: {request.method} {request.url.path}"))
+        return json_response(body, error.status_code, error.headers)
+
+    @api.exception_handler(Exception)
+    async def unexpected(_: Request, error: Exception) -> Response:
+        return error_response(ServerError("an internal error; see the gateway's log"))

@@ -1,0 +1,167 @@
+"""OpenAI's completions, chat completions and models."""
+
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from pydantic import BeforeValidator, Field, StrictBool
+
+from cluster.api.access import CallingTenant, Cluster
+from cluster.api.envelope import json_response
+from cluster.api.streaming import EventStream
+from cluster.requests.generation import Call
+from cluster.requests.options import MAX_CHOICES, Chat, Messages, Options
+from cluster.requests.results import Piece, join
+from cluster.services import Services
+from cluster.validation import Model
+
+routes = APIRouter(prefix="/v1")
+Json = dict[str, Any]
+
+COMPLETION_MAX_TOKENS = 16
+
+
+def _as_batch(prompt: object) -> list[object]:
+    def single(value: object) -> bool:
+        return isinstance(value, str) or (
+            isinstance(value, list) and all(type(token) is int for token in value)
+        )
+
+    if single(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(single, prompt)):
+        return prompt
+    raise ValueError("should be a string, a list of token ids, or a list of either")
+
+
+class StreamOptions(Model):
+    include_usage: StrictBool = False
+    include_obfuscation: StrictBool = False  # pads events, and changes no output
+
+
+class Body(Options):
+    stream: StrictBool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+class CompletionBody(Body):
+    prompt: Annotated[
+        list[str | list[int]], BeforeValidator(_as_batch), Field(max_length=MAX_CHOICES)
+    ]
+
+
+class ChatBody(Body):
+    messages: Messages
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a route words its response."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    whole: Callable[[Piece], Json]
+    chunk: Callable[[Piece, bool], Json]  # the flag marks a choice's first piece
+
+
+COMPLETION = Dialect(
+    "cmpl",
+    "text_completion",
+    "text_completion",
+    whole=lambda piece: {"text": piece["text"]},
+    chunk=lambda piece, first: {"text": piece["text"]},
+)
+CHAT = Dialect(
+    "chatcmpl",
+    "chat.completion",
+    "chat.completion.chunk",
+    whole=lambda piece: {"message": {"role": "assistant", "content": piece["text"]}},
+    chunk=lambda piece, first: {
+        "delta": ({"role": "assistant"} if first else {}) | {"content": piece["text"]}
+    },
+)
+
+
+@routes.post("/completions")
+async def completions(body: CompletionBody, tenant: CallingTenant, cluster: Cluster) -> Response:
+    call = Call(tenant, body.prompt, body, body.stream, COMPLETION_MAX_TOKENS)
+    return await _respond(cluster, call, body, COMPLETION)
+
+
+@routes.post("/chat/completions")
+async def chat(body: ChatBody, tenant: CallingTenant, cluster: Cluster) -> Response:
+    call = Call(tenant, [Chat(messages=body.messages)], body, body.stream)
+    return await _respond(cluster, call, body, CHAT)
+
+
+@routes.get("/models")
+async def models(tenant: CallingTenant, cluster: Cluster) -> Json:
+    return {"object": "list", "data": [_model(name) for name in cluster.settings.model_names]}
+
+
+@routes.get("/models/{name:path}")
+async def model(name: str, tenant: CallingTenant, cluster: Cluster) -> Json:
+    return _model(cluster.generator.check_model(name))
+
+
+def _model(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "warmfront"}
+
+
+async def _respond(cluster: Services, call: Call, body: Body, dialect: Dialect) -> Response:
+    head = {
+        "id": f"{dialect.id_prefix}-{call.id}",
+        "object": dialect.chunk_object if body.stream else dialect.whole_object,
+        "created": int(time.time()),
+        "model": cluster.generator.check_model(body.model),
+    }
+    pieces = cluster.generator.pieces(call)
+    # Until the first token an error can still be a status, and the replica isn't certain.
+    first = await anext(pieces)
+    headers = {"x-replica": first["replica"], "x-request-id": call.id}
+    if body.stream:
+        return EventStream(_chunks(first, pieces, head, body, dialect), pieces, headers)
+    whole = join([first, *[piece async for piece in pieces]])
+    choices = [_choice(piece, dialect.whole(piece)) for piece in whole]
+    headers["x-replica"] = whole[0]["replica"]
+    return json_response(head | {"choices": choices, "usage": _usage(whole, body.n)}, 200, headers)
+
+
+async def _chunks(
+    first: Piece, rest: AsyncGenerator[Piece], head: Json, body: Body, dialect: Dialect
+) -> AsyncIterator[Json]:
+    seen, begun = list[Piece](), set[int]()
+    if body.stream_options.include_usage:
+        head = head | {"usage": None}
+    piece: Piece | None = first
+    while piece:
+        opening = piece["index"] not in begun
+        if opening or piece["text"] or piece["finish_reason"]:
+            yield head | {"choices": [_choice(piece, dialect.chunk(piece, opening))]}
+        seen.append(piece)
+        begun.add(piece["index"])
+        piece = await anext(rest, None)
+    if body.stream_options.include_usage:
+        yield head | {"choices": [], "usage": _usage(join(seen), body.n)}
+
+
+def _choice(piece: Piece, content: Json) -> Json:
+    ending = {"logprobs": None, "finish_reason": piece["finish_reason"]}
+    return {"index": piece["index"], **content, **ending}
+
+
+def _usage(choices: Sequence[Piece], n: int) -> Json:
+    """A prompt counts once, and is cached as far as none of its `n` choices computed it."""
+    prompts = [choices[start : start + n] for start in range(0, len(choices), n)]
+    prompt_tokens = sum(group[0]["prompt_tokens"] for group in prompts)
+    cached_tokens = sum(min(choice["cached_tokens"] for choice in group) for group in prompts)
+    completion_tokens = sum(len(choice["token_ids"]) for choice in choices)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }

@@ -1,0 +1,47 @@
+"""Server-sent events."""
+
+import json
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from cluster.api.envelope import envelope
+from cluster.errors import RequestError, ServerError
+
+logger = logging.getLogger("ray.serve")
+
+
+class EventStream(StreamingResponse):
+    """Sends `events` as JSON, and closes `source`, which they are made from, however it ends."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, events: AsyncIterator[object], source: AsyncGenerator[Any], headers: Mapping[str, str]
+    ) -> None:
+        super().__init__(_encode(events), headers={"cache-control": "no-cache", **headers})
+        self._source = source
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._source):
+            await super().__call__(scope, receive, send)
+
+
+async def _encode(events: AsyncIterator[object]) -> AsyncIterator[str]:
+    try:
+        async for event in events:
+            yield _line(event)
+    except RequestError as error:  # The status has been sent, so the error is an event.
+        yield _line(envelope(error))
+    except Exception:
+        logger.exception("A stream failed.")
+        yield _line(envelope(ServerError("an internal error; see the gateway's log")))
+    yield "data: [DONE]\n\n"
+
+
+def _line(event: object) -> str:
+    return f"data: {json.dumps(event, allow_nan=False, separators=(',', ':'))}\n\n"

@@ -1,0 +1,20 @@
+"""The Serve application: `import_path: cluster.app:build`."""
+
+from typing import Any
+
+from ray import serve
+
+from cluster.config import Settings
+from cluster.errors import builtin_errors
+from cluster.gateway import Gateway
+from cluster.pools import control
+from cluster.pools.supervisor import Supervisor
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    with builtin_errors():
+        settings = Settings.parse(args)
+    source = settings.source()
+    supervisor = serve.deployment(Supervisor).options(**control.options()).bind(settings, source)
+    gateway = serve.deployment(Gateway).options(**control.options())
+    return gateway.bind(settings, source, supervisor)

@@ -1,0 +1,98 @@
+"""`warmfront serve`: check what can be checked, start the cluster, and stop it cleanly.
+
+`serve run` does the middle part too, but keeps waiting after a failed start.
+"""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+import sys
+import time
+
+import ray
+from ray import serve
+
+from actors.replica import POOL_APP_PREFIX
+from cluster.cli.configfile import Config
+from cluster.config import APP_NAME
+from cluster.pools import control, embedded_redis
+
+
+class LaunchError(RuntimeError):
+    pass
+
+
+def launch(config: Config) -> None:
+    """Serve until interrupted."""
+    _check_machine(config)
+    config.settings.source().fetch()
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    print("Starting Ray, Redis and the replicas...", file=sys.stderr)
+    ray.init(namespace="serve", logging_level=logging.WARNING)
+    for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # after Ray has set its own
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        control.deploy_config(config.serve)
+        _wait_until_ready()
+        print(_welcome(config), flush=True)
+        while True:
+            time.sleep(3600)
+    except KeyboardInterrupt:
+        print("Stopping...", file=sys.stderr)
+    finally:
+        serve.shutdown()
+        ray.shutdown()
+
+
+def _check_machine(config: Config) -> None:
+    http, settings = config.serve.http_options, config.settings
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        socket.create_server((http.host, http.port), family=family).close()
+    except OSError as error:
+        raise LaunchError(
+            f"can't listen on {http.host} port {http.port} ({error.strerror.partition(' (')[0]}); "
+            "choose another with --port or http_options"
+        ) from None
+    if not settings.redis_url:
+        embedded_redis.lock_state(settings.state_dir).close()
+
+
+def _wait_until_ready() -> None:
+    """Until every pool is at its target, or at as much of it as can be placed."""
+    reported = set[str]()
+    while True:
+        time.sleep(0.5)
+        applications = serve.status().applications
+        for name, application in applications.items():
+            if application.status == "DEPLOY_FAILED" and name != embedded_redis.APP:
+                messages = [d.message for d in application.deployments.values() if d.message]
+                reason = control.last_line(next(iter(messages), application.message))
+                raise LaunchError(f"{name.replace(POOL_APP_PREFIX, 'pool ')} failed: {reason}")
+        if APP_NAME not in applications or applications[APP_NAME].status != "RUNNING":
+            continue
+        pools = serve.get_app_handle(APP_NAME).status.remote().result()["pools"]
+        short = {name: pool for name, pool in pools.items() if pool["ready"] < pool["target"]}
+        serving = not short or any(pool["ready"] for pool in pools.values())
+        if all(pool["reason"] for pool in short.values()):
+            for name in short.keys() - reported:
+                print(f"Pool {name} is short: {short[name]['reason']}", file=sys.stderr)
+            reported |= short.keys()
+            if serving:
+                return
+
+
+def _welcome(config: Config) -> str:
+    http, settings = config.serve.http_options, config.settings
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{http.port}"
+    body = {"model": settings.model_names[0], "prompt": "Once upon a time", "max_tokens": 16}
+    key = ' -H "Authorization: Bearer $WARMFRONT_ADMIN_KEY"' if settings.admin_key else ""
+    return (
+        f"\nWarmfront is ready at {url}\n\n"
+        f"  curl {url}/v1/completions{key} -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(json.dumps(body))}\n"
+    )

@@ -1,0 +1,135 @@
+"""The application's settings, and the one place that fills their defaults."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+
+from actors.settings import EngineSettings
+from actors.source import ModelSource
+from cluster.routing.profiles import Profile
+from cluster.tenants.keys import hash_configured_key
+from cluster.tenants.settings import Replicas, TenantName, TenantSettings
+from cluster.validation import Listed, Model, Name, Number, Positive, field_error
+
+APP_NAME = "warmfront"
+
+
+def _from_environment(value: object) -> object:
+    if not (isinstance(value, str) and value.startswith("env:")):
+        return value
+    name = value.removeprefix("env:")
+    if not os.environ.get(name):
+        raise ValueError(f"the environment variable {name} is not set")
+    return os.environ[name]
+
+
+def _redis_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("should start with redis://, rediss:// or unix://")
+    try:
+        _ = parts.port
+    except ValueError:  # whose text could show part of a password
+        raise ValueError("has a bad port, or a password that needs percent-encoding") from None
+    return url
+
+
+FromEnvironment = BeforeValidator(_from_environment)
+ConfiguredKey = Annotated[str, FromEnvironment, AfterValidator(hash_configured_key)]
+Auto = BeforeValidator(lambda value: None if value == "auto" else value)
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class EngineConfig(Model):
+    """None means auto: the replica resolves it on its own node."""
+
+    device: Annotated[Literal["cpu", "cuda"] | None, Auto] = None
+    kernels: Annotated[Literal["reference", "cpu", "cuda"] | None, Auto] = None
+    dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, Auto] = None
+    threads: Annotated[Positive | None, Auto] = None
+    block_size: Annotated[Positive, Field(le=1024)] = EngineSettings.block_size
+    kv_blocks: Annotated[Positive | None, Auto] = None
+    kv_cache: Annotated[Size | None, Auto] = None
+    gpu_fraction: Annotated[Number, Field(ge=0.01, le=1)] = EngineSettings.gpu_fraction
+    max_model_len: Annotated[Annotated[Positive, Field(ge=2)] | None, Auto] = None
+    max_step_tokens: Annotated[Positive | None, Auto] = None
+    max_running: Annotated[Positive | None, Auto] = None
+
+    @model_validator(mode="after")
+    def _one_cache_size(self) -> Self:
+        if self.kv_blocks and self.kv_cache:
+            raise field_error("kv_cache", "set either this or kv_blocks, not both")
+        return self
+
+    def settings(self, device: str) -> EngineSettings:
+        return EngineSettings(**self.model_dump() | {"device": device})
+
+    def origin(self, name: str) -> str:
+        if getattr(self, name) is None:
+            return "auto"
+        return "config" if name in self.model_fields_set else "default"
+
+
+class RoutingConfig(Model):
+    profile: Profile = Field(default="warmest", validate_default=True)
+
+
+class SharedConfig(Model):
+    replicas: Annotated[Replicas | None, Auto] = None
+
+
+class TenantConfig(TenantSettings):
+    """Only the config may read keys from the environment; an HTTP caller may not."""
+
+    api_keys: Annotated[list[ConfiguredKey], Listed] = Field(default_factory=list)
+
+
+class Settings(Model):
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: Name | None = None
+    served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
+    state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
+        default=Path(".warmfront"), validate_default=True
+    )
+    redis_url: Annotated[str, FromEnvironment, AfterValidator(_redis_url)] | None = Field(
+        default=None, repr=False
+    )
+    redis_prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "warmfront"
+    admin_key: ConfiguredKey | None = None
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    routing: RoutingConfig = Field(default_factory=RoutingConfig)
+    shared: SharedConfig = Field(default_factory=SharedConfig)
+    tenants: dict[TenantName, TenantConfig] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _keys_have_one_owner(self) -> Self:
+        owners = {self.admin_key: "admin_key"}
+        for name, tenant in self.tenants.items():
+            where = f"tenants.{name}.api_keys"
+            if tenant.api_keys and not self.admin_key:
+                raise field_error(where, "tenant keys need admin_key, which turns checking on")
+            for key in tenant.api_keys:
+                if owners.setdefault(key, where) != where:
+                    raise field_error(where, f"a key is also in {owners[key]}")
+        return self
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    def source(self) -> ModelSource:
+        """Looks at the disk: a folder of that name wins over a hub id."""
+        path = Path(self.model).expanduser()
+        is_path = path.exists() or self.model.startswith((".", "/", "~"))
+        return ModelSource(str(path.resolve()) if is_path else self.model, self.revision)
+
+    def declared(self) -> dict[str, dict[str, Any]]:
+        """The fields that the config sets, for each tenant and for the shared pool."""
+        sections: dict[str, Model] = {"default": TenantConfig(), "shared": self.shared}
+        return {
+            name: section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+            for name, section in (sections | self.tenants).items()
+        }

@@ -1,0 +1,53 @@
+"""The errors that callers see, whichever door they came through."""
+
+import builtins
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class RequestError(Exception):
+    """A request that can't be served. By default the caller's fault, and `param` names where."""
+
+    status = 400
+    type = "invalid_request_error"
+    builtin: builtins.type[Exception] = ValueError
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param, self.code = param, code
+
+
+class UnauthorizedError(RequestError):
+    status, type, builtin = 401, "authentication_error", PermissionError
+
+
+class ForbiddenError(RequestError):
+    status, type, builtin = 403, "permission_error", PermissionError
+
+
+class NotFoundError(RequestError):
+    status = 404
+
+
+class TooLargeError(RequestError):
+    status = 413
+
+
+class ServerError(RequestError):
+    status, type, builtin = 500, "server_error", RuntimeError
+
+
+class UnavailableError(ServerError):
+    status = 503
+
+
+@contextmanager
+def builtin_errors() -> Iterator[None]:
+    """Raise built-in exceptions instead of ours, which a handle's caller couldn't unpickle."""
+    try:
+        yield
+    except RequestError as error:
+        plain = error.builtin(str(error))
+    else:
+        return
+    raise plain  # outside the handler, so that it doesn't carry ours as its context

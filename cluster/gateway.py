@@ -1,0 +1,75 @@
+"""The ingress deployment. Its public methods are the handle."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from actors.source import ModelSource
+from cluster.api.app import create_api
+from cluster.config import Settings
+from cluster.errors import builtin_errors
+from cluster.requests.generation import Call
+from cluster.requests.options import Options, parse_prompt
+from cluster.requests.results import Piece, Result, join
+from cluster.services import Services
+from cluster.status import PoolState, Status
+from cluster.tenants.records import apply_config
+from cluster.tenants.settings import DEFAULT
+
+logger = logging.getLogger("ray.serve")
+
+SUPERVISOR_WAIT_SECONDS = 60.0
+
+
+@serve.ingress()
+class Gateway:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, settings: Settings, source: ModelSource, supervisor: DeploymentHandle[Any]
+    ) -> None:
+        try:
+            async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):
+                records = await supervisor.options(_by_reference=True).records.remote()
+        except Exception:
+            logger.exception("The supervisor didn't answer; starting with the config's tenants.")
+            records = apply_config({}, settings.declared())
+        self._services = Services(settings, source, records)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_api(self._services)
+
+    async def generate(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Result:
+        """Complete a string, a list of token ids or a list of chat messages."""
+        with builtin_errors():
+            call = self._call(prompt, tenant, options, streamed=False)
+            choices = join([piece async for piece in self._services.generator.pieces(call)])
+        return {**choices[0], "choices": choices} if choices[1:] else {**choices[0]}
+
+    async def stream(
+        self, prompt: object, tenant: str = DEFAULT, **options: object
+    ) -> AsyncIterator[Piece]:
+        """Like `generate`, piece by piece. Call it through `handle.options(stream=True)`."""
+        with builtin_errors():
+            call = self._call(prompt, tenant, options, streamed=True)
+            async with aclosing(self._services.generator.pieces(call)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    async def scale(self, tenant: str, replicas: int) -> PoolState:
+        """Set the size of a tenant's pool, or of `shared`. Returns at once."""
+        with builtin_errors():
+            return await self._services.scale(tenant, replicas)
+
+    async def status(self) -> Status:
+        return await self._services.status()
+
+    def _call(
+        self, prompt: object, tenant: str, options: dict[str, object], *, streamed: bool
+    ) -> Call:
+        caller = self._services.registry.active(tenant)
+        return Call(caller, [parse_prompt(prompt)], Options.parse(options), streamed)

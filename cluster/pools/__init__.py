@@ -1,0 +1,1 @@
+"""Pools of replicas, and all that is subtle about Ray Serve."""

@@ -1,0 +1,112 @@
+"""Deploying, scaling and inspecting Serve applications. Every call here blocks.
+
+This is the only module that uses Serve's private client.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private.common import DeploymentID
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+DRAIN_SECONDS = 600.0  # that a leaving process gets to finish its requests
+_STAMP = "WARMFRONT_SETTINGS"
+
+_ENVIRONMENT = {
+    # Together these halve the cost of a call and of a streamed message.
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_worker_niceness": "0",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """One deployment, as Serve's controller sees it."""
+
+    stamp: str | None  # of the settings that it was deployed with
+    target: int
+    pids: list[int]  # of its running replicas
+    deleting: bool
+    failed: bool  # Serve has given up starting it
+    trouble: str | None
+
+
+def options(*, num_cpus: float = 0, stamp: str = "", **actor: Any) -> dict[str, Any]:
+    """The options that all our deployments share. Serve's own let five calls in at a time."""
+    environment = {"env_vars": _ENVIRONMENT | {_STAMP: stamp}}
+    return {
+        "ray_actor_options": {"num_cpus": num_cpus, "runtime_env": environment, **actor},
+        "max_ongoing_requests": 100_000,
+        "health_check_period_s": 1,
+        "health_check_timeout_s": 10,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def deploy(name: str, application: serve.Application) -> None:
+    """Start an application, or replace all its replicas, without waiting for them."""
+    target = serve.RunTarget(application, name, route_prefix=None, external_scaler_enabled=True)
+    serve.run_many([target], wait_for_applications_running=False)
+
+
+def deploy_config(config: ServeDeploySchema) -> None:
+    """What `serve run` does with a config file, with a quieter controller."""
+    serve.start(
+        proxy_location=config.proxy_location,
+        http_options=config.http_options.model_dump(),
+        grpc_options=config.grpc_options.model_dump(),
+        logging_config=config.logging_config or {"log_level": "WARNING"},
+        tracing_config=config.tracing_config,
+        controller_options=config.controller_options,
+    )
+    _client().deploy_apps(config)
+
+
+def scale(name: str, deployment: str, replicas: int) -> None:
+    """Unlike deploying again, this leaves the other replicas as they are."""
+    controller = _client()._controller
+    ray.get(controller.update_deployment_replicas.remote(DeploymentID(deployment, name), replicas))
+
+
+def delete(name: str) -> None:
+    serve.delete(name, _blocking=False)
+
+
+def survey() -> dict[tuple[str, str], Deployed]:
+    """Every deployment, by (application, deployment)."""
+    return {
+        (name, deployment): _deployed(details, application["status"] == "DELETING")
+        for name, application in _client().get_serve_details()["applications"].items()
+        for deployment, details in application["deployments"].items()
+    }
+
+
+def _deployed(details: dict[str, Any], deleting: bool) -> Deployed:
+    actor = details["deployment_config"]["ray_actor_options"]
+    failed, message = details["status"] == "DEPLOY_FAILED", details["message"].strip()
+    troubled = failed or any(sign in message for sign in ("Error", "to be scheduled"))
+    return Deployed(
+        stamp=actor.get("runtime_env", {}).get("env_vars", {}).get(_STAMP),
+        target=details["target_num_replicas"],
+        pids=[r["pid"] for r in details["replicas"] if r["state"] == "RUNNING"],
+        deleting=deleting,
+        failed=failed,
+        trouble=last_line(message) if troubled else None,
+    )
+
+
+def last_line(message: str) -> str:
+    """Of one of Serve's messages, which ends in a traceback if there was an exception."""
+    return message.strip().rpartition("\n")[2]
+
+
+def _client() -> Any:
+    return _get_global_client()

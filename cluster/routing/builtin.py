@@ -1,0 +1,104 @@
+"""The plugins that come with Warmfront."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from cluster.routing.protocols import Candidate, Outcome, Request
+
+logger = logging.getLogger("ray.serve")
+
+
+@dataclass
+class Overload:
+    """Drops replicas with more than `factor` x the mean + `slack` requests in flight."""
+
+    factor: float = 1.25
+    slack: float = 8
+
+    def keep(self, request: Request, replicas: Sequence[Candidate]) -> list[Candidate]:
+        limit = self.factor * sum(r.requests for r in replicas) / len(replicas) + self.slack
+        return [replica for replica in replicas if replica.requests <= limit]
+
+
+class NewPrefill:
+    """The prompt tokens that the replica would have to compute."""
+
+    def cost(self, request: Request, replica: Candidate) -> float:
+        return request.prompt_tokens - replica.cached_tokens
+
+
+class QueuedPrefill:
+    """The prompt tokens that the replica has to compute first."""
+
+    def cost(self, request: Request, replica: Candidate) -> float:
+        return replica.queued_tokens
+
+
+class InFlight:
+    """The requests that the replica already has."""
+
+    def cost(self, request: Request, replica: Candidate) -> float:
+        return replica.requests
+
+
+class Cheapest:
+    """Picks the lowest cost. Ties go to the replica least recently given a cold prompt.
+
+    A prompt is cold if under half of it is cached on the cheapest replica. For those, any cost
+    within `margin`, or within `ratio` of the lowest, is a tie: otherwise a chat template's common
+    head would draw every new conversation to one replica.
+    """
+
+    _REMEMBERED = 4096  # replicas come and go
+
+    def __init__(self, margin: float = 0, ratio: float = 0) -> None:
+        self._margin, self._ratio = float(margin), float(ratio)
+        self._turns = count(1)
+        self._last_turn: OrderedDict[str, int] = OrderedDict()
+
+    def pick(self, request: Request, costs: Mapping[Candidate, float]) -> Candidate:
+        cheapest = min(costs, key=costs.__getitem__)
+        limit = costs[cheapest]
+        if 2 * cheapest.cached_tokens < request.prompt_tokens:
+            limit += max(self._margin, self._ratio * abs(limit))
+        tied = [replica for replica, cost in costs.items() if cost <= limit]
+        choice = min(tied, key=lambda replica: self._last_turn.get(replica.id, 0))
+        if self._takes_turn(request, choice):
+            self._last_turn[choice.id] = next(self._turns)
+            self._last_turn.move_to_end(choice.id)
+            if len(self._last_turn) > self._REMEMBERED:
+                self._last_turn.popitem(last=False)
+        return choice
+
+    def _takes_turn(self, request: Request, choice: Candidate) -> bool:
+        return 2 * choice.cached_tokens < request.prompt_tokens
+
+
+class InTurn(Cheapest):
+    """Picks the lowest cost. Ties go to the replica least recently given any prompt."""
+
+    def _takes_turn(self, request: Request, choice: Candidate) -> bool:
+        return True
+
+
+class Log:
+    """Writes a line for each response."""
+
+    def on_response(self, request: Request, outcome: Outcome) -> None:
+        logger.info(
+            "%s of %s, %d tokens: %s", request.id, request.tenant, request.prompt_tokens, outcome
+        )
+
+
+PLUGINS: dict[str, type] = {
+    "overload": Overload,
+    "new_prefill": NewPrefill,
+    "queued_prefill": QueuedPrefill,
+    "in_flight": InFlight,
+    "cheapest": Cheapest,
+    "in_turn": InTurn,
+    "log": Log,
+}

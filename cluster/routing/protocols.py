@@ -1,0 +1,61 @@
+"""What routing plugins see and do. The data is fetched beforehand, so plugins need no I/O."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from cache.keys import Key
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    tenant: str
+    prompt_tokens: int
+    max_tokens: int
+    block_size: int
+    keys: Sequence[Key]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A replica, as it stands for one request."""
+
+    id: str
+    cached_tokens: int = 0  # of this prompt: held there, or being computed there
+    queued_tokens: int = 0  # of other prompts, still to be computed
+    requests: int = 0  # in flight
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    replica: str
+    finish_reason: str  # stop, length, cancelled, error
+    cached_tokens: int
+    completion_tokens: int
+    seconds_to_first_token: float | None
+    seconds: float
+
+
+@runtime_checkable
+class Filter(Protocol):
+    def keep(self, request: Request, replicas: Sequence[Candidate]) -> Sequence[Candidate]:
+        """The replicas that may take `request`. Keeping none is the same as keeping all."""
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    def cost(self, request: Request, replica: Candidate) -> float:
+        """What sending `request` to `replica` costs, in tokens of prefill. Lower wins."""
+
+
+@runtime_checkable
+class Picker(Protocol):
+    def pick(self, request: Request, costs: Mapping[Candidate, float]) -> Candidate:
+        """Choose one replica, given each one's weighted sum of costs."""
+
+
+@runtime_checkable
+class ResponseHook(Protocol):
+    def on_response(self, request: Request, outcome: Outcome) -> None:
+        """Called exactly once for each choice of a replica, however the request ends there."""

@@ -1,0 +1,96 @@
+"""What the cluster is doing, as one gateway sees it."""
+
+import asyncio
+import os
+from typing import Any, TypedDict
+
+from redis.asyncio import Redis
+
+from actors.messages import ReplicaCard
+from actors.replica import POOL_APP_PREFIX
+from cache.connection import REDIS_ERRORS
+from cluster.config import APP_NAME, Settings
+from cluster.pools import control, embedded_redis
+from cluster.pools.fleet import Fleet
+from cluster.pools.pinning import DEPLOYMENT
+from cluster.pools.sizing import Hardware
+
+Survey = dict[tuple[str, str], control.Deployed]
+
+
+class PoolState(TypedDict):
+    target: int
+    ready: int
+    reason: str | None  # why the pool won't reach its target just by waiting
+
+
+class Status(TypedDict):
+    model: str
+    gateways: list[dict[str, int]]
+    supervisor: dict[str, int | None]
+    redis: dict[str, Any]
+    pools: dict[str, dict[str, Any]]
+
+
+class Inspector:
+    def __init__(self, settings: Settings, fleet: Fleet, redis: Redis) -> None:
+        self._settings, self._fleet, self._redis = settings, fleet, redis
+
+    def pool(self, name: str, hardware: Hardware, survey: Survey | None = None) -> PoolState:
+        target, ready = self._fleet.targets.get(name, 0), len(self._fleet.members(name))
+        deployed = (survey or {}).get((POOL_APP_PREFIX + name, DEPLOYMENT))
+        reason = hardware.shortage(self._fleet.targets) or (deployed.trouble if deployed else None)
+        return PoolState(target=target, ready=ready, reason=reason if ready < target else None)
+
+    async def status(self, hardware: Hardware) -> Status:
+        survey, names = await asyncio.to_thread(control.survey), list(self._fleet.targets)
+        redis, replicas = await asyncio.gather(
+            self._redis_status(survey), asyncio.gather(*map(self._replicas, names))
+        )
+        pids = {name: state.pids for (app, name), state in survey.items() if app == APP_NAME}
+        return Status(
+            model=self._settings.model_names[0],
+            gateways=[{"pid": pid} for pid in pids.get("Gateway") or [os.getpid()]],
+            supervisor={"pid": next(iter(pids.get("Supervisor", [])), None)},
+            redis=redis,
+            pools={
+                name: {**self.pool(name, hardware, survey), "replicas": listed}
+                for name, listed in zip(names, replicas, strict=True)
+            },
+        )
+
+    async def _replicas(self, pool: str) -> list[dict[str, Any]]:
+        members = dict(self._fleet.members(pool))
+        cards = await self._fleet.describe(members.values())
+        return [self._replica(card, members[card.id].ledger.requests) for card in cards]
+
+    def _replica(self, card: ReplicaCard, routed: int) -> dict[str, Any]:
+        engine, load = self._settings.engine, card.load
+        return {
+            "id": card.id,
+            "node": card.node,
+            "pid": card.pid,
+            "running": load.running,
+            "waiting": load.waiting,
+            "routed": routed,
+            "blocks": {
+                "total": card.model.kv_blocks,
+                "held": load.held_blocks,
+                "cached": load.cached_blocks,
+            },
+            "settings": {
+                name: {"value": getattr(card.model, name, value), "from": engine.origin(name)}
+                for name, value in engine
+            },
+        }
+
+    async def _redis_status(self, survey: Survey) -> dict[str, Any]:
+        status = {"connected": False, "pid": None, "embedded": not self._settings.redis_url}
+        try:
+            async with asyncio.timeout(1):
+                info = await self._redis.info("server")
+        except REDIS_ERRORS as error:
+            deployed = survey.get((embedded_redis.APP, embedded_redis.DEPLOYMENT))
+            reason = (deployed and deployed.trouble) or str(error) or "no answer within 1 s"
+            return status | {"reason": reason}
+        return status | {"connected": True, "pid": info.get("process_id")}

@@ -1,0 +1,1 @@
+"""Who the tenants are, what they are given, and how they prove it."""

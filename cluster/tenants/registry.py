@@ -1,0 +1,79 @@
+"""The tenants in Redis, and this process's copy of them, which outlasts Redis being away."""
+
+import secrets
+from collections.abc import Callable
+
+from redis import WatchError
+from redis.asyncio import Redis
+
+from cluster.errors import ForbiddenError, NotFoundError
+from cluster.tenants.records import Record, Records
+from cluster.tenants.settings import SHARED, Tenant, TenantSettings
+
+_REVISION = b"@revision"  # a field that no tenant can be named, replaced by every change
+
+
+class Registry:
+    def __init__(self, redis: Redis, prefix: str, records: Records) -> None:
+        self._redis, self._name = redis, f"{prefix}:tenants"
+        self._revision: object = None
+        self.adopt(records)
+
+    def adopt(self, records: Records) -> None:
+        self.tenants = {
+            name: Tenant(name, record.generation, TenantSettings(**record.fields))
+            for name, record in records.items()
+            if name != SHARED and not record.deleted
+        }
+        self.records = records
+
+    def find(self, name: object) -> Tenant:
+        if not isinstance(name, str) or name not in self.tenants:
+            raise NotFoundError(f"no tenant {name!r:.80}", param="tenant", code="tenant_not_found")
+        return self.tenants[name]
+
+    def active(self, name: object) -> Tenant:
+        """The tenant, if it may make requests."""
+        tenant = self.find(name)
+        if not tenant.settings.enabled:
+            raise ForbiddenError(f"tenant {name!r} is disabled", code="tenant_disabled")
+        return tenant
+
+    async def refresh(self) -> bool:
+        """Catch up with Redis. Returns False, and keeps what is known, if Redis is empty."""
+        seen = self._revision
+        revision = await self._redis.hget(self._name, _REVISION)
+        if revision and revision != seen:
+            stored = await self._redis.hgetall(self._name)
+            if stored and self._revision == seen:  # or our own change got here first
+                self.adopt(_decode(stored))
+                self._revision = stored[_REVISION]
+        return revision is not None
+
+    async def change(self, edit: Callable[[Records], Records]) -> None:
+        """Atomically replace the stored records, which are none if Redis is empty, by `edit`'s."""
+        while True:
+            async with self._redis.pipeline() as transaction:
+                await transaction.watch(self._name)
+                before = _decode(await transaction.hgetall(self._name))
+                after, revision = edit(before), secrets.token_hex(8).encode()
+                transaction.multi()
+                transaction.hset(self._name, _REVISION, revision)
+                for name, record in after.items():
+                    if record != before.get(name):
+                        transaction.hset(self._name, name, record.model_dump_json())
+                try:
+                    await transaction.execute()
+                except WatchError:
+                    continue
+            self.adopt(after)
+            self._revision = revision
+            return
+
+
+def _decode(stored: dict[bytes, bytes]) -> Records:
+    return {
+        name.decode(): Record.model_validate_json(value)
+        for name, value in sorted(stored.items())
+        if name != _REVISION
+    }

@@ -1,0 +1,1 @@
+"""Text: chat templates and tokenizing on the way in; decoding and stop strings on the way out."""

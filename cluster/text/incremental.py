@@ -1,0 +1,63 @@
+"""Text from tokens as they come, never splitting a character or showing part of a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_CONTEXT_TOKENS = 8
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []
+        # The prompt's end decides whether the first word keeps its space. If it ends inside a
+        # character, the stream would repeat it, so that much is left out.
+        context = list(prompt[-_CONTEXT_TOKENS:])
+        while tokenizer.decode(context).endswith(_BROKEN):
+            context.pop()
+        self._stream = DecodeStream(ids=context, skip_special_tokens=True)
+
+    def push(self, token: int) -> str:
+        """The text that `token` completes, which may be none."""
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # With byte fallback, a stray byte can spoil a character already sent.
+            self._stream = DecodeStream(ids=[token], skip_special_tokens=True)
+            return self.flush()
+        if text is not None:
+            self._pending.clear()
+        return text or ""
+
+    def flush(self) -> str:
+        """What is left: a character that was cut short becomes U+FFFD."""
+        pending, self._pending = self._pending, []
+        return str(self._tokenizer.decode(pending))
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        """The text that is certain to come before any stop string."""
+        text, self._held = self._held + text, ""
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]  # the first to be completed, however text was split
+        safe = next(
+            (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops)),
+            len(text),
+        )
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,17 @@
+# An ordinary Ray Serve config. docs/configuration.md lists every key of `args`; all are optional.
+http_options:
+  host: 127.0.0.1  # Set `admin_key` before listening on any other address.
+  port: 8000
+
+applications:
+  - name: warmfront
+    import_path: cluster.app:build
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      state_dir: .warmfront
+      routing:
+        profile: warmest
+      shared:
+        replicas: auto
+      tenants:
+        acme: {api_keys: [], replicas: 0}

@@ -1,0 +1,35 @@
+import shutil
+
+import pytest
+
+from cluster.config import Settings
+from tests.servers import RedisServer
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return Settings().source().fetch()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, real_model):
+    """Random weights behind the real tokenizer."""
+    from tests.tiny import save_tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny_model(folder, vocab_size=49152, max_position_embeddings=8192, eos_token_id=2)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(real_model / name, folder)
+    return folder
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

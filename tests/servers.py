@@ -1,0 +1,203 @@
+"""Real servers for tests: Warmfront and Redis, each in its own process and on its own port."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import ray
+import redis
+import yaml
+from ray import serve
+
+from cluster.cli.configfile import read_config
+from cluster.pools import control
+from cluster.pools.embedded_redis import find_binary
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def eventually(condition, seconds=90):
+    """The first true value of `condition`. The limit only ends a hang: it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return value
+
+
+def write_config(folder, port, **args):
+    application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
+    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    (folder / "app.yaml").write_text(yaml.safe_dump(config))
+    return folder / "app.yaml"
+
+
+class Server:
+    """A Warmfront started by `command` in `folder`, on a Ray cluster of its own."""
+
+    def __init__(self, command, folder, port, admin_key=None, env=None):
+        self.folder, self.port, self.admin_key = folder, port, admin_key
+        self.url = f"http://127.0.0.1:{port}"
+        self.log = folder.parent / f"{folder.name}-{time.time_ns()}.log"
+        env = os.environ | {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"} | (env or {})
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=env)
+        self.http = self.client(admin_key)
+
+    @classmethod
+    def configured(cls, folder, env=None, **args):
+        port = free_port()
+        command = [BIN / "warmfront", "serve", write_config(folder, port, **args)]
+        return cls(command, folder, port, args.get("admin_key"), env)
+
+    def __enter__(self):
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        ray.shutdown()
+        if self.process.poll() is None:
+            children = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(60)
+            self.process.kill()
+            for child in psutil.wait_procs(children, timeout=5)[1]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+
+    def client(self, key=None):
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=120)
+
+    def openai(self, tenant=None, key=None):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key or self.admin_key or "unused",
+            default_headers={"x-tenant": tenant} if tenant else {},
+            max_retries=0,
+        )
+
+    def wait_until_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.log.read_text()
+            with contextlib.suppress(httpx.TransportError):
+                return self.http.get("/ready?pools=all").status_code == 200
+
+        eventually(ready, 240)
+
+    def status(self):
+        return self.http.get("/admin/status").raise_for_status().json()
+
+    def replicas(self, pool="shared"):
+        return self.status()["pools"].get(pool, {"replicas": []})["replicas"]
+
+    def work(self):
+        """What all replicas have in hand."""
+        replicas = [r for pool in self.status()["pools"].values() for r in pool["replicas"]]
+        counts = {key: sum(r[key] for r in replicas) for key in ("running", "waiting", "routed")}
+        return counts | {"held": sum(r["blocks"]["held"] for r in replicas)}
+
+    def redis(self):
+        """A client of the embedded Redis."""
+        sockets = psutil.Process(self.status()["redis"]["pid"]).net_connections("unix")
+        return redis.Redis(unix_socket_path=next(s.laddr for s in sockets if s.laddr))
+
+    def cached_blocks(self, tenant, on=lambda replica: True):
+        """The tenant's entries in the directory."""
+        with self.redis() as client:
+            names = client.keys(f"*:directory:*:{{{tenant}}}:*")
+            return sum(client.hlen(n) for n in names if on(n.decode().rpartition(":")[2]))
+
+    def kill_and_wait(self, listed):
+        """Kill a process that status lists."""
+        psutil.Process(listed["pid"]).kill()
+        eventually(lambda: not psutil.pid_exists(listed["pid"]))
+        self.wait_until_ready()
+
+    def send(self, body, tenant="default"):
+        """Start a completion, and return its socket without reading from it."""
+        content = json.dumps(body)
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-tenant: {tenant}\r\n"
+            f"authorization: Bearer {self.admin_key}\r\ncontent-type: application/json\r\n"
+            f"content-length: {len(content)}\r\n\r\n{content}".encode()
+        )
+        return connection
+
+    def complete(self, prompt, tenant="default", **options):
+        """The response's JSON, with `replica`, `text` and `cached` added."""
+        body = {"prompt": prompt, "max_tokens": 4, "temperature": 0} | options
+        response = self.http.post("/v1/completions", json=body, headers={"x-tenant": tenant})
+        assert response.status_code == 200, response.text
+        result = response.json()
+        return result | {
+            "replica": response.headers["x-replica"],
+            "text": result["choices"][0]["text"],
+            "cached": result["usage"]["prompt_tokens_details"]["cached_tokens"],
+        }
+
+    @property
+    def ray_address(self):
+        children = psutil.Process(self.process.pid).children()
+        raylet = next(child for child in children if child.name() == "raylet")
+        return next(a for a in raylet.cmdline() if a.startswith("--gcs-address=")).split("=")[1]
+
+    @property
+    def handle(self):
+        if not ray.is_initialized():
+            ray.init(address=self.ray_address, log_to_driver=False)
+        return serve.get_app_handle("warmfront")
+
+    def redeploy(self, **args):
+        """Apply a changed config, and wait for the new gateway."""
+        old = self.handle.status.remote().result()["gateways"]
+        control.deploy_config(read_config(write_config(self.folder, self.port, **args)).serve)
+        eventually(lambda: not any(psutil.pid_exists(gateway["pid"]) for gateway in old))
+        eventually(lambda: serve.status().applications["warmfront"].status == "RUNNING")
+        self.wait_until_ready()
+
+
+class RedisServer:
+    """Keeps nothing on disk, so it comes back empty."""
+
+    def __init__(self, folder, *options):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._command = [find_binary(), "--bind", "127.0.0.1", "--dir", folder, "--save", ""]
+        self._options = options or ["--port", str(self.port)]
+        self.process = None
+
+    def start(self):
+        self.process = subprocess.Popen([*self._command, *self._options], stdout=subprocess.DEVNULL)
+        listening = psutil.Process(self.process.pid).net_connections
+        eventually(lambda: any(connection.status == "LISTEN" for connection in listening()))
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def client(self):
+        return redis.Redis.from_url(self.url)
