@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import partial
 
 import ray
 from ray import serve
@@ -41,8 +40,12 @@ class Replica:
         )
         self._publisher = Publisher(Directory(redis.connect(), redis.prefix), self._id)
         self._publishing = asyncio.create_task(self._publisher.run())
-        report = partial(asyncio.get_running_loop().call_soon_threadsafe, self._receive)
-        self._engine = Engine(Scheduler(BlockPool(model.kv_blocks), limits), executor, report)
+        loop = asyncio.get_running_loop()
+        self._engine = Engine(
+            Scheduler(BlockPool(model.kv_blocks), limits),
+            executor,
+            lambda report: loop.call_soon_threadsafe(self._receive, report),
+        )
 
     async def describe(self) -> ReplicaCard:
         node = ray.get_runtime_context().get_node_id()

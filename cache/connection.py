@@ -57,7 +57,7 @@ class Breaker:
             self._failures += 1
             self._retry_at = self._clock() + self._rest
             if self._failures == self._tolerance:
-                logger.warning("Redis isn't answering (%s); going on without it.", str(error) or "slow")
+                logger.warning("Going on without Redis: %s", str(error) or "it is too slow")
             return None
         self._failures = 0
         return result

@@ -65,7 +65,7 @@ class EngineConfig(Model):
         return self
 
     def settings(self, device: str) -> EngineSettings:
-        return EngineSettings(**self.model_dump() | {"device": device})
+        return EngineSettings(**self.model_dump(exclude={"device"}), device=device)
 
     def origin(self, name: str) -> str:
         if getattr(self, name) is None:

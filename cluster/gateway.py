@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI
 from ray import serve
@@ -48,7 +48,7 @@ class Gateway:
         with builtin_errors():
             call = self._call(prompt, tenant, options, streamed=False)
             choices = join([piece async for piece in self._services.generator.pieces(call)])
-        return {**choices[0], "choices": choices} if choices[1:] else {**choices[0]}
+        return cast(Result, {**choices[0], "choices": choices} if choices[1:] else choices[0])
 
     async def stream(
         self, prompt: object, tenant: str = DEFAULT, **options: object

@@ -1,3 +1,4 @@
+import logging
 import shutil
 
 import pytest
@@ -33,3 +34,13 @@ def redis_server(tmp_path):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def serve_log(caplog):
+    """What our code logs. Ray keeps its logger from passing records up to pytest's."""
+    logger = logging.getLogger("ray.serve")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield caplog
+    logger.removeHandler(caplog.handler)

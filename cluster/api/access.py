@@ -6,6 +6,7 @@ from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Request
+from ray.exceptions import TaskCancelledError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.api.envelope import error_response
@@ -104,7 +105,10 @@ def _limited(receive: Receive) -> Receive:
 
     async def counting() -> Message:
         nonlocal size
-        message = await receive()
+        try:
+            message = await receive()
+        except TaskCancelledError:  # how Serve sometimes says that the client has left
+            return {"type": "http.disconnect"}
         size += len(message.get("body", b""))
         _check_size(size)
         return message

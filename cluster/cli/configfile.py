@@ -68,6 +68,9 @@ def read_config(path: Path) -> Config:
         raise wrong([], "should be a Serve config, with `applications`")
     check_keys([], data, ServeDeploySchema)
     check_keys(["http_options"], data.get("http_options"), HTTPOptionsSchema)
+    listed = data.get("applications")
+    for index, application in enumerate(listed if isinstance(listed, list) else []):
+        check_keys(["applications", index], application, ServeApplicationSchema)
     try:
         serve = ServeDeploySchema.model_validate(data)
     except ValidationError as error:
@@ -76,7 +79,6 @@ def read_config(path: Path) -> Config:
     if index < 0:
         raise wrong(["applications"], f"none has `import_path: {IMPORT_PATHS[0]}`")
     here: Where = ["applications", index]
-    check_keys(here, data["applications"][index], ServeApplicationSchema)
     if serve.applications[index].name != APP_NAME:
         raise wrong([*here, "name"], f"should be {APP_NAME}")
     args = serve.applications[index].args

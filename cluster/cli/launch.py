@@ -54,7 +54,7 @@ def _check_machine(config: Config) -> None:
         socket.create_server((http.host, http.port), family=family).close()
     except OSError as error:
         raise LaunchError(
-            f"can't listen on {http.host} port {http.port} ({error.strerror.partition(' (')[0]}); "
+            f"can't listen on {http.host} port {http.port} ({str(error.strerror).partition(' (')[0]}); "
             "choose another with --port or http_options"
         ) from None
     if not settings.redis_url:

@@ -59,7 +59,7 @@ class PinnedCalls:
         handle = self._handle.options(method_name=method, session_id=replica, **options)
         # Serve tells calls apart by the request id in their context. Several calls made for one
         # request would share it and livelock; an empty context gets an id of its own.
-        response = contextvars.Context().run(handle.remote, *args)
+        response: Any = contextvars.Context().run(handle.remote, *args)
         try:
             yield response
         except RayTaskError as error:

@@ -59,3 +59,16 @@ def pool_targets(registry: Registry, hardware: Hardware) -> dict[str, int]:
         spare = max(1, hardware.room - sum(own.values()))
         shared = spare if hardware.device == "cuda" else CPU_SHARED_REPLICAS
     return {SHARED: shared, **own}
+
+
+def allot(targets: Mapping[str, int], current: Mapping[str, int], room: int) -> dict[str, int]:
+    """As much of each target as fits: pools keep what they have, and share the rest evenly.
+
+    Replicas that Serve can't place would slow its controller, and take the place of any that died.
+    """
+    given = {pool: min(target, current.get(pool, 0)) for pool, target in targets.items()}
+    for _ in range(room - sum(given.values())):
+        if not (short := [pool for pool in given if given[pool] < targets[pool]]):
+            break
+        given[min(short, key=given.__getitem__)] += 1
+    return given

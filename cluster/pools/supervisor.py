@@ -9,7 +9,7 @@ from functools import partial
 from hashlib import sha256
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
+from ray.autoscaler.sdk import request_resources
 
 from actors.replica import POOL_APP_PREFIX, Replica
 from actors.source import ModelSource
@@ -18,7 +18,7 @@ from cluster.config import APP_NAME, Settings
 from cluster.pools import control, embedded_redis
 from cluster.pools.pin_router import PinRouter
 from cluster.pools.pinning import DEPLOYMENT
-from cluster.pools.sizing import Hardware, pool_targets
+from cluster.pools.sizing import Hardware, allot, pool_targets
 from cluster.tenants.records import Records, apply_config
 from cluster.tenants.registry import Registry
 
@@ -40,6 +40,7 @@ class Supervisor:
             self._redis, self._address.prefix, apply_config({}, settings.declared())
         )
         self._has_read_redis = self._stopping = False
+        self._demand = 0
         self._settled = asyncio.Event()
         self._since: dict[tuple[str, str], float] = {}
         self._tasks = [asyncio.create_task(t) for t in (self._keep_tenants(), self._keep_apps())]
@@ -124,10 +125,15 @@ class Supervisor:
             for (app, _), state in deployed.items()
             if app.startswith(POOL_APP_PREFIX)
         }
-        for pool in {**targets, **pools}:
-            state = pools.get(pool)
-            target = state.target if state and not informed else targets.get(pool, 0)
-            self._reconcile_pool(POOL_APP_PREFIX + pool, state, target, hardware)
+        current = {pool: state.target for pool, state in pools.items()}
+        sizes = allot(targets if informed else targets | current, current, hardware.room)
+        for pool in {**sizes, **pools}:
+            app = POOL_APP_PREFIX + pool
+            self._reconcile_pool(app, pools.get(pool), sizes.get(pool, 0), hardware)
+        demand = sum(targets.values()) if hardware.shortage(targets) else 0
+        if demand != self._demand:  # A cluster that can grow adds nodes for it.
+            request_resources(bundles=[dict(hardware.needs)] * demand)
+            self._demand = demand
 
     def _reconcile_redis(self, state: control.Deployed | None) -> None:
         app, state_dir = embedded_redis.APP, self._settings.state_dir
@@ -152,7 +158,7 @@ class Supervisor:
             cpus, gpus = hardware.needs["CPU"], hardware.needs.get("GPU", 0)
             deployment = serve.deployment(Replica).options(
                 num_replicas=target,
-                request_router_config=RequestRouterConfig(request_router_class=PinRouter),
+                request_router_config={"request_router_class": PinRouter},
                 max_constructor_retry_count=3,
                 **control.options(num_cpus=cpus, num_gpus=gpus, stamp=stamp),
             )

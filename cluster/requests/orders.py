@@ -81,7 +81,8 @@ def _sampling(model: ServedModel, options: Options) -> Sampling:
     _check_ids(list(options.logit_bias or ()), model, "logit_bias")
     chosen: dict[str, Any] = {"seed": secrets.randbits(63), **model.card.sampling_defaults}
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-    return Sampling(**chosen | {"top_k": max(0, chosen.get("top_k", 0))})
+    chosen["top_k"] = max(0, chosen.get("top_k", 0))
+    return Sampling(**chosen)
 
 
 def _check_ids(tokens: Sequence[int], model: ServedModel, param: str) -> None:

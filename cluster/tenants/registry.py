@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from typing import Any
 
 from redis import WatchError
 from redis.asyncio import Redis
@@ -71,7 +72,7 @@ class Registry:
             return
 
 
-def _decode(stored: dict[bytes, bytes]) -> Records:
+def _decode(stored: dict[Any, Any]) -> Records:
     return {
         name.decode(): Record.model_validate_json(value)
         for name, value in sorted(stored.items())

@@ -1,0 +1,40 @@
+# `make serve` and `make test` each set up a fresh machine first.
+PYTHON ?= python3
+CONFIG ?= configs/app.yaml
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
+TORCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch===2.13.0,torch==2.13.0)
+
+.PHONY: serve test test-setup lint redis
+
+serve: .venv/installed redis
+	$(BIN)/warmfront serve $(CONFIG)
+
+test: test-setup
+	$(BIN)/python -m pytest $(ARGS)
+
+test-setup: .venv/installed-dev redis
+	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+redis:
+	@sh scripts/install-redis.sh
+
+.venv/installed: pyproject.toml
+	@echo "Installing Warmfront and its dependencies into .venv. The first time takes minutes."
+	$(PYTHON) -m venv .venv
+	$(PIP) '$(TORCH)'
+	$(PIP) --editable .
+	touch $@
+
+# The CUDA kernels are tested without a GPU too. A CUDA build of torch brings its own Triton.
+.venv/installed-dev: .venv/installed
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps 'triton; sys_platform == "linux"'
+	touch $@

@@ -1,0 +1,114 @@
+import asyncio
+import subprocess
+
+import pytest
+from redis import RedisError
+
+from cache.blocks import BlockEvent
+from cache.connection import Breaker, RedisAddress
+from cache.directory import Directory, Publisher
+from cache.keys import block_keys
+from tests.servers import RedisServer, free_port
+
+pytestmark = pytest.mark.anyio
+KEYS = block_keys(b"root", range(16 * 37), 16)
+
+
+@pytest.fixture
+async def directory(redis_server):
+    async with RedisAddress(redis_server.url, "test").connect() as redis:
+        yield Directory(redis, "test")
+
+
+def publisher_of(directory, replica, keys):
+    publisher = Publisher(directory, replica)
+    publisher.record(BlockEvent("acme", key, True) for key in keys)
+    return publisher
+
+
+async def matched(directory, tenant="acme"):
+    return (await directory.lookup(tenant, ["r"], KEYS))["r"]
+
+
+async def test_a_lookup_gives_each_replicas_longest_prefix_for_that_tenant_alone(directory):
+    lengths = {f"r{n}": n for n in (0, 1, 2, 19, 36, 37)}
+    for replica, length in lengths.items():
+        await publisher_of(directory, replica, KEYS[:length]).flush()
+    assert await directory.lookup("acme", list(lengths), KEYS) == lengths
+    assert set((await directory.lookup("other", list(lengths), KEYS)).values()) == {0}
+
+
+async def test_evictions_and_a_leaving_replica_are_withdrawn(directory, redis_server):
+    publisher = publisher_of(directory, "r", KEYS)
+    await publisher.flush()
+    publisher.record(BlockEvent("acme", key, False) for key in KEYS[10:])
+    await publisher.flush(renew=False)
+    assert await matched(directory) == 10
+    await publisher.withdraw()
+    assert redis_server.client().dbsize() == 0
+
+
+async def test_entries_end_with_their_lease_even_if_written_late(directory, redis_server):
+    directory.lease = 0.2
+    await directory.update("acme", "r", KEYS, [])
+    async with asyncio.timeout(30):
+        while await matched(directory):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    assert redis_server.client().keys() == []
+
+
+async def test_entries_are_published_again_after_redis_lost_them(directory, redis_server):
+    publisher = publisher_of(directory, "r", KEYS)
+    await publisher.flush()
+    redis_server.client().flushall()
+    await publisher.flush()
+    assert await matched(directory) == 37
+
+
+async def test_a_failed_batch_is_made_up_for_even_if_the_count_is_unchanged(
+    directory, redis_server
+):
+    publisher = publisher_of(directory, "r", [*KEYS[:5], b"other"])
+    await publisher.flush()
+    publisher.record([BlockEvent("acme", b"other", False), BlockEvent("acme", KEYS[5], True)])
+    redis_server.client().config_set("min-replicas-to-write", 1)
+    with pytest.raises(RedisError):
+        await publisher.flush()
+    redis_server.client().config_set("min-replicas-to-write", 0)
+    await publisher.flush(renew=False)
+    assert await matched(directory) == 6
+
+
+async def test_a_url_can_carry_a_password_and_tls(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext"
+    names = "subjectAltName=DNS:localhost"
+    subprocess.run([*request.split(), names, "-keyout", key, "-out", certificate], check=True)  # noqa: ASYNC221
+    options = f"--port 0 --tls-port {port} --tls-auth-clients no --requirepass p@ss".split()
+    files = "--tls-cert-file", certificate, "--tls-key-file", key
+    server = RedisServer(tmp_path, *options, *files).start()
+    try:
+        url = f"rediss://:p%40ss@localhost:{port}?ssl_ca_certs={certificate}"
+        async with RedisAddress(url, "test").connect() as redis:
+            directory = Directory(redis, "test")
+            await publisher_of(directory, "r", KEYS).flush()
+            assert await matched(directory) == 37
+    finally:
+        server.stop()
+
+
+async def test_the_breaker_skips_calls_while_redis_hangs_and_then_tries_again():
+    now, calls = 0.0, []
+    breaker = Breaker(deadline=0.01, tolerance=2, rest=1, clock=lambda: now)
+
+    async def hang():
+        calls.append(now)
+        await asyncio.Event().wait()
+
+    async def answer():
+        return "ok"
+
+    assert [await breaker.call(hang) for _ in range(5)] == [None] * 5
+    assert (len(calls), await breaker.call(answer)) == (2, None)
+    now = 1.5
+    assert [await breaker.call(answer) for _ in range(2)] == ["ok", "ok"]

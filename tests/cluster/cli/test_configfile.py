@@ -1,0 +1,115 @@
+import socket
+import subprocess
+
+import pytest
+
+from cluster.cli.configfile import ConfigError, read_config
+from cluster.pools.embedded_redis import lock_state
+from cluster.tenants.keys import hash_key
+from tests.servers import BIN, ROOT, free_port, write_config
+
+HEAD = "applications:\n- name: warmfront\n  import_path: cluster.app:build\n  args:\n"
+DEFAULT = ROOT / "configs" / "app.yaml"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*lines):
+        (tmp_path / "app.yaml").write_text(HEAD + "".join(f"    {line}\n" for line in lines))
+        return read_config(tmp_path / "app.yaml")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "app.yaml").write_text(DEFAULT.read_text(), encoding, newline="\r\n")
+    assert read_config(tmp_path / "app.yaml").settings == read_config(DEFAULT).settings
+
+
+def test_explicit_values_win_and_blank_sections_mean_defaults(read):
+    lines = "shared: {replicas: 0}", "engine: {kv_cache: 20GB, threads: auto}", "tenants:", "  a:"
+    settings = read(*lines, "routing:").settings
+    assert settings.declared() == {"default": {}, "shared": {"replicas": 0}, "a": {}}
+    assert (settings.engine.kv_cache, settings.engine.threads) == (20 * 10**9, None)
+
+
+def test_keys_come_from_the_environment_or_as_hashes_and_reach_ray_hashed(read, monkeypatch):
+    monkeypatch.setenv("ADMIN", "root-secret")
+    config = read(
+        "admin_key: env:ADMIN", f"tenants: {{a: {{api_keys: [{hash_key('k')}, secret]}}}}"
+    )
+    assert config.settings.admin_key == hash_key("root-secret")
+    assert config.settings.tenants["a"].api_keys == [hash_key("k"), hash_key("secret")]
+    assert "secret" not in str(config.serve.applications[0].args)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["modle: x"], "line 5: modle: unknown key; did you mean 'model'"),
+        (["engine:", "  block_size: 0"], "line 6: engine.block_size"),
+        (["engine: {kv_blocks: 8, kv_cache: 1GB}"], "engine.kv_cache: set either"),
+        (["model: a", "model: b"], "line 6: model appears twice"),
+        (["model: a", "\tengine:"], "line 6"),
+        (["admin_key: env:UNSET_NAME"], "UNSET_NAME is not set"),
+        (["admin_key: ''"], "admin_key"),
+        (["admin_key: sha256:12"], "64 hex digits"),
+        (["redis_url: localhost"], "redis_url: should start with"),
+        (["tenants: {shared: {}}"], "reserved"),
+        (["tenants: {Acme: {}}"], "tenants.Acme"),
+        (
+            ["tenants:", "  a: {api_keys: [k]}"],
+            "line 6: tenants.a.api_keys: tenant keys need admin",
+        ),
+        (["admin_key: k", "tenants: {a: {api_keys: [k]}}"], "also in admin_key"),
+        (["shared: {replicas: yes}"], "shared.replicas"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(read, lines, message):
+    with pytest.raises(ConfigError, match=message):
+        read(*lines)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "should be a Serve config"),
+        ("model: x\n", "belongs under `args`"),
+        (HEAD + "  admin_key: k\n", "belongs under `args`"),
+        (HEAD.replace("cluster.app", "other") + "    {}", "import_path"),
+        (HEAD + "    {}\nhttp_options: {prot: 1}\n", "did you mean 'port'"),
+    ],
+)
+def test_a_file_that_is_not_our_serve_config_is_refused(tmp_path, text, message):
+    (tmp_path / "app.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        read_config(tmp_path / "app.yaml")
+
+
+def failure_of(*words, folder):
+    run = subprocess.run([BIN / "warmfront", *words], cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 1
+    (message,) = run.stderr.splitlines()
+    return message
+
+
+def test_check_passes_the_default_config_and_fails_a_missing_folder(tmp_path):
+    assert b"valid" in subprocess.check_output([BIN / "warmfront", "check", DEFAULT])
+    config = write_config(tmp_path, 8000, model="./nowhere")
+    assert "nowhere' is not a folder" in failure_of("check", config, folder=tmp_path)
+
+
+def test_serve_ends_with_one_message_when_it_cannot_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    port = free_port()
+    config = write_config(tmp_path, port, model="nobody/nothing")
+    assert "can't read gone.yaml" in failure_of("serve", "gone.yaml", folder=tmp_path)
+    assert "'nobody/nothing' is not a folder" in failure_of("serve", config, folder=tmp_path)
+    with socket.create_server(("127.0.0.1", port)):
+        assert f"port {port}" in failure_of("serve", config, folder=tmp_path)
+    with lock_state(tmp_path / ".warmfront"):
+        assert "in use by another" in failure_of("serve", config, folder=tmp_path)
+    assert "no Warmfront" in failure_of(
+        "status", "--url", f"http://127.0.0.1:{port}", folder=tmp_path
+    )

@@ -1,0 +1,151 @@
+import json
+import os
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+from ray import serve
+
+from tests.servers import BIN, eventually
+
+
+def warmfront(server, *words):
+    env = os.environ | {"WARMFRONT_URL": server.url, "WARMFRONT_ADMIN_KEY": server.admin_key}
+    return subprocess.run([BIN / "warmfront", *words], env=env, capture_output=True, text=True)
+
+
+def ids(server, pool="shared"):
+    return {replica["id"] for replica in server.replicas(pool)}
+
+
+def pids(server, pool="shared"):
+    return {replica["pid"] for replica in server.replicas(pool)}
+
+
+@contextmanager
+def steady_traffic(server, tenant):
+    """Two clients that check every answer. Yields the set of replicas that have served them."""
+    expected, done, served = server.complete("Go", max_tokens=40)["text"], threading.Event(), set()
+
+    def client(stream):
+        completions = server.openai(tenant).completions.with_raw_response
+        for _ in range(2000):
+            raw = completions.create(
+                model="tiny", prompt="Go", max_tokens=40, temperature=0, stream=stream
+            )
+            chunks = raw.parse() if stream else [raw.parse()]
+            assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+            served.add(raw.headers["x-replica"])
+            if done.wait(0.1):
+                return
+
+    with ThreadPoolExecutor(2) as threads:
+        clients = [threads.submit(client, stream) for stream in (False, True)]
+        try:
+            yield served
+        finally:
+            done.set()
+            for finished in clients:
+                finished.result()
+
+
+def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, tenant, tokens):
+    document, shared = tokens(200), pids(server)
+    server.complete(document)
+    with steady_traffic(server, tenant) as served:
+        scaled = server.handle.scale.remote(tenant, 1).result()
+        assert scaled == {"target": 1, "ready": 0, "reason": None}
+        eventually(lambda: ids(server, tenant) & served)
+        first = pids(server, tenant)
+        assert server.complete(document, tenant)["replica"] in ids(server, tenant)
+
+        server.http.patch(f"/admin/tenants/{tenant}", json={"replicas": 2}).raise_for_status()
+        eventually(lambda: len(ids(server, tenant) & served) == 2)
+        both = pids(server, tenant)
+        assert first < both
+        assert server.complete(document, tenant)["cached"] == 192
+
+        long = {"model": "tiny", "prompt": "Go", "max_tokens": 2500, "temperature": 0}
+        draining = server.openai(tenant).completions.create(**long, stream=True)
+        assert warmfront(server, "scale", tenant, "0").returncode == 0
+        assert server.complete("Go", tenant)["replica"] in ids(server)
+        assert list(draining)[-1].choices[0].finish_reason == "length"
+        eventually(lambda: not any(map(psutil.pid_exists, both)))
+    assert (pids(server), server.complete(document)["cached"]) == (shared, 192)
+    assert server.cached_blocks(tenant, lambda replica: replica not in ids(server)) == 0
+    assert "lost its replica" not in server.log.read_text()
+
+    server.handle.scale.remote(tenant, 1).result()  # A pool that was deleted can come back.
+    eventually(lambda: server.complete("Go", tenant)["replica"] in ids(server, tenant))
+
+
+def test_a_target_that_cannot_be_placed_says_why(server, tenant):
+    scaled = server.handle.scale.remote(tenant, 1000).result()
+    shown = server.status()["pools"][tenant]
+    server.handle.scale.remote(tenant, 0).result()
+    assert "the cluster has room for" in scaled["reason"]
+    assert (shown["target"], shown["reason"]) == (1000, scaled["reason"])
+    eventually(lambda: f"warmfront-pool-{tenant}" not in serve.status().applications)
+
+
+def test_the_command_shows_status_and_names_a_bad_tenant(server):
+    assert all(replica in warmfront(server, "status").stdout for replica in ids(server))
+    assert json.loads(warmfront(server, "status", "--json").stdout)["redis"]["connected"]
+    refused = warmfront(server, "scale", "nobody", "1")
+    assert (refused.returncode, refused.stderr) == (1, "warmfront: tenant: no tenant 'nobody'\n")
+
+
+def test_requests_outlive_their_replica_and_its_entries_leave_redis(server, tenant, tokens):
+    document = tokens(320)
+    asked = {"model": "tiny", "prompt": document, "max_tokens": 1500, "temperature": 0}
+    first = server.complete(document, tenant, max_tokens=1500)
+    victim = next(r for r in server.replicas() if r["id"] == first["replica"])
+    process = psutil.Process(victim["pid"])
+    midway = server.openai(tenant).completions.create(**asked, stream=True)
+    process.suspend()
+    with ThreadPoolExecutor() as threads:
+        unstarted = threads.submit(server.complete, document, tenant)
+        eventually(lambda: unstarted.running())
+        process.kill()
+        assert unstarted.result()["replica"] != victim["id"]
+    assert "".join(chunk.choices[0].text for chunk in midway) == first["text"]
+    eventually(lambda: not server.cached_blocks(tenant, victim["id"].__eq__))
+
+
+def test_a_frozen_replica_costs_a_bounded_wait(server, tenant, tokens):
+    document = tokens(320)
+    first = server.complete(document, tenant)
+    process = psutil.Process(
+        next(r["pid"] for r in server.replicas() if r["id"] == first["replica"])
+    )
+    process.suspend()
+    try:
+        second = server.complete(document, tenant)
+    finally:
+        process.resume()
+    assert (second["text"], second["cached"]) == (first["text"], 0)
+
+
+def test_a_new_supervisor_and_a_new_redis_keep_the_pools_and_tenants(server, tenant):
+    before = pids(server)
+    server.kill_and_wait(server.status()["supervisor"])
+    server.kill_and_wait(server.status()["redis"])
+    eventually(
+        lambda: server.status()["redis"]["connected"] and server.status()["supervisor"]["pid"]
+    )
+    assert server.http.patch(f"/admin/tenants/{tenant}", json={}).status_code == 200
+    assert pids(server) == before
+
+
+def test_a_changed_config_keeps_the_replicas_and_run_time_changes(server, config, tenant):
+    before, redis = pids(server), server.status()["redis"]["pid"]
+    server.redeploy(**config | {"routing": {"profile": "round_robin"}, "tenants": {}})
+    try:
+        assert (pids(server), server.status()["redis"]["pid"]) == (before, redis)
+        assert {server.complete([7] * 99, tenant)["replica"] for _ in range(2)} == ids(server)
+        assert server.client("acme-secret").get("/v1/models").status_code == 403
+    finally:
+        server.redeploy(**config)
+    assert server.client("acme-secret").get("/v1/models").status_code == 200

@@ -1,0 +1,84 @@
+import re
+
+import openai
+import pytest
+
+
+def test_every_route_needs_a_key_and_admin_routes_need_the_admins(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    routes = [(m, re.sub("{.*?}", "acme", path)) for path in paths for m in paths[path]]
+    assert len(routes) >= 12
+    for method, path in [*routes, ("get", "/openapi.json")]:
+        for key in None, "wrong":
+            status = server.client(key).request(method, path).status_code
+            assert status == (200 if path in ("/health", "/ready") else 401), path
+        if path.startswith("/admin"):
+            assert server.client("acme-secret").request(method, path).status_code == 403
+
+
+def test_the_key_decides_the_tenant(server, tokens):
+    def cached(client):
+        usage = client.completions.create(model="tiny", prompt=prompt, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    prompt = tokens(100)
+    assert cached(server.openai(key="acme-secret")) == 0
+    assert cached(server.openai("acme")) == 96
+    assert cached(server.openai()) == 0
+    with pytest.raises(openai.PermissionDeniedError):
+        cached(server.openai("default", key="acme-secret"))
+    with pytest.raises(openai.NotFoundError, match="nobody"):
+        cached(server.openai("nobody"))
+
+
+def test_a_salt_or_a_deletion_separates_caches(server, tenant, tokens):
+    prompt, path = tokens(100), f"/admin/tenants/{tenant}"
+    assert [server.complete(prompt, tenant)["cached"] for _ in range(2)] == [0, 96]
+    assert server.complete(prompt, tenant, cache_salt="x")["cached"] == 0
+    assert server.http.delete(path).status_code == 200
+    assert server.http.get(path).status_code == 404
+    server.http.put(path)
+    assert server.complete(prompt, tenant)["cached"] == 0
+
+
+def test_keys_work_until_removed_and_are_never_shown_or_stored(server, tenant):
+    path, client = f"/admin/tenants/{tenant}", server.client("fresh-secret")
+    shown = server.http.patch(path, json={"api_keys": ["fresh-secret"]})
+    assert client.get("/v1/models").status_code == 200
+    assert server.http.put(path, json=shown.json()).json() == shown.json()
+    assert client.get("/v1/models").status_code == 200
+    seen = server.http.get("/admin/tenants").text + server.http.get("/admin/status").text
+    assert not re.search("secret|sha256", seen)
+    stored = b"".join(f.read_bytes() for f in (server.folder / ".warmfront").rglob("*.aof"))
+    assert tenant.encode() in stored
+    assert b"-secret" not in stored + server.log.read_bytes()
+    server.http.patch(path, json={"enabled": False})
+    assert client.get("/v1/models").status_code == 403
+    server.http.patch(path, json={"api_keys": [], "enabled": None})
+    assert client.get("/v1/models").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "param"),
+    [
+        ("Acme", {}, "tenant"),
+        ("shared", {}, "tenant"),
+        ("a" * 64, {}, "tenant"),
+        ("new", {"replicas": -1}, "replicas"),
+        ("new", {"replicas": 1.5}, "replicas"),
+        ("new", {"replica": 1}, "replica"),
+        ("new", {"api_keys": ["acme-secret"]}, "api_keys"),
+        ("new", {"api_keys": ["admin-secret"]}, "api_keys"),
+        ("new", {"api_keys": ["env:HOME"]}, "api_keys.0"),
+    ],
+)
+def test_a_bad_tenant_is_a_400_that_changes_nothing(server, name, fields, param):
+    before = server.http.get("/admin/tenants").json()
+    response = server.http.put(f"/admin/tenants/{name}", json=fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert server.http.get("/admin/tenants").json() == before
+
+
+def test_the_default_tenant_stays_and_an_unknown_one_is_not_created_by_patch(server):
+    assert server.http.delete("/admin/tenants/default").status_code == 400
+    assert server.http.patch("/admin/tenants/nobody", json={"replicas": 1}).status_code == 404

@@ -1,0 +1,42 @@
+import pytest
+
+from cluster.config import Settings
+from cluster.pools.sizing import Hardware, allot, pool_targets
+from cluster.tenants.records import apply_config
+from cluster.tenants.registry import Registry
+
+GPUS = [{"CPU": 16, "GPU": 4}, {"CPU": 16, "GPU": 2}, {"CPU": 4}]
+ACME = {"tenants": {"acme": {"replicas": 2}, "off": {"replicas": 3, "enabled": False}}}
+
+
+def plan(nodes, args):
+    settings = Settings.parse(args)
+    hardware = Hardware.of(settings.engine, nodes)
+    targets = pool_targets(Registry(None, "", apply_config({}, settings.declared())), hardware)
+    return targets, hardware.shortage(targets)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "args", "shared"),
+    [
+        ([{"CPU": 2}], {}, 2),
+        (GPUS, {}, 4),
+        (GPUS, {"engine": {"gpu_fraction": 0.4}}, 10),
+        (GPUS, {"engine": {"device": "cpu"}}, 2),
+        (GPUS, {"shared": {"replicas": 0}}, 0),
+    ],
+)
+def test_the_shared_pool_takes_what_the_tenants_leave(nodes, args, shared):
+    assert plan(nodes, ACME | args) == ({"shared": shared, "acme": 2}, None)
+
+
+def test_a_shortage_names_the_resource():
+    targets, shortage = plan([{"CPU": 8, "GPU": 2}], ACME)
+    assert targets["shared"] == 1
+    assert "room for 2 replicas of 0.25 CPU and 1 GPU each, and the pools want 3" in shortage
+
+
+def test_pools_keep_what_they_have_and_share_the_room_that_is_left():
+    targets = {"shared": 1, "a": 100, "b": 100}
+    assert allot(targets, {"shared": 3}, room=7) == {"shared": 1, "a": 3, "b": 3}
+    assert allot(targets, {"shared": 1, "a": 5}, room=7) == {"shared": 1, "a": 5, "b": 1}

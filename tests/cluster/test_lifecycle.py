@@ -1,0 +1,97 @@
+"""Clusters that need a start of their own."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import venv
+
+import psutil
+
+from tests.servers import BIN, ROOT, RedisServer, Server, eventually, free_port, write_config
+from tests.tiny import save_tiny_model
+
+
+def install_wheel(folder):
+    """Our wheel alone in a new environment, which borrows only the dependencies from this one."""
+    source, home = folder / "source", folder / "environment"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    subprocess.run(build, check=True, capture_output=True)
+    venv.create(home, symlinks=True)
+    next(home.glob("lib/*/site-packages")).joinpath("deps.pth").write_text(
+        site.getsitepackages()[0]
+    )
+    pip = [sys.executable, "-m", "pip", "--python", home / "bin" / "python", "install", "-I"]
+    subprocess.run([*pip, "--no-deps", "--no-index", *source.glob("dist/*.whl")], check=True)
+    shutil.rmtree(source)
+    return home / "bin" / "warmfront"
+
+
+def test_a_wheel_serves_from_an_empty_folder_and_its_state_survives_a_restart(
+    tmp_path, real_model, tiny_model
+):
+    folder, port = tmp_path / "empty", free_port()
+    folder.mkdir()
+    with Server([install_wheel(tmp_path), "serve", "--port", str(port)], folder, port) as server:
+        lines = eventually(
+            lambda: [x for x in server.log.read_text().splitlines() if " curl " in x]
+        )
+        assert b'"finish_reason"' in subprocess.check_output(lines[0], shell=True)
+        server.http.put("/admin/tenants/kept").raise_for_status()
+        server.http.patch("/admin/pools/shared", json={"replicas": 1}).raise_for_status()
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        assert psutil.wait_procs(processes, timeout=60)[1] == []
+    with Server.configured(folder, model=str(tiny_model)) as server:
+        assert server.status()["pools"]["shared"]["target"] == 1
+        assert server.complete("Go", "kept")["text"]
+
+
+def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, tiny_model):
+    redis = RedisServer(tmp_path)
+    config = {"model": str(tiny_model), "redis_url": "env:REDIS", "tenants": {"acme": {}}}
+
+    def follow_up_is_warm(first_token):
+        prompts = [[first_token + n] * 100 for n in range(3)]
+        return [server.complete(p, "acme")["cached"] for p in prompts * 2] == [0] * 3 + [96] * 3
+
+    def listed():
+        return sum(map(redis.client().hlen, redis.client().keys("*:directory:*")))
+
+    try:
+        with Server.configured(tmp_path, {"REDIS": redis.url}, **config) as server:
+            assert follow_up_is_warm(100)
+            assert not server.status()["redis"]["connected"]
+            assert server.http.patch("/admin/tenants/acme", json={"replicas": 1}).status_code == 503
+            assert "REDIS IS AWAY" in server.log.read_text()
+
+            redis.start()
+            eventually(lambda: server.http.put("/admin/tenants/late").status_code == 200)
+            eventually(lambda: listed() == 18)
+            eventually(lambda: "appendonly yes" in server.log.read_text())
+            server.redeploy(**config, served_model_name="x")  # whose supervisor has seen `late`
+
+            psutil.Process(redis.process.pid).suspend()
+            assert follow_up_is_warm(200)
+            redis.stop()
+            redis.start()
+            eventually(
+                lambda: listed() == 36 and redis.client().hexists("warmfront:tenants", "late")
+            )
+    finally:
+        redis.stop()
+
+
+def test_a_model_that_cannot_be_served_ends_the_command_with_the_cause(tmp_path, tiny_model):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = save_tiny_model(tmp_path / "model", rope_parameters=rope)
+    shutil.copy(tiny_model / "tokenizer.json", model)
+    config = write_config(tmp_path, free_port(), model=str(model), shared={"replicas": 1})
+    env = os.environ | {"RAY_ADDRESS": "local"}
+    command = [BIN / "warmfront", "serve", config]
+    run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "dynamic" in run.stderr.splitlines()[-1]

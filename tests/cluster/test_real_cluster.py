@@ -1,0 +1,96 @@
+"""`serve run configs/app.yaml`: the real model on two replicas, with no keys."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.servers import BIN, ROOT, Server, free_port
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = "river stone market winter garden letter engine harbor forest silver window bridge".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, real_model):
+    folder, port = tmp_path_factory.mktemp("real"), free_port()
+    config = (ROOT / "configs" / "app.yaml").read_text().replace("port: 8000", f"port: {port}")
+    (folder / "app.yaml").write_text(config)
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    with Server([BIN / "serve", "run", "app.yaml"], folder, port, env=env) as server:
+        yield server
+
+
+def through_openai(server, messages, tenant):
+    raw = server.openai(tenant).chat.completions.with_raw_response.create(
+        model=MODEL, messages=messages, max_tokens=4, temperature=0
+    )
+    chat = raw.parse()
+    return {
+        "text": chat.choices[0].message.content,
+        "prompt_tokens": chat.usage.prompt_tokens,
+        "cached_tokens": chat.usage.prompt_tokens_details.cached_tokens,
+        "replica": raw.headers["x-replica"],
+    }
+
+
+def through_handle(server, messages, tenant):
+    asked = {"tenant": tenant, "max_tokens": 4, "temperature": 0}
+    return server.handle.generate.remote(messages, **asked).result()
+
+
+@pytest.mark.parametrize("ask", [through_openai, through_handle])
+def test_follow_ups_go_to_the_replica_that_holds_their_document(server, ask):
+    words = random.Random(ask.__name__)
+    chats = [[{"role": "user", "content": " ".join(words.choices(WORDS, k=500))}] for _ in range(8)]
+    answers = {n: ask(server, chat, "acme") for n, chat in enumerate(chats)}
+    assert len({answer["replica"] for answer in answers.values()}) == 2
+    follow_ups = []
+    for question in "Which word came first?", "And which came last?":
+        for n in words.sample(range(8), 8):
+            chats[n].append({"role": "assistant", "content": answers[n]["text"]})
+            chats[n].append({"role": "user", "content": question})
+            answers[n] = ask(server, chats[n], "acme")
+            follow_ups.append(answers[n])
+    share = sum(a["cached_tokens"] for a in follow_ups) / sum(
+        a["prompt_tokens"] for a in follow_ups
+    )
+    print(f"{share:.1%} of follow-up tokens were cached")
+    assert share >= 0.9
+    server.http.put(f"/admin/tenants/{ask.__name__}").raise_for_status()
+    assert ask(server, chats[0], ask.__name__)["cached_tokens"] == 0
+
+
+def test_the_model_answers_and_stops_by_itself(server):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    chat = server.openai().chat.completions.create(model=MODEL, messages=messages, temperature=0)
+    assert "Paris" in chat.choices[0].message.content
+    assert chat.choices[0].finish_reason == "stop"
+
+
+def test_the_example_runs_as_its_own_process(server, tmp_path):
+    env = os.environ | {"RAY_ADDRESS": server.ray_address}
+    example = [sys.executable, ROOT / "examples" / "handle.py"]
+    printed = subprocess.check_output(example, env=env, cwd=tmp_path, text=True)
+    cold, warm = map(int, re.findall(r"(\d+) of \d+ cached", printed))
+    assert (cold, warm > 200) == (0, True)
+    assert "Shared replicas: 2" in printed
+
+
+def test_a_replica_stays_under_1_2_gb_beside_its_pages(server):
+    for replica in server.replicas():
+        blocks, cache = replica["blocks"], replica["settings"]["kv_cache"]["value"]
+        touched = cache * (blocks["cached"] + blocks["held"]) / blocks["total"]
+        beside = psutil.Process(replica["pid"]).memory_info().rss - touched
+        print(f"{beside / 1e9:.2f} GB beside the pages")
+        assert beside < 1.2e9
+
+
+def test_a_forwarded_call_is_refused_without_keys(server):
+    assert (
+        server.http.get("/v1/models", headers={"x-forwarded-for": "127.0.0.1"}).status_code == 403
+    )
