@@ -47,6 +47,10 @@ def write_config(folder, port, **args):
     return folder / "app.yaml"
 
 
+def _heed_interrupts():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits "ignore".
+
+
 class Server:
     """A Warmfront started by `command` in `folder`, on a Ray cluster of its own."""
 
@@ -56,7 +60,9 @@ class Server:
         self.log = folder.parent / f"{folder.name}-{time.time_ns()}.log"
         env = os.environ | {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"} | (env or {})
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=env)
+            self.process = subprocess.Popen(
+                command, cwd=folder, stdout=log, stderr=log, env=env, preexec_fn=_heed_interrupts
+            )
         self.http = self.client(admin_key)
 
     @classmethod
@@ -74,6 +80,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        serve.context._disconnect()  # or the next cluster's handle would ask this controller
         ray.shutdown()
         if self.process.poll() is None:
             children = psutil.Process(self.process.pid).children(recursive=True)

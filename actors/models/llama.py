@@ -59,7 +59,7 @@ class Llama(Generic[Array, Weight, Step]):
         kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
         step = kernels.prepare(batch)
         rotation = kernels.array(self._rope.rotation(torch.from_numpy(batch.positions)))
-        outputs = torch.from_numpy(batch.outputs).to(kernels.device)
+        outputs = kernels.tensor(kernels.array(torch.from_numpy(batch.outputs)))
         residual, x = kernels.embed(self._embedding, step), None
         for layer, kv in zip(self._layers, pages, strict=True):
             qkv = kernels.linear(

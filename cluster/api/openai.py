@@ -64,7 +64,8 @@ class Dialect:
     whole_object: str
     chunk_object: str
     whole: Callable[[Piece], Json]
-    chunk: Callable[[Piece, bool], Json]  # the flag marks a choice's first piece
+    chunk: Callable[[Piece], Json]
+    opening: Json | None = None  # of each choice in a stream
 
 
 COMPLETION = Dialect(
@@ -72,16 +73,15 @@ COMPLETION = Dialect(
     "text_completion",
     "text_completion",
     whole=lambda piece: {"text": piece["text"]},
-    chunk=lambda piece, first: {"text": piece["text"]},
+    chunk=lambda piece: {"text": piece["text"]},
 )
 CHAT = Dialect(
     "chatcmpl",
     "chat.completion",
     "chat.completion.chunk",
     whole=lambda piece: {"message": {"role": "assistant", "content": piece["text"]}},
-    chunk=lambda piece, first: {
-        "delta": ({"role": "assistant"} if first else {}) | {"content": piece["text"]}
-    },
+    chunk=lambda piece: {"delta": {"content": piece["text"]}},
+    opening={"delta": {"role": "assistant", "content": ""}},
 )
 
 
@@ -125,7 +125,7 @@ async def _respond(cluster: Services, call: Call, body: Body, dialect: Dialect) 
     if body.stream:
         return EventStream(_chunks(first, pieces, head, body, dialect), pieces, headers)
     whole = join([first, *[piece async for piece in pieces]])
-    choices = [_choice(piece, dialect.whole(piece)) for piece in whole]
+    choices = [_choice(p["index"], dialect.whole(p), p["finish_reason"]) for p in whole]
     headers["x-replica"] = whole[0]["replica"]
     return json_response(head | {"choices": choices, "usage": _usage(whole, body.n)}, 200, headers)
 
@@ -133,24 +133,25 @@ async def _respond(cluster: Services, call: Call, body: Body, dialect: Dialect) 
 async def _chunks(
     first: Piece, rest: AsyncGenerator[Piece], head: Json, body: Body, dialect: Dialect
 ) -> AsyncIterator[Json]:
-    seen, begun = list[Piece](), set[int]()
     if body.stream_options.include_usage:
         head = head | {"usage": None}
+    if dialect.opening:  # OpenAI's stream helper needs the choices to begin in order.
+        for index in range(body.n):
+            yield head | {"choices": [_choice(index, dialect.opening)]}
+    seen: list[Piece] = []
     piece: Piece | None = first
     while piece:
-        opening = piece["index"] not in begun
-        if opening or piece["text"] or piece["finish_reason"]:
-            yield head | {"choices": [_choice(piece, dialect.chunk(piece, opening))]}
+        if piece["text"] or piece["finish_reason"]:
+            choice = _choice(piece["index"], dialect.chunk(piece), piece["finish_reason"])
+            yield head | {"choices": [choice]}
         seen.append(piece)
-        begun.add(piece["index"])
         piece = await anext(rest, None)
     if body.stream_options.include_usage:
         yield head | {"choices": [], "usage": _usage(join(seen), body.n)}
 
 
-def _choice(piece: Piece, content: Json) -> Json:
-    ending = {"logprobs": None, "finish_reason": piece["finish_reason"]}
-    return {"index": piece["index"], **content, **ending}
+def _choice(index: int, content: Json, finish_reason: str | None = None) -> Json:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
 def _usage(choices: Sequence[Piece], n: int) -> Json:

@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+import time
 import venv
 
 import psutil
@@ -72,7 +73,7 @@ def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, t
             eventually(lambda: server.http.put("/admin/tenants/late").status_code == 200)
             eventually(lambda: listed() == 18)
             eventually(lambda: "appendonly yes" in server.log.read_text())
-            server.redeploy(**config, served_model_name="x")  # whose supervisor has seen `late`
+            time.sleep(2)  # for the supervisor, which refills Redis, to see `late`
 
             psutil.Process(redis.process.pid).suspend()
             assert follow_up_is_warm(200)

@@ -45,6 +45,6 @@ def tenant(server):
 
 
 @pytest.fixture
-def tokens():
-    generator = random.Random(0)
+def tokens(request):
+    generator = random.Random(request.node.name)
     return lambda count: [generator.randrange(100, 40_000) for _ in range(count)]

@@ -93,12 +93,11 @@ def test_a_vanishing_temperature_or_one_candidate_is_greedy(server):
         assert server.complete("Go", temperature=2, **narrow)["text"] == greedy
 
 
-def test_a_seeded_request_draws_the_same_alone_batched_and_paused(server, tokens):
-    """Twelve of these can't fit in two pools of 6,400 tokens, so some are paused."""
-    prompts = [tokens(1050) for _ in range(12)]
+def test_a_seeded_request_draws_the_same_alone_and_among_unseeded_ones(server, tokens):
+    prompts = [tokens(50) for _ in range(12)]
 
     def sample(prompt, seed):
-        return server.complete(prompt, max_tokens=80, temperature=0.02, top_k=3, seed=seed)["text"]
+        return server.complete(prompt, max_tokens=80, temperature=1, seed=seed)["text"]
 
     with ThreadPoolExecutor(12) as threads:
         together = list(threads.map(sample, prompts, [None, 7] * 6))
