@@ -4,9 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from actors.plan import Executor, StepPlan
 from actors.request import Order, Update
@@ -14,6 +15,7 @@ from actors.scheduler import Scheduler
 from cache.blocks import BlockEvent
 
 logger = logging.getLogger("ray.serve")
+T = TypeVar("T")
 
 STUCK_SECONDS = 300.0  # far above one step of a large model on a CPU
 FAILED_STEPS = 3  # in a row: the device is broken, rather than one batch
@@ -54,6 +56,13 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         self._commands.put(partial(self._scheduler.cancel, request_id))
 
+    def ask(self, command: Callable[[], T]) -> Future[T]:
+        """Run `command` on the loop's thread, between two steps. If it raises, the loop ends."""
+        answer: Future[T] = Future()
+        answer.set_running_or_notify_cancel()  # so that the asker's leaving doesn't cancel it
+        self._commands.put(lambda: answer.set_result(command()))
+        return answer
+
     def wake(self) -> None:
         """Plan again. Whoever parks a request calls this when its future is done."""
         self._commands.put(lambda: None)
@@ -89,7 +98,7 @@ class Engine:
             self._report(Report(updates, pool.take_events(), load))
 
     def _step(self, plan: StepPlan) -> list[Update]:
-        self._step_began = time.monotonic()
+        self._step_began = began = time.monotonic()
         try:
             sampled = self._executor.run(plan)
         except Exception:
@@ -99,4 +108,5 @@ class Engine:
         finally:
             self._step_began = None
         self._failed_steps = 0
+        self._scheduler.pacer.observe(plan, time.monotonic() - began)
         return self._scheduler.commit(plan, sampled)

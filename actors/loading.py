@@ -20,6 +20,7 @@ from cache.pages import PageShape, allocate_pages
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 MAX_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+MAX_STEP_MS = {"cpu": 150, "cuda": 100}
 MAX_RUNNING = {"cpu": 64, "cuda": 256}
 # Left to memory alone, a tiny model would get many millions of blocks, each with its bookkeeping.
 MAX_BLOCKS = {"cpu": 1 << 16, "cuda": 1 << 20}
@@ -88,6 +89,10 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
         max_model_len=max_model_len,
         max_step_tokens=max_step_tokens,
         max_running=max_running,
+        max_step_ms=_given(settings.max_step_ms, MAX_STEP_MS[device.type]),
+        double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
+        scheduling=settings.scheduling,
+        capacity_policy=settings.capacity_policy,
     )
     return ModelExecutor(model, kernels, allocate_pages(shape, blocks, device), threads), card
 

@@ -30,5 +30,5 @@ class Progress(NamedTuple):
     finish_reason: FinishReason | None
 
 
-class WrongModelError(RuntimeError):
-    """The order's tokens and keys were made for another model than the replica's."""
+class WrongReplicaError(RuntimeError):
+    """The call was meant for another replica, or its tokens and keys for another model."""

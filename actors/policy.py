@@ -1,12 +1,12 @@
 """Who goes first. The scheduler serves requests in rank order, and pauses from the other end."""
 
 from bisect import insort
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from actors.request import Request
 
-Rank = tuple[float, ...]
+Rank = tuple[Any, ...]
 
 
 class Policy(Protocol):
@@ -19,12 +19,30 @@ class Policy(Protocol):
     def dequeue(self, request: Request) -> None:
         """A waiting request was admitted or cancelled."""
 
-    def waiting(self) -> Iterator[Request]:
-        """The waiting requests in rank order, lazily: a step may look at only the first few."""
+    def waiting(self, skip: Collection[str]) -> Iterator[Request]:
+        """The waiting requests in rank order, lazily. Tenants may join `skip` along the way."""
+
+    def displace(
+        self,
+        request: Request,
+        candidates: Sequence[Request],
+        running: Collection[Request],
+        size: Callable[[Request], int],
+    ) -> Request | None:
+        """Which candidate, if any, to pause so that `request` can start.
+
+        The candidates are running and rank after it, in order. `size` measures what is short.
+        """
+
+    def charge(self, computed: Mapping[str, int]) -> None:
+        """Each tenant's tokens in a step that has ended."""
+
+    def charge_remote(self, computed: Mapping[str, int]) -> None:
+        """Each tenant's tokens on the pool's other replicas, since the last call."""
 
 
 class FirstComeFirstServed:
-    """The oldest request is never paused for another, so every request ends."""
+    """Ignores tenants and tiers. The oldest request is never paused for another."""
 
     def __init__(self) -> None:
         self._queue: list[Request] = []
@@ -38,5 +56,14 @@ class FirstComeFirstServed:
     def dequeue(self, request: Request) -> None:
         self._queue.remove(request)
 
-    def waiting(self) -> Iterator[Request]:
-        return iter(self._queue)
+    def waiting(self, skip: Collection[str]) -> Iterator[Request]:
+        return (request for request in self._queue if request.order.tenant not in skip)
+
+    def displace(self, request: Request, *_: object, **__: object) -> None:
+        return None
+
+    def charge(self, computed: Mapping[str, int]) -> None:
+        pass
+
+    def charge_remote(self, computed: Mapping[str, int]) -> None:
+        pass

@@ -4,25 +4,30 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 
 import ray
 from ray import serve
 
 from actors.engine import Engine, Load, Report
-from actors.messages import Progress, ReplicaCard, WrongModelError
+from actors.messages import Progress, ReplicaCard, WrongReplicaError
 from actors.outbox import Outbox
+from actors.peers import Gauge, keep_in_touch
 from actors.plan import Executor
-from actors.request import Order
+from actors.request import Order, Update
 from actors.scheduler import Limits, Scheduler
 from actors.settings import EngineSettings
 from actors.source import ModelSource, export_tokenizer
 from cache.blocks import BlockPool
+from cache.board import Board
 from cache.connection import RedisAddress
 from cache.directory import Directory, Publisher
+from cache.shares import Share
 
 POOL_APP_PREFIX = "warmfront-pool-"
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
 _LONGEST_BUNDLE_SECONDS = 0.5
+_LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets counted
 
 
 class Replica:
@@ -34,18 +39,23 @@ class Replica:
         self._load = Load()
         self._outboxes: dict[str, Outbox] = {}
         executor = await asyncio.to_thread(self._load_model, settings)
-        model = self._model
-        limits = Limits(
-            model.block_size, model.max_model_len, model.max_step_tokens, model.max_running
-        )
-        self._publisher = Publisher(Directory(redis.connect(), redis.prefix), self._id)
-        self._publishing = asyncio.create_task(self._publisher.run())
+        self._scheduler = Scheduler(BlockPool(self._model.kv_blocks), Limits.of(self._model))
         loop = asyncio.get_running_loop()
         self._engine = Engine(
-            Scheduler(BlockPool(model.kv_blocks), limits),
+            self._scheduler,
             executor,
             lambda report: loop.call_soon_threadsafe(self._receive, report),
         )
+        client, gauge = redis.connect(), Gauge(self._scheduler)
+        self._publisher = Publisher(Directory(client, redis.prefix), self._id)
+        pool = serve.get_replica_context().app_name.removeprefix(POOL_APP_PREFIX)
+        peers = keep_in_touch(self._engine, gauge, Board(client, redis.prefix), pool, self._id)
+        self._tasks = [asyncio.create_task(self._publisher.run()), asyncio.create_task(peers)]
+
+    async def set_shares(self, replica: str, shares: dict[str, Share]) -> None:
+        if replica != self._id:
+            raise WrongReplicaError(f"this is replica {self._id}")
+        await asyncio.wrap_future(self._engine.ask(partial(self._scheduler.set_shares, shares)))
 
     async def describe(self) -> ReplicaCard:
         node = ray.get_runtime_context().get_node_id()
@@ -64,23 +74,27 @@ class Replica:
         """
         self._expect(fingerprint)
         self._engine.submit(order)
-        interval = self._bundle_seconds if prompt_delivery else lambda: float("inf")
+        interval = self._bundle_seconds if prompt_delivery else lambda: _LAZY_BUNDLE_SECONDS
         outbox = self._outboxes[order.id] = Outbox(self._id, interval)
+        expiry = asyncio.create_task(self._expire(order, outbox))
         try:
             async for message in outbox.messages():
                 yield message
         finally:
+            expiry.cancel()
             del self._outboxes[order.id]
             self._engine.cancel(order.id)
 
     async def check_health(self) -> None:
         self._engine.check_health()
-        if self._publishing.done():
-            self._publishing.result()
+        for task in self._tasks:
+            if task.done():
+                task.result()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_engine"):  # Serve also calls this after a failed start.
-            self._publishing.cancel()
+        if hasattr(self, "_tasks"):  # Serve also calls this after a failed start.
+            for task in self._tasks:
+                task.cancel()
             await asyncio.to_thread(self._engine.stop)
             await self._publisher.withdraw()
 
@@ -94,6 +108,11 @@ class Replica:
         executor, self._model = load(folder, settings)
         return executor
 
+    async def _expire(self, order: Order, outbox: Outbox) -> None:
+        await asyncio.sleep(order.queue_seconds)
+        if await asyncio.wrap_future(self._engine.ask(partial(self._scheduler.expire, order.id))):
+            outbox.put(Update(order.id, None, "expired", 0))
+
     def _receive(self, report: Report) -> None:
         self._load = report.load
         self._publisher.record(report.events)
@@ -106,7 +125,7 @@ class Replica:
 
     def _expect(self, fingerprint: str) -> None:
         if fingerprint != self._model.fingerprint:
-            raise WrongModelError(f"replica {self._id} serves another model")
+            raise WrongReplicaError(f"replica {self._id} serves another model")
 
 
 def _share_of_cores() -> int:

@@ -1,14 +1,16 @@
 """A request as the engine sees it: what was asked, how far it is, and what it reports."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from actors.plan import Sampling
+from actors.plan import Chunk, Sampling
 from cache.blocks import BlockTable
 from cache.keys import Key
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "cancelled", "expired", "error"]
+PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,9 @@ class Order:
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
     output: tuple[int, ...] = ()  # generated before, on another replica
+    generation: str = ""  # the tenant's, as in `root`
+    tier: int = DEFAULT
+    queue_seconds: float = math.inf  # that it may wait before it first runs
 
 
 class Update(NamedTuple):
@@ -44,10 +49,15 @@ class Request:
     """An order in progress. `computed` catches up with `tokens`, which then grows by one."""
 
     order: Order
-    arrival: int
+    arrival: int  # counts up
+    arrived_at: float
     tokens: list[int] = field(init=False)
     keys: list[Key] = field(init=False)
     cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
+    uncached: int = 0  # tokens, when it arrived
+    deadline: float | None = None  # its place in its tenant's queue, which the policy sets
+    started: bool = False
+    publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)
     computed: int = 0
     in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
@@ -66,3 +76,20 @@ class Request:
     @property
     def parked(self) -> bool:
         return self.parked_on is not None and not self.parked_on.done()
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    def chunk(self) -> Chunk:
+        """Its tokens in flight."""
+        order, stop = self.order, self.computed + self.in_flight
+        return Chunk(
+            order.id,
+            self.tokens,
+            len(order.prompt),
+            self.computed,
+            stop,
+            self.blocks,
+            order.sampling,
+        )

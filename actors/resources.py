@@ -1,5 +1,7 @@
 """What a request must hold in order to run. All of it is acquired and released the same way."""
 
+from collections import Counter
+from collections.abc import Callable
 from itertools import islice
 from typing import Protocol
 
@@ -9,6 +11,11 @@ from cache.keys import Key, block_keys
 
 
 class Resource(Protocol):
+    per_tenant: bool  # whether only the tenant's own requests can free it
+
+    def size(self, request: Request) -> int:
+        """How much of it the request takes."""
+
     def acquire(self, request: Request) -> bool:
         """Hold all that the request needs at its present length, or change nothing."""
 
@@ -16,63 +23,88 @@ class Resource(Protocol):
         """Give up whatever the request holds, which may be nothing."""
 
 
-class Slots:
-    """Places in the batch."""
+class Units:
+    """A counted resource, of which a request takes a fixed amount: slots, or reservations."""
 
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self.holders: set[Request] = set()
+    per_tenant = False
+
+    def __init__(self, total: int, size: Callable[[Request], int]) -> None:
+        self.left, self._size = total, size
+        self._holders: set[Request] = set()
+
+    def size(self, request: Request) -> int:
+        return self._size(request)
 
     def acquire(self, request: Request) -> bool:
-        if len(self.holders) < self._total:
-            self.holders.add(request)
-        return request in self.holders
+        if request not in self._holders and self.size(request) <= self.left:
+            self._holders.add(request)
+            self.left -= self.size(request)
+        return request in self._holders
 
     def release(self, request: Request) -> None:
-        self.holders.discard(request)
+        if request in self._holders:
+            self._holders.remove(request)
+            self.left += self.size(request)
 
 
 class Blocks:
     """KV blocks, starting with those that are already cached."""
 
+    per_tenant = False
+
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self.pool, self._size = pool, block_size
-        self.capacity = pool.total * block_size  # in tokens
+
+    def size(self, request: Request) -> int:
+        return -(-len(request.tokens) // self._size)
+
+    def cost(self, request: Request) -> int:
+        """How many more blocks would be held after `acquire`."""
+        return self.pool.cost(request.blocks, self.size(request), self._match(request))
+
+    def crowded(self, request: Request) -> bool:
+        """Whether `acquire` would evict blocks that are within their tenant's share."""
+        new = self.size(request) - len(request.blocks) - len(self._match(request))
+        free, accounts, tenant = self.pool.free, self.pool.accounts, request.order.tenant
+        if new <= free or accounts.tenants() <= {tenant}:
+            return False
+        return new > free + accounts.spare(tenant, new, self.cost(request) - new)
 
     def acquire(self, request: Request) -> bool:
-        size = -(-len(request.tokens) // self._size)
-        if request.blocks:
-            return size == len(request.blocks) or self.pool.grow(request.blocks, size)
-        matched = self._match(request)
-        if not self.pool.grow(request.blocks, size, matched):
+        fresh, matched = not request.blocks, self._match(request)
+        if not self.pool.grow(request.order.tenant, request.blocks, self.size(request), matched):
             return False
-        request.computed = len(matched) * self._size
-        request.cached_tokens = min(request.cached_tokens, request.computed)
+        if fresh:
+            request.computed = len(matched) * self._size
+            request.cached_tokens = min(request.cached_tokens, request.computed)
         return True
 
     def release(self, request: Request) -> None:
-        self.pool.release(request.blocks)
+        self.pool.release(request.order.tenant, request.blocks)
         request.computed = 0
 
-    def first_missing(self, request: Request) -> Key | None:
-        """The key of the first block that a waiting request could reuse but would compute."""
-        index = len(self._match(request))
-        return request.keys[index] if index < self._reusable(request) else None
+    def uncached(self, request: Request) -> int:
+        """The tokens that the request has yet to compute, if it started now."""
+        return len(request.tokens) - request.computed - len(self._match(request)) * self._size
 
-    def keys_between(self, request: Request, start: int, stop: int) -> list[Key]:
-        """The keys of the blocks that computing `tokens[start:stop]` fills."""
-        return self._keys(request)[start // self._size : stop // self._size]
+    def next_key(self, request: Request) -> Key | None:
+        """Of the first block that the request has yet to compute, if it could reuse it instead."""
+        index = (len(request.tokens) - self.uncached(request)) // self._size
+        return self._keys(request)[index] if index < self._reusable(request) else None
 
     def publish(self, request: Request, start: int, stop: int) -> None:
         """Share the blocks that were filled by computing `tokens[start:stop]`."""
-        for index, key in enumerate(self.keys_between(request, start, stop), start // self._size):
-            self.pool.publish(request.blocks, index, key, request.order.tenant)
+        for index in range(start // self._size, stop // self._size) if request.publishes else ():
+            key = self._keys(request)[index]
+            self.pool.publish(request.order.tenant, request.blocks, index, key)
 
     def _reusable(self, request: Request) -> int:
         # The last token is always computed, for its logits, and never into a shared block.
         return (len(request.tokens) - 1) // self._size
 
     def _match(self, request: Request) -> list[int]:
+        if request.blocks:
+            return []
         return self.pool.match(islice(self._keys(request), self._reusable(request)))
 
     def _keys(self, request: Request) -> list[Key]:
@@ -81,3 +113,50 @@ class Blocks:
             parent = keys[-1] if keys else request.order.root
             keys += block_keys(parent, request.tokens[hashed:], self._size)
         return keys
+
+
+class Allowance:
+    """Keeps a tenant's running requests within its cap, and out of other tenants' shares.
+
+    Eviction alone can't protect a share from requests that hold the whole pool at once. A tenant's
+    only request is always let through.
+    """
+
+    per_tenant = True
+
+    def __init__(self, blocks: Blocks, clock: Callable[[], float], *, on_growth: bool) -> None:
+        self._blocks, self._clock, self._on_growth = blocks, clock, on_growth
+        self._holders: set[Request] = set()
+        self._by_tenant: Counter[str] = Counter()
+        self._by_tier: Counter[int] = Counter()
+
+    def size(self, request: Request) -> int:
+        return self._blocks.size(request)
+
+    def acquire(self, request: Request) -> bool:
+        tenant, holds = request.order.tenant, request in self._holders
+        self._blocks.pool.accounts.touch(tenant, self._clock())
+        checked = self._by_tenant[tenant] > holds and (self._on_growth or not holds)
+        if checked and (cost := self._blocks.cost(request)) and not self._allows(request, cost):
+            return False
+        if not holds:
+            self._holders.add(request)
+            self._count(request, 1)
+        return True
+
+    def release(self, request: Request) -> None:
+        if request in self._holders:
+            self._holders.remove(request)
+            self._count(request, -1)
+
+    def _allows(self, request: Request, cost: int) -> bool:
+        pool, tenant = self._blocks.pool, request.order.tenant
+        wanted = pool.accounts.held[tenant] + cost
+        if 0 < pool.accounts.cap(tenant) < wanted:  # A cap of 0 is about keeping, not running.
+            return False
+        outranks = any(tier > request.order.tier for tier in +self._by_tier)
+        return outranks or not self._blocks.crowded(request)  # It may pause a lower tier instead.
+
+    def _count(self, request: Request, change: int) -> None:
+        self._by_tenant[request.order.tenant] += change
+        self._by_tier[request.order.tier] += change

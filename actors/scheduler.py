@@ -1,16 +1,22 @@
-"""Who runs this step and who is paused, under one token budget for decodes and prefill chunks."""
+"""A replica's requests, from arrival to their end. `Planner` decides each step."""
 
-import heapq
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import count, takewhile
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
 
-from actors.plan import Chunk, StepPlan
+from actors.fairness import FairShare
+from actors.pacing import Pacer
+from actors.plan import StepPlan
+from actors.planner import Holdings, Planner
 from actors.policy import FirstComeFirstServed, Policy
 from actors.request import FinishReason, Order, RefusedError, Request, Update
-from actors.resources import Blocks, Resource, Slots
+from actors.resources import Allowance, Blocks, Resource, Units
+from actors.settings import ModelCard
 from cache.blocks import BlockPool
-from cache.keys import Key
+from cache.shares import Share
 
 
 @dataclass(frozen=True)
@@ -19,32 +25,35 @@ class Limits:
     max_model_len: int
     max_step_tokens: int
     max_running: int
+    max_step_ms: float = math.inf
+    double_cost_context: int = 4096
+    scheduling: str = "fair"
+    capacity_policy: str = "max_utilization"
 
-
-@dataclass
-class _Draft:
-    """A step being planned."""
-
-    budget: int
-    unplanned: list[Request]  # running, in rank order: the last is the first to be paused
-    chunks: list[Chunk] = field(default_factory=list)
-    filling: set[Key] = field(default_factory=set)  # the blocks that `chunks` complete
-    admitted: list[Request] = field(default_factory=list)
-    paused: list[Request] = field(default_factory=list)
-    admitting: bool = True
+    @classmethod
+    def of(cls, card: ModelCard) -> "Limits":
+        return cls(**{name: getattr(card, name) for name in cls.__dataclass_fields__})
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits, policy: Policy | None = None) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, limits: Limits, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.pool, self.limits, self.clock = pool, limits, clock
         self.requests: dict[str, Request] = {}
-        self.running: set[Request] = set()
-        self._limits = limits
-        self._policy = policy or FirstComeFirstServed()
-        self._blocks = Blocks(pool, limits.block_size)
-        self._resources: list[Resource] = [Slots(limits.max_running), self._blocks]
+        self.computed: Counter[str] = Counter()  # tokens, by tenant, until someone clears it
+        self.blocks = Blocks(pool, limits.block_size)
+        self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
+        self.pacer.enabled = False
+        self._fair = limits.scheduling == "fair"
+        self._may_pause = limits.capacity_policy == "max_utilization"
+        self.policy: Policy = (
+            FairShare(pool.accounts.weight) if self._fair else FirstComeFirstServed()
+        )
         # The last token of a sequence needs no KV.
-        self._max_length = min(limits.max_model_len, self._blocks.capacity + 1)
+        self._max_length = min(limits.max_model_len, pool.total * limits.block_size + 1)
+        self._holdings = Holdings(self._resources())
+        self.running = self._holdings.running
         self._arrivals = count()
 
     def check(self, order: Order) -> None:
@@ -52,14 +61,17 @@ class Scheduler:
         length = len(order.prompt) + len(order.output)
         if not 0 < length < self._max_length:
             raise RefusedError(
-                f"the prompt has {length} tokens, and this replica takes 1 to "
+                f"has {length} tokens, and this replica takes 1 to "
                 f"{self._max_length - 1} (see engine.max_model_len and engine.kv_blocks)"
             )
 
     def add(self, order: Order) -> Request:
         self.check(order)
-        request = self.requests[order.id] = Request(order, next(self._arrivals))
-        self._policy.enqueue(request)
+        request = self.requests[order.id] = Request(order, next(self._arrivals), self.clock())
+        share = self.pool.shares.setdefault(order.tenant, Share(generation=order.generation))
+        request.publishes = order.generation == share.generation
+        request.uncached = self.blocks.uncached(request)
+        self.policy.enqueue(request)
         return request
 
     def cancel(self, request_id: str) -> None:
@@ -69,32 +81,40 @@ class Scheduler:
             if not request.in_flight:
                 self._remove(request)
 
+    def expire(self, request_id: str) -> bool:
+        """Cancel a request only if it has never started."""
+        expired = request_id in self.requests and not self.requests[request_id].started
+        if expired:
+            self.cancel(request_id)
+        return expired
+
+    def set_shares(self, shares: Mapping[str, Share]) -> None:
+        """Take all the pool's tenants' terms. One that left or has a new generation is purged."""
+        for tenant, old in self.pool.shares.items():
+            if tenant not in shares or shares[tenant].generation != old.generation:
+                self.pool.purge(tenant)
+                for request in self.requests.values():
+                    request.publishes &= request.order.tenant != tenant
+        self.pool.shares.clear()
+        self.pool.shares.update(shares)
+        for tenant in shares:
+            self.pool.trim(tenant)
+        self.pacer.enabled = self._fair and len(shares) > 1
+
     def schedule(self) -> StepPlan:
-        rank = self._policy.rank
-        running = sorted((r for r in self.running if not r.in_flight), key=rank)
-        draft = _Draft(self._limits.max_step_tokens, unplanned=list(running))
-        waiting = takewhile(lambda _: draft.admitting, self._policy.waiting())
-        for request in heapq.merge(running, waiting, key=rank):
-            if not draft.budget:
-                break
-            if request.parked:
-                continue
-            prepare = self._keep if request in self.running else self._admit
-            if prepare(request, draft):
-                self._plan(request, draft)
-        for request in draft.admitted:
-            self._policy.dequeue(request)
-        for request in draft.paused:
-            self._policy.enqueue(request)
-        return StepPlan(draft.chunks)
+        planner = Planner(
+            self._holdings, self.blocks, self.policy, self.pacer, may_pause=self._may_pause
+        )
+        return planner.plan(self.limits.max_step_tokens)
 
     def commit(self, plan: StepPlan, sampled: Sequence[int]) -> list[Update]:
         """Apply a step that ran. Only now are its blocks published."""
-        tokens, updates = iter(sampled), []
+        tokens, updates, computed = iter(sampled), [], Counter[str]()
         for chunk in plan.chunks:
             request = self.requests[chunk.request_id]
+            computed[request.order.tenant] += request.in_flight
             request.computed, request.in_flight = chunk.stop, 0
-            self._blocks.publish(request, chunk.start, chunk.stop)
+            self.blocks.publish(request, chunk.start, chunk.stop)
             token = next(tokens) if chunk.samples else None
             if token is not None and not request.finish_reason:
                 request.tokens.append(token)
@@ -104,6 +124,8 @@ class Scheduler:
                 )
             if request.finish_reason:
                 self._remove(request)
+        self.policy.charge(computed)
+        self.computed.update(computed)
         return updates
 
     def fail(self, plan: StepPlan) -> list[Update]:
@@ -112,35 +134,17 @@ class Scheduler:
             self._remove(self.requests[chunk.request_id])
         return [Update(chunk.request_id, None, "error", 0) for chunk in plan.chunks]
 
-    def _admit(self, request: Request, draft: _Draft) -> bool:
-        if not draft.admitting or self._blocks.first_missing(request) in draft.filling:
-            return False  # In the second case it gets that block for free after this step.
-        if not self._acquire(request):
-            self._release(request)
-            draft.admitting = False  # Or small requests would pass a large one forever.
-            return False
-        self.running.add(request)
-        draft.admitted.append(request)
-        return True
+    def _resources(self) -> list[Resource]:
+        resources: list[Resource] = [Units(self.limits.max_running, lambda _: 1)]
+        if not self._may_pause:
+            resources.append(Units(self.pool.total, self._blocks_at_end))
+        if self._fair:
+            resources.insert(0, Allowance(self.blocks, self.clock, on_growth=self._may_pause))
+        return [*resources, self.blocks]  # last, since taking blocks evicts others for good
 
-    def _keep(self, request: Request, draft: _Draft) -> bool:
-        """Make room for a running request to grow, by pausing the last in rank: maybe itself."""
-        while request in self.running and not self._acquire(request):
-            victim = draft.unplanned.pop()
-            self._release(victim)
-            draft.paused.append(victim)
-            draft.admitting = False
-        return request in self.running
-
-    def _plan(self, request: Request, draft: _Draft) -> None:
-        order, tokens, start = request.order, request.tokens, request.computed
-        stop = min(len(tokens), start + draft.budget)
-        request.in_flight = stop - start
-        draft.budget -= stop - start
-        draft.filling.update(self._blocks.keys_between(request, start, stop))
-        draft.chunks.append(
-            Chunk(order.id, tokens, len(order.prompt), start, stop, request.blocks, order.sampling)
-        )
+    def _blocks_at_end(self, request: Request) -> int:
+        length = min(len(request.order.prompt) + request.order.max_tokens, self._max_length)
+        return -(-(length - 1) // self.limits.block_size)
 
     def _finish_reason(self, request: Request) -> FinishReason | None:
         if request.tokens[-1] in request.order.stop_ids:
@@ -149,16 +153,8 @@ class Scheduler:
             return "length"
         return None
 
-    def _acquire(self, request: Request) -> bool:
-        return all(resource.acquire(request) for resource in self._resources)
-
-    def _release(self, request: Request) -> None:
-        for resource in self._resources:
-            resource.release(request)
-        self.running.discard(request)
-
     def _remove(self, request: Request) -> None:
         if request not in self.running:
-            self._policy.dequeue(request)
-        self._release(request)
+            self.policy.dequeue(request)
+        self._holdings.release(request)
         del self.requests[request.order.id]

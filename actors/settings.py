@@ -19,6 +19,9 @@ class EngineSettings:
     max_model_len: int | None = None
     max_step_tokens: int | None = None
     max_running: int | None = None
+    max_step_ms: float | None = None
+    scheduling: str = "fair"  # fcfs
+    capacity_policy: str = "max_utilization"  # guaranteed_no_evict
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class ModelCard:
     max_model_len: int
     max_step_tokens: int
     max_running: int
+    max_step_ms: float
+    double_cost_context: int  # at which a token's attention costs as much as the rest of it
+    scheduling: str
+    capacity_policy: str
 
 
 class UnsupportedModelError(ValueError):

@@ -35,8 +35,7 @@ CASES = {
 
 
 def ours(executor: Executor, card: ModelCard, case: Case) -> float:
-    limits = Limits(card.block_size, card.max_model_len, card.max_step_tokens, card.max_running)
-    scheduler = Scheduler(BlockPool(card.kv_blocks), limits)
+    scheduler = Scheduler(BlockPool(card.kv_blocks), Limits.of(card))
     greedy, requests = Sampling(temperature=0), []
     for number in range(case.requests):
         prompt = random_tokens(case.context)

@@ -1,15 +1,16 @@
-"""The block pool: who holds which block of KV, what is cached, and what is evicted next.
+"""The block pool: who holds which block of KV, and what is cached.
 
-A block is free, held (by one or more requests) or cached (published, and held by none). Whoever
-holds a published block also holds its ancestors and releases them after it, so eviction in order
-of release takes leaves first, and a cached prefix never has a hole.
+A block is free, held (by one or more requests of one tenant) or cached (published, and held by
+none). Whoever holds a published block also holds its ancestors and releases them after it, so
+eviction in order of release takes leaves first, and a cached prefix never has a hole.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cache.keys import Key
+from cache.shares import Accounts, Share
 
 BlockTable = list[int]
 
@@ -25,13 +26,18 @@ class BlockEvent(NamedTuple):
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
+        self.shares: dict[str, Share] = {}
+        self.accounts: Accounts[int] = Accounts(total, self.shares)
         # A stack, so that pages that were already touched are used before untouched ones.
         self._free = list(reversed(range(total)))
         self._holders: Counter[int] = Counter()
-        self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
         self._by_key: dict[Key, int] = {}
         self._published: dict[int, tuple[str, Key]] = {}
         self._events: list[BlockEvent] = []
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
 
     @property
     def held(self) -> int:
@@ -39,7 +45,7 @@ class BlockPool:
 
     @property
     def cached(self) -> int:
-        return len(self._cached)
+        return self.total - self.held - self.free
 
     def match(self, keys: Iterable[Key]) -> list[int]:
         """The blocks of the longest published prefix of `keys`. Holds nothing."""
@@ -50,17 +56,19 @@ class BlockPool:
             blocks.append(self._by_key[key])
         return blocks
 
-    def grow(self, table: BlockTable, size: int, matched: Sequence[int] = ()) -> bool:
+    def cost(self, table: BlockTable, size: int, matched: Sequence[int] = ()) -> int:
+        """How many more blocks would be held after `grow`."""
+        return size - len(table) - sum(block in self._holders for block in matched)
+
+    def grow(self, tenant: str, table: BlockTable, size: int, matched: Sequence[int] = ()) -> bool:
         """Extend `table` to `size` with `matched` and then new blocks, or change nothing."""
-        new = size - len(table) - len(matched)
-        revived = sum(block in self._cached for block in matched)
-        if new + revived > self.total - self.held:
+        if self.cost(table, size, matched) > self.total - self.held:
             return False
-        table += [self._hold(block) for block in matched]
-        table += [self._hold(self._vacant()) for _ in range(new)]
+        table += [self._hold(tenant, block) for block in matched]
+        table += [self._hold(tenant, self._vacant(tenant)) for _ in range(size - len(table))]
         return True
 
-    def publish(self, table: BlockTable, index: int, key: Key, tenant: str) -> None:
+    def publish(self, tenant: str, table: BlockTable, index: int, key: Key) -> None:
         """Make the full, computed block `table[index]` matchable. Its parent already is."""
         block = table[index]
         twin = self._by_key.setdefault(key, block)
@@ -68,38 +76,62 @@ class BlockPool:
             self._published[block] = tenant, key
             self._events.append(BlockEvent(tenant, key, stored=True))
         else:  # Hold the published twin instead, or it could be evicted before our later blocks.
-            table[index] = self._hold(twin)
-            self._drop(block)
+            table[index] = self._hold(tenant, twin)
+            self._drop(tenant, block)
 
-    def release(self, table: BlockTable) -> None:
+    def release(self, tenant: str, table: BlockTable) -> None:
         """Empty `table`, last block first. Published blocks stay matchable until evicted."""
         while table:
-            self._drop(table.pop())
+            self._drop(tenant, table.pop())
+        self.trim(tenant)
+
+    def trim(self, tenant: str) -> None:
+        """Evict what the tenant has over its cap."""
+        accounts = self.accounts
+        for _ in range(
+            min(accounts.evictable(tenant), accounts.usage(tenant) - accounts.cap(tenant))
+        ):
+            self._withdraw(accounts.first(tenant))
+
+    def purge(self, tenant: str) -> None:
+        """Forget the tenant's blocks. Held ones are freed when they are released."""
+        for block in [block for block, (owner, _) in self._published.items() if owner == tenant]:
+            self._withdraw(block)
 
     def take_events(self) -> list[BlockEvent]:
         events, self._events = self._events, []
         return events
 
-    def _hold(self, block: int) -> int:
-        self._cached.pop(block, None)
+    def _hold(self, tenant: str, block: int) -> int:
+        if block not in self._holders:
+            self.accounts.discard(tenant, block)
+            self.accounts.held[tenant] += 1
         self._holders[block] += 1
         return block
 
-    def _drop(self, block: int) -> None:
+    def _drop(self, tenant: str, block: int) -> None:
         self._holders[block] -= 1
         if self._holders[block]:
             return
         del self._holders[block]
+        self.accounts.held[tenant] -= 1
         if block in self._published:
-            self._cached[block] = None
+            self.accounts.add(tenant, block)
         else:
             self._free.append(block)
 
-    def _vacant(self) -> int:
-        if self._free:
-            return self._free.pop()
-        block, _ = self._cached.popitem(last=False)
+    def _vacant(self, tenant: str) -> int:
+        accounts = self.accounts
+        if accounts.evictable(tenant) and accounts.usage(tenant) >= accounts.cap(tenant):
+            self._withdraw(accounts.first(tenant))
+        elif not self._free:
+            self._withdraw(accounts.first(accounts.furthest_over()))
+        return self._free.pop()
+
+    def _withdraw(self, block: int) -> None:
         tenant, key = self._published.pop(block)
         del self._by_key[key]
         self._events.append(BlockEvent(tenant, key, stored=False))
-        return block
+        if block not in self._holders:
+            self.accounts.discard(tenant, block)
+            self._free.append(block)

@@ -16,5 +16,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         settings = Settings.parse(args)
     source = settings.source()
     supervisor = serve.deployment(Supervisor).options(**control.options()).bind(settings, source)
-    gateway = serve.deployment(Gateway).options(**control.options())
+    gateway = serve.deployment(Gateway).options(
+        num_replicas=settings.gateway.replicas, **control.options()
+    )
     return gateway.bind(settings, source, supervisor)

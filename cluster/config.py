@@ -3,15 +3,21 @@
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from actors.settings import EngineSettings
 from actors.source import ModelSource
+from cache.connection import RedisAddress
 from cluster.routing.profiles import Profile
 from cluster.tenants.keys import hash_configured_key
-from cluster.tenants.settings import Replicas, TenantName, TenantSettings
+from cluster.tenants.settings import (
+    UNSERVABLE,
+    Replicas,
+    TenantName,
+    TenantSettings,
+    TenantTerms,
+)
 from cluster.validation import Listed, Model, Name, Number, Positive, field_error
 
 APP_NAME = "warmfront"
@@ -27,13 +33,14 @@ def _from_environment(value: object) -> object:
 
 
 def _redis_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("redis", "rediss", "unix"):
+    if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("should start with redis://, rediss:// or unix://")
     try:
-        _ = parts.port
-    except ValueError:  # whose text could show part of a password
-        raise ValueError("has a bad port, or a password that needs percent-encoding") from None
+        RedisAddress(url, "").connect().connection_pool.make_connection()  # connects to nothing
+    except TypeError as error:
+        raise ValueError(f"has an option that doesn't apply: {error}") from None
+    except Exception:  # whose text could show part of a password
+        raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
     return url
 
 
@@ -57,6 +64,9 @@ class EngineConfig(Model):
     max_model_len: Annotated[Annotated[Positive, Field(ge=2)] | None, Auto] = None
     max_step_tokens: Annotated[Positive | None, Auto] = None
     max_running: Annotated[Positive | None, Auto] = None
+    max_step_ms: Annotated[Annotated[Number, Field(gt=0)] | None, Auto] = None
+    scheduling: Literal["fair", "fcfs"] = "fair"
+    capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
 
     @model_validator(mode="after")
     def _one_cache_size(self) -> Self:
@@ -75,6 +85,10 @@ class EngineConfig(Model):
 
 class RoutingConfig(Model):
     profile: Profile = Field(default="warmest", validate_default=True)
+
+
+class GatewayConfig(Model):
+    replicas: Annotated[Positive, Field(le=1024)] = 1
 
 
 class SharedConfig(Model):
@@ -102,6 +116,8 @@ class Settings(Model):
     engine: EngineConfig = Field(default_factory=EngineConfig)
     routing: RoutingConfig = Field(default_factory=RoutingConfig)
     shared: SharedConfig = Field(default_factory=SharedConfig)
+    gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    tenant_defaults: TenantTerms = Field(default_factory=TenantTerms)
     tenants: dict[TenantName, TenantConfig] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -115,6 +131,16 @@ class Settings(Model):
                 if owners.setdefault(key, where) != where:
                     raise field_error(where, f"a key is also in {owners[key]}")
         return self
+
+    @model_validator(mode="after")
+    def _every_tenant_can_be_served(self) -> Self:
+        for name, fields in self.declared().items():
+            if name != "shared" and TenantSettings(**self.default_fields() | fields).unservable:
+                raise field_error(f"tenants.{name}.isolated", UNSERVABLE)
+        return self
+
+    def default_fields(self) -> dict[str, Any]:
+        return self.tenant_defaults.model_dump(mode="json", exclude_unset=True)
 
     @property
     def model_names(self) -> list[str]:

@@ -1,8 +1,10 @@
 """The errors that callers see, whichever door they came through."""
 
 import builtins
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import ClassVar
 
 
 class RequestError(Exception):
@@ -11,14 +13,17 @@ class RequestError(Exception):
     status = 400
     type = "invalid_request_error"
     builtin: builtins.type[Exception] = ValueError
+    default_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
         self.param, self.code = param, code
+        self.headers = dict(self.default_headers)
 
 
 class UnauthorizedError(RequestError):
     status, type, builtin = 401, "authentication_error", PermissionError
+    default_headers: ClassVar = {"www-authenticate": "Bearer"}
 
 
 class ForbiddenError(RequestError):
@@ -33,12 +38,24 @@ class TooLargeError(RequestError):
     status = 413
 
 
+class RateLimitError(RequestError):
+    status, type, builtin = 429, "rate_limit_error", RuntimeError
+
+    def __init__(self, message: str, wait: float = 1, headers: Mapping[str, str] = {}) -> None:
+        seconds = max(1, math.ceil(wait))
+        super().__init__(
+            f"rate limit: {message}; retry after {seconds} s", code="rate_limit_exceeded"
+        )
+        self.headers = {**headers, "retry-after": str(seconds)}
+
+
 class ServerError(RequestError):
     status, type, builtin = 500, "server_error", RuntimeError
 
 
 class UnavailableError(ServerError):
     status = 503
+    default_headers: ClassVar = {"retry-after": "1"}
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The ingress deployment. Its public methods are the handle."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any, cast
@@ -14,15 +13,12 @@ from actors.source import ModelSource
 from cluster.api.app import create_api
 from cluster.config import Settings
 from cluster.errors import builtin_errors
-from cluster.requests.generation import Call
+from cluster.requests.call import Call
 from cluster.requests.options import Options, parse_prompt
 from cluster.requests.results import Piece, Result, join
 from cluster.services import Services
 from cluster.status import PoolState, Status
-from cluster.tenants.records import apply_config
 from cluster.tenants.settings import DEFAULT
-
-logger = logging.getLogger("ray.serve")
 
 SUPERVISOR_WAIT_SECONDS = 60.0
 
@@ -32,12 +28,8 @@ class Gateway:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, settings: Settings, source: ModelSource, supervisor: DeploymentHandle[Any]
     ) -> None:
-        try:
-            async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):
-                records = await supervisor.options(_by_reference=True).records.remote()
-        except Exception:
-            logger.exception("The supervisor didn't answer; starting with the config's tenants.")
-            records = apply_config({}, settings.declared())
+        async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):  # Serve then starts us again.
+            records = await supervisor.options(_by_reference=True).records.remote()
         self._services = Services(settings, source, records)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -60,7 +52,7 @@ class Gateway:
                 async for piece in pieces:
                     yield piece
 
-    async def scale(self, tenant: str, replicas: int) -> PoolState:
+    async def scale(self, tenant: str, replicas: int | dict[str, float]) -> PoolState:
         """Set the size of a tenant's pool, or of `shared`. Returns at once."""
         with builtin_errors():
             return await self._services.scale(tenant, replicas)
@@ -68,8 +60,12 @@ class Gateway:
     async def status(self) -> Status:
         return await self._services.status()
 
+    async def __del__(self) -> None:
+        if hasattr(self, "_services"):
+            await self._services.close()
+
     def _call(
         self, prompt: object, tenant: str, options: dict[str, object], *, streamed: bool
     ) -> Call:
         caller = self._services.registry.active(tenant)
-        return Call(caller, [parse_prompt(prompt)], Options.parse(options), streamed)
+        return Call(caller, "handle", [parse_prompt(prompt)], Options.parse(options), streamed)

@@ -1,79 +1,101 @@
 """The parts of one gateway, wired together and kept up to date."""
 
 import asyncio
-import contextlib
-import logging
-from collections.abc import Awaitable, Callable
 
 from actors.source import ModelSource
-from cache.connection import REDIS_ERRORS
+from cache.board import Board
 from cache.directory import Directory
+from cluster.chores import start_chores
 from cluster.config import Settings
+from cluster.pools.demand import Demand
 from cluster.pools.embedded_redis import redis_address
 from cluster.pools.fleet import Fleet
-from cluster.pools.sizing import Hardware, pool_targets
+from cluster.pools.sizing import Hardware, pool_ranges, pool_targets
+from cluster.requests.admission import Admission
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
 from cluster.routing.router import Router
 from cluster.status import Inspector, PoolState, Status
 from cluster.tenants.admin import TenantAdmin
+from cluster.tenants.limits import LEASE_SECONDS, Limiter
 from cluster.tenants.records import Records
 from cluster.tenants.registry import Registry
+from cluster.tenants.settings import SHARED
+from cluster.tenants.usage import Meter
 
-logger = logging.getLogger("ray.serve")
+TENANTS_SECONDS = 0.2  # between two looks at the registry
 
 
 class Services:
     def __init__(self, settings: Settings, source: ModelSource, records: Records) -> None:
-        address = redis_address(settings)
-        redis = address.connect()
+        address, gateways = redis_address(settings), settings.gateway.replicas
+        redis, prefix = address.connect(), address.prefix
         self.settings = settings
-        self.registry = Registry(redis, address.prefix, records)
-        self.admin = TenantAdmin(self.registry, settings.admin_key)
-        self.fleet = Fleet(source)
-        router, directory = Router(settings.routing.profile), Directory(redis, address.prefix)
-        dispatcher = Dispatcher(self.fleet, directory, router)
-        self.generator = Generator(self.fleet, dispatcher, settings.model_names)
+        self.registry = Registry(redis, prefix, records, settings.default_fields())
+        self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread)
+        self.fleet = Fleet(source, self.registry)
+        self.meter = Meter(redis, prefix)
+        limiter = Limiter(redis, prefix, gateways)
+        self._admission = Admission(limiter, self.meter, gateways)
+        router = Router(settings.routing.profile)
+        dispatcher = Dispatcher(self.fleet, Directory(redis, prefix), router)
+        self.generator = Generator(self.fleet, self._admission, dispatcher, settings.model_names)
         self._inspector = Inspector(settings, self.fleet, redis)
+        self._board, self._demand = Board(redis, prefix), Demand(redis, prefix)
         self._hardware = Hardware.detect(settings.engine)
+        self._autoscaled: dict[str, int] = {}
         self.follow_pools()
-        self._tasks = [
-            asyncio.create_task(repeat(work, seconds))
-            for work, seconds in [
-                (self._refresh_tenants, 0.25),
-                (self._refresh_pools, 0.1),
-                (self._refresh_hardware, 5),
-            ]
-        ]
+        self._chores = start_chores(
+            (self.registry.refresh, TENANTS_SECONDS),
+            (self._refresh_pools, 0.1),
+            (self._exchange_demand, 0.5),
+            (self._refresh_hardware, 5),
+            (limiter.renew_leases, LEASE_SECONDS / 5),
+            (self.meter.flush, 1),
+            *([(self._read_boards, 0.5)] if gateways > 1 else []),
+        )
 
     def follow_pools(self) -> None:
-        self.fleet.follow(pool_targets(self.registry, self._hardware))
+        ranges = pool_ranges(self.registry)
+        self.fleet.follow(pool_targets(ranges, self._autoscaled, self._hardware))
 
     async def scale(self, pool: str, replicas: object) -> PoolState:
         await self.admin.scale(pool, replicas)
-        self.follow_pools()
-        return self._inspector.pool(pool, self._hardware)
+        state = self._inspector.pool(pool, self._hardware)
+        if pool != SHARED and not self.registry.find(pool).settings.enabled:
+            state["reason"] = "the tenant is disabled"
+        return state
 
     async def status(self) -> Status:
         self.follow_pools()
         return await self._inspector.status(self._hardware)
 
-    async def _refresh_tenants(self) -> None:
-        with contextlib.suppress(*REDIS_ERRORS):  # The supervisor reports it.
-            await self.registry.refresh()
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await self.meter.close()
+
+    async def _spread(self) -> None:
+        """Let replicas and other gateways hear of a change, so that its maker can rely on it."""
+        self.follow_pools()
+        others = 1.5 * TENANTS_SECONDS if self.settings.gateway.replicas > 1 else 0
+        await asyncio.gather(self.fleet.briefed(), asyncio.sleep(others))
 
     async def _refresh_pools(self) -> None:
         self.follow_pools()
 
+    async def _exchange_demand(self) -> None:
+        tenants = self._admission.take_active()
+        on_shared = any(self.fleet.pool_names(t) == [SHARED] for t in tenants)
+        await self._demand.announce([*tenants, *([SHARED] if on_shared else [])])
+        self._autoscaled = await self._demand.targets() or self._autoscaled
+
+    async def _read_boards(self) -> None:
+        for pool in list(self.fleet.targets):
+            posts = await self._board.read(pool)
+            for replica, member in self.fleet.members(pool).items():
+                if post := posts.get(replica):
+                    member.ledger.hear(post.requests, post.queued_tokens)
+
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(Hardware.detect, self.settings.engine)
-
-
-async def repeat(work: Callable[[], Awaitable[object]], seconds: float) -> None:
-    while True:
-        try:
-            await work()
-        except Exception:
-            logger.exception("%s failed, and will run again.", work.__name__)
-            await asyncio.sleep(5)
-        await asyncio.sleep(seconds)

@@ -26,6 +26,7 @@ class PoolState(TypedDict):
 
 class Status(TypedDict):
     model: str
+    answered_by: int  # the gateway whose view this is
     gateways: list[dict[str, int]]
     supervisor: dict[str, int | None]
     redis: dict[str, Any]
@@ -50,6 +51,7 @@ class Inspector:
         pids = {name: state.pids for (app, name), state in survey.items() if app == APP_NAME}
         return Status(
             model=self._settings.model_names[0],
+            answered_by=os.getpid(),
             gateways=[{"pid": pid} for pid in pids.get("Gateway") or [os.getpid()]],
             supervisor={"pid": next(iter(pids.get("Supervisor", [])), None)},
             redis=redis,

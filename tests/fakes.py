@@ -39,8 +39,11 @@ class PagedEcho:
         return chunk.blocks[position // self.size], position % self.size
 
 
-def make_scheduler(blocks=64, block_size=16, max_model_len=4096, budget=64, slots=64):
-    return Scheduler(BlockPool(blocks), Limits(block_size, max_model_len, budget, slots))
+def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, clock=float, **more):
+    scheduler = Scheduler(BlockPool(blocks), Limits(block_size, 4096, budget, slots, **more), clock)
+    scheduler.set_shares(shares or {})
+    scheduler.pacer.enabled = "max_step_ms" in more
+    return scheduler
 
 
 def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, **more):

@@ -59,6 +59,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.log = folder.parent / f"{folder.name}-{time.time_ns()}.log"
         env = os.environ | {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"} | (env or {})
+        env["RAY_DEDUP_LOGS"] = "0"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, cwd=folder, stdout=log, stderr=log, env=env, preexec_fn=_heed_interrupts
@@ -108,9 +109,14 @@ class Server:
         def ready():
             assert self.process.poll() is None, self.log.read_text()
             with contextlib.suppress(httpx.TransportError):
-                return self.http.get("/ready?pools=all").status_code == 200
+                # Several times, to hear from each gateway.
+                return all(self.http.get("/ready?pools=all").is_success for _ in range(8))
 
         eventually(ready, 240)
+
+    def command(self, *words):
+        env = os.environ | {"WARMFRONT_URL": self.url, "WARMFRONT_ADMIN_KEY": self.admin_key}
+        return subprocess.run([BIN / "warmfront", *words], env=env, capture_output=True, text=True)
 
     def status(self):
         return self.http.get("/admin/status").raise_for_status().json()
@@ -121,8 +127,21 @@ class Server:
     def work(self):
         """What all replicas have in hand."""
         replicas = [r for pool in self.status()["pools"].values() for r in pool["replicas"]]
-        counts = {key: sum(r[key] for r in replicas) for key in ("running", "waiting", "routed")}
+        counts = {key: sum(r[key] for r in replicas) for key in ("running", "waiting")}
         return counts | {"held": sum(r["blocks"]["held"] for r in replicas)}
+
+    def recorded_load(self):
+        """The requests that the gateways count as in flight. Each knows only its own."""
+        counts = {}
+
+        def heard_from_all():
+            status = self.status()
+            replicas = [r for pool in status["pools"].values() for r in pool["replicas"]]
+            counts[status["answered_by"]] = sum(replica["routed"] for replica in replicas)
+            return len(counts) >= len(status["gateways"])
+
+        eventually(heard_from_all)
+        return sum(counts.values())
 
     def redis(self):
         """A client of the embedded Redis."""
@@ -135,10 +154,16 @@ class Server:
             names = client.keys(f"*:directory:*:{{{tenant}}}:*")
             return sum(client.hlen(n) for n in names if on(n.decode().rpartition(":")[2]))
 
-    def kill_and_wait(self, listed):
-        """Kill a process that status lists."""
-        psutil.Process(listed["pid"]).kill()
-        eventually(lambda: not psutil.pid_exists(listed["pid"]))
+    def kill_and_wait(self, *listed):
+        """Kill processes that status lists."""
+        gateways = len(self.status()["gateways"])
+        for process in listed:
+            psutil.Process(process["pid"]).kill()
+        eventually(lambda: not any(psutil.pid_exists(process["pid"]) for process in listed))
+        self.wait_until_ready()
+        eventually(
+            lambda: sum(psutil.pid_exists(g["pid"]) for g in self.status()["gateways"]) == gateways
+        )
         self.wait_until_ready()
 
     def send(self, body, tenant="default"):

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from cluster.api.envelope import error_response
 from cluster.errors import ForbiddenError, RequestError, TooLargeError, UnauthorizedError
 from cluster.services import Services
-from cluster.tenants.keys import hash_key, is_among
+from cluster.tenants.keys import hash_key, is_among, key_id
 from cluster.tenants.settings import DEFAULT, Tenant
 
 OPEN_PATHS = {"/health", "/ready"}
@@ -24,6 +24,7 @@ _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 class Caller:
     tenant: str
     admin: bool
+    key: str  # as usage names it
 
 
 class Gate:
@@ -47,7 +48,7 @@ class Gate:
 
     def _identify(self, request: Request) -> Caller:
         admin_key, named = self._services.settings.admin_key, request.headers.get("x-tenant")
-        admin = Caller(DEFAULT if named is None else named, admin=True)
+        admin = Caller(DEFAULT if named is None else named, True, "admin" if admin_key else "local")
         if not admin_key:
             if not _is_direct_and_local(request):
                 raise ForbiddenError(
@@ -66,7 +67,7 @@ class Gate:
             raise UnauthorizedError(message, code="invalid_api_key")
         if named not in (None, owners[0]):
             raise ForbiddenError("only the admin key may act as another tenant", param="X-Tenant")
-        return Caller(owners[0], admin=False)
+        return Caller(owners[0], False, key_id(key_hash))
 
 
 async def _services(request: Request) -> Services:
@@ -78,6 +79,12 @@ async def _tenant(request: Request) -> Tenant:
     return (await _services(request)).registry.active(request.state.caller.tenant)
 
 
+async def _key(request: Request) -> str:
+    caller: Caller = request.state.caller
+    return caller.key
+
+
+CallingKey = Annotated[str, Depends(_key)]
 Cluster = Annotated[Services, Depends(_services)]
 CallingTenant = Annotated[Tenant, Depends(_tenant)]
 

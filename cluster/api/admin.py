@@ -1,19 +1,24 @@
 """The operator's routes. The gate has already asked for the admin key."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
+from pydantic import Field
 
 from cluster.api.access import Cluster
 from cluster.api.envelope import json_response
 from cluster.tenants.records import Fields
-from cluster.validation import Model
+from cluster.validation import Model, Text
 
 routes = APIRouter(prefix="/admin")
 
 
 class PoolBody(Model):
     replicas: Any
+
+
+class KeyBody(Model):
+    label: Annotated[Text, Field(max_length=200)] | None = None
 
 
 @routes.get("/status")
@@ -52,3 +57,25 @@ async def patch_tenant(name: str, fields: Fields, cluster: Cluster) -> Fields:
 async def delete_tenant(name: str, cluster: Cluster) -> Fields:
     await cluster.admin.delete(name)
     return {"name": name, "deleted": True}
+
+
+@routes.delete("/tenants/{name}/cache")
+async def purge(name: str, cluster: Cluster) -> Fields:
+    await cluster.admin.purge(name)
+    return {"name": name, "purged": True}
+
+
+@routes.get("/tenants/{name}/keys")
+async def keys(name: str, cluster: Cluster) -> Fields:
+    return {"keys": cluster.admin.keys(name)}
+
+
+@routes.post("/tenants/{name}/keys")
+async def create_key(name: str, cluster: Cluster, body: KeyBody | None = None) -> Fields:
+    return await cluster.admin.create_key(name, body.label if body else None)
+
+
+@routes.delete("/tenants/{name}/keys/{id}")
+async def revoke_key(name: str, id: str, cluster: Cluster) -> Fields:
+    await cluster.admin.revoke_key(name, id)
+    return {"id": id, "revoked": True}

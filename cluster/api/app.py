@@ -4,7 +4,7 @@ from typing import Literal
 
 from fastapi import FastAPI, Response
 
-from cluster.api import admin, openai
+from cluster.api import admin, openai, usage
 from cluster.api.access import Gate
 from cluster.api.envelope import add_error_handlers, json_response
 from cluster.services import Services
@@ -18,6 +18,7 @@ def create_api(services: Services) -> FastAPI:
     add_error_handlers(api)
     api.include_router(openai.routes)
     api.include_router(admin.routes)
+    api.include_router(usage.routes)
 
     @api.get("/health")
     async def health() -> dict[str, str]:
@@ -27,7 +28,7 @@ def create_api(services: Services) -> FastAPI:
     async def ready(pools: Literal["all"] | None = None) -> Response:
         services.follow_pools()
         fleet = services.fleet
-        is_ready = fleet.serving(DEFAULT) is not None
+        is_ready = services.registry.find(DEFAULT).settings.enabled and bool(fleet.serving(DEFAULT))
         if pools:
             is_ready = all(len(fleet.members(name)) == n for name, n in fleet.targets.items())
         return json_response({"ready": is_ready}, 200 if is_ready else 503)

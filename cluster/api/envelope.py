@@ -24,8 +24,7 @@ def json_response(
 
 
 def error_response(error: RequestError) -> Response:
-    headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
-    return json_response(envelope(error), error.status, headers.get(error.status))
+    return json_response(envelope(error), error.status, error.headers)
 
 
 def add_error_handlers(api: FastAPI) -> None:
@@ -47,6 +46,9 @@ def add_error_handlers(api: FastAPI) -> None:
     async def http(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
             return error_response(error.__cause__)
+        if error.__cause__:
+            problem = "should be JSON in UTF-8, and not nested without end"
+            return error_response(RequestError(problem, param="body"))
         body = envelope(RequestError(f"{error.detail}: {request.method} {request.url.path}"))
         return json_response(body, error.status_code, error.headers)
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field, StrictBool
 
-from cluster.api.access import CallingTenant, Cluster
+from cluster.api.access import CallingKey, CallingTenant, Cluster
 from cluster.api.envelope import json_response
 from cluster.api.streaming import EventStream
-from cluster.requests.generation import Call
+from cluster.requests.call import Call
 from cluster.requests.options import MAX_CHOICES, Chat, Messages, Options
-from cluster.requests.results import Piece, join
+from cluster.requests.results import Piece, count_tokens, join
 from cluster.services import Services
 from cluster.validation import Model
 
@@ -86,14 +86,18 @@ CHAT = Dialect(
 
 
 @routes.post("/completions")
-async def completions(body: CompletionBody, tenant: CallingTenant, cluster: Cluster) -> Response:
-    call = Call(tenant, body.prompt, body, body.stream, COMPLETION_MAX_TOKENS)
+async def completions(
+    body: CompletionBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
+) -> Response:
+    call = Call(tenant, key, body.prompt, body, body.stream, COMPLETION_MAX_TOKENS)
     return await _respond(cluster, call, body, COMPLETION)
 
 
 @routes.post("/chat/completions")
-async def chat(body: ChatBody, tenant: CallingTenant, cluster: Cluster) -> Response:
-    call = Call(tenant, [Chat(messages=body.messages)], body, body.stream)
+async def chat(
+    body: ChatBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
+) -> Response:
+    call = Call(tenant, key, [Chat(messages=body.messages)], body, body.stream)
     return await _respond(cluster, call, body, CHAT)
 
 
@@ -117,11 +121,12 @@ async def _respond(cluster: Services, call: Call, body: Body, dialect: Dialect) 
         "object": dialect.chunk_object if body.stream else dialect.whole_object,
         "created": int(time.time()),
         "model": cluster.generator.check_model(body.model),
+        "service_tier": call.service_tier,
     }
     pieces = cluster.generator.pieces(call)
     # Until the first token an error can still be a status, and the replica isn't certain.
     first = await anext(pieces)
-    headers = {"x-replica": first["replica"], "x-request-id": call.id}
+    headers = {"x-replica": first["replica"], **call.headers}
     if body.stream:
         return EventStream(_chunks(first, pieces, head, body, dialect), pieces, headers)
     whole = join([first, *[piece async for piece in pieces]])
@@ -155,14 +160,10 @@ def _choice(index: int, content: Json, finish_reason: str | None = None) -> Json
 
 
 def _usage(choices: Sequence[Piece], n: int) -> Json:
-    """A prompt counts once, and is cached as far as none of its `n` choices computed it."""
-    prompts = [choices[start : start + n] for start in range(0, len(choices), n)]
-    prompt_tokens = sum(group[0]["prompt_tokens"] for group in prompts)
-    cached_tokens = sum(min(choice["cached_tokens"] for choice in group) for group in prompts)
-    completion_tokens = sum(len(choice["token_ids"]) for choice in choices)
+    tokens = count_tokens(choices, n)
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens": tokens.prompt,
+        "completion_tokens": tokens.completion,
+        "total_tokens": tokens.prompt + tokens.completion,
+        "prompt_tokens_details": {"cached_tokens": tokens.cached},
     }

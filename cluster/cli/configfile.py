@@ -47,7 +47,8 @@ def read_config(path: Path) -> Config:
         raise ConfigError(f"can't read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+        hint = " (the file has a no-break space)" if "\xa0".encode() in content else ""
+        raise ConfigError(f"{path}, line {line}: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} isn't text in UTF-8 or UTF-16; save it as UTF-8") from None
 

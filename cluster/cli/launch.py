@@ -53,8 +53,9 @@ def _check_machine(config: Config) -> None:
     try:
         socket.create_server((http.host, http.port), family=family).close()
     except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
         raise LaunchError(
-            f"can't listen on {http.host} port {http.port} ({str(error.strerror).partition(' (')[0]}); "
+            f"can't listen on {http.host} port {http.port} ({cause}); "
             "choose another with --port or http_options"
         ) from None
     if not settings.redis_url:

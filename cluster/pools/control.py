@@ -32,7 +32,6 @@ class Deployed:
     stamp: str | None  # of the settings that it was deployed with
     target: int
     pids: list[int]  # of its running replicas
-    deleting: bool
     failed: bool  # Serve has given up starting it
     trouble: str | None
 
@@ -81,15 +80,15 @@ def delete(name: str) -> None:
 
 
 def survey() -> dict[tuple[str, str], Deployed]:
-    """Every deployment, by (application, deployment)."""
+    """Every deployment, by (application, deployment). One that is being deleted isn't listed."""
     return {
-        (name, deployment): _deployed(details, application["status"] == "DELETING")
+        (name, deployment): _deployed(details)
         for name, application in _client().get_serve_details()["applications"].items()
         for deployment, details in application["deployments"].items()
     }
 
 
-def _deployed(details: dict[str, Any], deleting: bool) -> Deployed:
+def _deployed(details: dict[str, Any]) -> Deployed:
     actor = details["deployment_config"]["ray_actor_options"]
     failed, message = details["status"] == "DEPLOY_FAILED", details["message"].strip()
     troubled = failed or any(sign in message for sign in ("Error", "to be scheduled"))
@@ -97,7 +96,6 @@ def _deployed(details: dict[str, Any], deleting: bool) -> Deployed:
         stamp=actor.get("runtime_env", {}).get("env_vars", {}).get(_STAMP),
         target=details["target_num_replicas"],
         pids=[r["pid"] for r in details["replicas"] if r["state"] == "RUNNING"],
-        deleting=deleting,
         failed=failed,
         trouble=last_line(message) if troubled else None,
     )

@@ -1,6 +1,7 @@
 """The embedded Redis. It is a Serve application of its own, so a config change leaves it be."""
 
 import asyncio
+import contextlib
 import fcntl
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from cluster.pools import control
 
 APP = "warmfront-redis"
 DEPLOYMENT = "EmbeddedRedis"
+LINGER_SECONDS = 20
 INSTALL_HINT = (
     "neither redis-server nor valkey-server is on PATH: install one (apt install redis-server, "
     "dnf install valkey, brew install redis), or set redis_url"
@@ -75,7 +77,7 @@ class EmbeddedRedis:
             *("--dir", str(data), "--appendonly", "yes", "--save", "", "--loglevel", "warning"),
         ]
         self._start()
-        async with Redis(unix_socket_path=str(socket)) as redis:
+        async with self._client() as redis:
             while self._process.poll() is None:
                 try:
                     await redis.ping()
@@ -90,10 +92,21 @@ class EmbeddedRedis:
 
     async def __del__(self) -> None:
         if hasattr(self, "_process"):
+            await self._outlive_clients()
             self._process.terminate()  # It writes its log to disk first.
             await asyncio.to_thread(self._process.wait)
             shutil.rmtree(self._socket.parent, ignore_errors=True)
             self._lock.close()
+
+    async def _outlive_clients(self) -> None:
+        """Serve stops everything at once, and a draining gateway still has usage to write."""
+        with contextlib.suppress(*REDIS_ERRORS):
+            async with asyncio.timeout(LINGER_SECONDS), self._client() as redis:
+                while (await redis.info("clients"))["connected_clients"] > 1:  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+
+    def _client(self) -> Redis:
+        return Redis.from_url(f"unix://{self._socket}")
 
     def _start(self) -> None:
         # The death signal comes when the starting thread ends, so start from the event loop's.

@@ -7,18 +7,21 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from actors.messages import ReplicaCard, WrongModelError
+from actors.messages import ReplicaCard, WrongReplicaError
 from actors.settings import ModelCard
 from actors.source import ModelSource
+from cache.shares import Share
 from cluster.errors import UnavailableError
 from cluster.pools.pinning import PinnedCalls, ReplicaLostError
+from cluster.pools.sizing import pool_ranges
 from cluster.routing.ledger import Ledger
+from cluster.tenants.registry import Registry
 from cluster.tenants.settings import SHARED
 from cluster.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("ray.serve")
 
-REPLICA_WAIT_SECONDS = 60.0  # that a request waits for a pool that has no replica yet
+SHARES_SECONDS = 60.0  # A replica takes them between two steps.
 DESCRIBE_SECONDS = 5.0
 
 
@@ -28,7 +31,7 @@ class ServedModel:
     tokenizer: Tokenizer
 
 
-@dataclass(frozen=True)
+@dataclass
 class Member:
     """A replica that has answered, and has not failed since."""
 
@@ -36,18 +39,22 @@ class Member:
     model: ServedModel
     ledger: Ledger
     calls: PinnedCalls
+    shares: dict[str, Share]  # as it was last told them
 
 
 class Pool:
     def __init__(self, name: str) -> None:
-        self.calls = PinnedCalls(name)
+        self.name, self.calls = name, PinnedCalls(name)
         self._members: dict[str, Member] = {}
 
     def members(self) -> dict[str, Member]:
-        """Oldest first."""
         live = self.calls.live()
         self._members = {id: member for id, member in self._members.items() if id in live}
         return self._members
+
+    def model(self) -> ServedModel:
+        """The newest replica's, should they differ during a change."""
+        return next(reversed(self._members.values())).model
 
     def add(self, member: Member) -> None:
         self._members[member.card.id] = member
@@ -58,40 +65,53 @@ class Pool:
 
 
 class Fleet:
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, registry: Registry) -> None:
         self.targets: dict[str, int] = {}
         self.pools: dict[str, Pool] = {}
-        self._source = source
+        self._source, self._registry = source, registry
         self._tokenizers: dict[str, Tokenizer] = {}  # by model fingerprint
         self._loading = asyncio.Lock()
-        self._greeting: dict[str, asyncio.Task[None]] = {}
+        self._errands: dict[str, asyncio.Task[None]] = {}  # at most one per replica
 
     def follow(self, targets: dict[str, int]) -> None:
-        """Take the pools' targets, and start meeting any replica that is new."""
+        """Take the pools' targets, and start on any replica that is new or has outdated shares."""
         self.targets = targets
         for name in targets:
             if name not in self.pools:
                 self.pools[name] = Pool(name)
-            pool = self.pools[name]
-            for replica in pool.calls.live() - pool.members().keys() - self._greeting.keys():
-                self._greeting[replica] = asyncio.create_task(self._greet(pool, replica))
+            pool, shares = self.pools[name], self._registry.shares(name)
+            members = pool.members()
+            for replica in pool.calls.live() - self._errands.keys():
+                if replica not in members or members[replica].shares != shares:
+                    self._errands[replica] = asyncio.create_task(self._attend(pool, replica))
+
+    async def briefed(self) -> None:
+        """Wait, for a moment at most, until the replicas have their latest shares."""
+        if self._errands:
+            await asyncio.wait(self._errands.values(), timeout=1)
 
     def members(self, pool: str) -> dict[str, Member]:
         """Those of a pool that is wanted. The others are about to leave."""
         return self.pools[pool].members() if self.targets.get(pool) else {}
 
+    def pool_names(self, tenant: str) -> list[str]:
+        """The pools that may serve a tenant, best first."""
+        known = self._registry.tenants.get(tenant)
+        own = [tenant] if tenant in self.targets else []
+        return own if known and known.settings.isolated else [*own, SHARED]
+
     def serving(self, tenant: str) -> Pool | None:
-        """The tenant's own pool, or the shared one until that has a replica."""
-        return next((self.pools[name] for name in (tenant, SHARED) if self.members(name)), None)
+        return next((self.pools[n] for n in self.pool_names(tenant) if self.members(n)), None)
 
     async def wait_for_pool(self, tenant: str) -> Pool:
-        deadline = time.monotonic() + REPLICA_WAIT_SECONDS
+        began = time.monotonic()
         while not (pool := self.serving(tenant)):
-            wanted = self.targets.get(tenant) or self.targets.get(SHARED)
-            if not wanted or time.monotonic() > deadline:
-                cause = "see the cluster's status" if wanted else "its pool and shared have none"
-                raise UnavailableError(f"no replica can serve tenant {tenant!r}: {cause}")
-            await asyncio.sleep(0.05)
+            settings, ranges = self._registry.active(tenant).settings, pool_ranges(self._registry)
+            if not any(name not in ranges or ranges[name].max for name in self.pool_names(tenant)):
+                raise UnavailableError(f"neither {tenant!r} nor the shared pool has replicas")
+            if time.monotonic() - began > settings.queue_timeout:
+                raise UnavailableError(f"no replica is ready for {tenant!r}; see the status")
+            await asyncio.sleep(0.1)
         return pool
 
     async def describe(self, members: Iterable[Member]) -> list[ReplicaCard]:
@@ -99,20 +119,30 @@ class Fleet:
         cards = await asyncio.gather(*(_describe(m.calls, m.card.id) for m in members))
         return [card for card in cards if card]
 
-    async def _greet(self, pool: Pool, replica: str) -> None:
+    async def _attend(self, pool: Pool, replica: str) -> None:
         try:
-            card = await _describe(pool.calls, replica)
-            # After a change of model, the old one's replicas linger for a moment.
-            if card and card.source == self._source:
-                model = ServedModel(card.model, await self._tokenizer(pool.calls, card))
-                pool.add(Member(card, model, Ledger(replica, card.model.kv_blocks), pool.calls))
-        except (ReplicaLostError, WrongModelError):
+            member = pool.members().get(replica) or await self._meet(pool, replica)
+            while member and member.shares != (shares := self._registry.shares(pool.name)):
+                await pool.calls.call(
+                    replica, "set_shares", replica, shares, timeout=SHARES_SECONDS
+                )
+                member.shares = shares
+            if member:
+                pool.add(member)
+        except (ReplicaLostError, WrongReplicaError):
             pass
         except Exception:
             logger.exception("Can't use replica %s.", replica)
             await asyncio.sleep(DESCRIBE_SECONDS)
         finally:
-            del self._greeting[replica]
+            del self._errands[replica]
+
+    async def _meet(self, pool: Pool, replica: str) -> Member | None:
+        card = await _describe(pool.calls, replica)
+        if not card or card.source != self._source:  # The old model's replicas linger for a moment.
+            return None
+        model = ServedModel(card.model, await self._tokenizer(pool.calls, card))
+        return Member(card, model, Ledger(replica, card.model.kv_blocks), pool.calls, {})
 
     async def _tokenizer(self, calls: PinnedCalls, card: ReplicaCard) -> Tokenizer:
         fingerprint = card.model.fingerprint

@@ -7,7 +7,7 @@ import ray
 
 from cluster.config import EngineConfig
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import SHARED
+from cluster.tenants.settings import SHARED, Autoscale, as_range
 
 CPUS_PER_REPLICA = 0.25  # only a reservation, small enough for a laptop to place a few
 CPU_SHARED_REPLICAS = 2
@@ -47,28 +47,41 @@ class Hardware:
         )
 
 
-def pool_targets(registry: Registry, hardware: Hardware) -> dict[str, int]:
-    """The shared pool, and the pool of each tenant that has one."""
-    own = {
-        name: tenant.settings.replicas
-        for name, tenant in registry.tenants.items()
-        if tenant.settings.enabled and tenant.settings.replicas
+def pool_ranges(registry: Registry) -> dict[str, Autoscale]:
+    """The bounds of each pool that may have replicas. `shared` is left out while it is auto."""
+    wanted = {
+        name: t.settings.replicas for name, t in registry.tenants.items() if t.settings.enabled
     }
-    shared = registry.records[SHARED].fields.get("replicas")
-    if shared is None:
-        spare = max(1, hardware.room - sum(own.values()))
-        shared = spare if hardware.device == "cuda" else CPU_SHARED_REPLICAS
-    return {SHARED: shared, **own}
+    ranges = {
+        name: bounds for name in wanted if wanted[name] and (bounds := as_range(wanted[name])).max
+    }
+    shared = registry.shared.replicas
+    return ranges if shared is None else {SHARED: as_range(shared), **ranges}
 
 
-def allot(targets: Mapping[str, int], current: Mapping[str, int], room: int) -> dict[str, int]:
-    """As much of each target as fits: pools keep what they have, and share the rest evenly.
+def pool_targets(
+    ranges: Mapping[str, Autoscale], autoscaled: Mapping[str, int], hardware: Hardware
+) -> dict[str, int]:
+    targets = {
+        pool: min(max(autoscaled.get(pool, 0), bounds.min), bounds.max)
+        for pool, bounds in ranges.items()
+    }
+    spare = max(1, hardware.room - sum(targets.values()))
+    return {SHARED: spare if hardware.device == "cuda" else CPU_SHARED_REPLICAS, **targets}
 
-    Replicas that Serve can't place would slow its controller, and take the place of any that died.
+
+def allot(
+    targets: Mapping[str, int], minimums: Mapping[str, int], current: Mapping[str, int], room: int
+) -> dict[str, int]:
+    """As much of each target as fits: minimums before growth, and each of those evenly.
+
+    A pool keeps what it has of its minimum. Replicas that Serve can't place would slow its
+    controller, and take the place of any that died.
     """
-    given = {pool: min(target, current.get(pool, 0)) for pool, target in targets.items()}
+    floors = {pool: min(target, minimums.get(pool, target)) for pool, target in targets.items()}
+    given = {pool: min(floor, current.get(pool, 0)) for pool, floor in floors.items()}
     for _ in range(room - sum(given.values())):
         if not (short := [pool for pool in given if given[pool] < targets[pool]]):
             break
-        given[min(short, key=given.__getitem__)] += 1
+        given[min(short, key=lambda pool: (given[pool] >= floors[pool], given[pool]))] += 1
     return given

@@ -13,14 +13,19 @@ from ray.autoscaler.sdk import request_resources
 
 from actors.replica import POOL_APP_PREFIX, Replica
 from actors.source import ModelSource
+from cache.board import Board
 from cache.connection import REDIS_ERRORS
-from cluster.config import APP_NAME, Settings
+from cluster.chores import start_chores
+from cluster.config import Settings
 from cluster.pools import control, embedded_redis
+from cluster.pools.demand import Demand
 from cluster.pools.pin_router import PinRouter
 from cluster.pools.pinning import DEPLOYMENT
-from cluster.pools.sizing import Hardware, allot, pool_targets
-from cluster.tenants.records import Records, apply_config
+from cluster.pools.scaling import Scaling
+from cluster.pools.sizing import Hardware, allot, pool_ranges, pool_targets
+from cluster.tenants.records import Records, apply_config, shared_keys
 from cluster.tenants.registry import Registry
+from cluster.tenants.withdrawn import WithdrawnKeys
 
 logger = logging.getLogger("ray.serve")
 
@@ -36,14 +41,17 @@ class Supervisor:
         self._settings, self._source = settings, source
         self._address = embedded_redis.redis_address(settings)
         self._redis = self._address.connect()
-        self._registry = Registry(
-            self._redis, self._address.prefix, apply_config({}, settings.declared())
-        )
+        prefix, self._withdrawn = self._address.prefix, WithdrawnKeys(settings)
+        records = self._withdrawn.remove_from(apply_config({}, settings.declared()))
+        self._registry = Registry(self._redis, prefix, records, settings.default_fields())
+        self._scaling = Scaling(Board(self._redis, prefix), Demand(self._redis, prefix))
         self._has_read_redis = self._stopping = False
+        self._app = serve.get_replica_context().app_name
         self._demand = 0
         self._settled = asyncio.Event()
         self._since: dict[tuple[str, str], float] = {}
         self._tasks = [asyncio.create_task(t) for t in (self._keep_tenants(), self._keep_apps())]
+        self._tasks += start_chores((self._autoscale, 2 * TICK_SECONDS))
 
     async def records(self) -> Records:
         """The tenants for a gateway to start with. The config's alone may hold a revoked key."""
@@ -62,6 +70,7 @@ class Supervisor:
             try:
                 if not (self._has_read_redis and await self._registry.refresh()):
                     await self._store_tenants()
+                self._withdrawn.note(self._registry.records)
                 if away:
                     logger.warning("Redis is back.")
                 complain_at, away = time.monotonic() + 2 * SURVEY_SECONDS, False
@@ -78,6 +87,8 @@ class Supervisor:
         known, declared = self._registry.records, self._settings.declared()
         await self._registry.change(lambda stored: apply_config(stored or known, declared))
         self._has_read_redis = True
+        if clashing := shared_keys(self._registry.records):
+            logger.error("Tenants %s share a key, which is therefore refused.", sorted(clashing))
         with contextlib.suppress(*REDIS_ERRORS, KeyError):  # Managed servers may not tell.
             info = await self._redis.info()
             if not info["aof_enabled"] or info["maxmemory_policy"] != "noeviction":
@@ -98,35 +109,43 @@ class Supervisor:
             remedy,
         )
 
+    async def _autoscale(self) -> None:
+        if self._has_read_redis:
+            await self._scaling.update(pool_ranges(self._registry))
+
     async def _keep_apps(self) -> None:
         while True:
-            records = self._registry.records
+            wanted = self._registry.records, self._scaling.targets
             try:
                 await asyncio.to_thread(self._reconcile)
             except Exception:
                 logger.exception("Couldn't bring the pools up to date; trying again.")
             for _ in range(int(SURVEY_SECONDS / TICK_SECONDS)):
                 await asyncio.sleep(TICK_SECONDS)
-                if self._registry.records is not records:
+                if (self._registry.records, self._scaling.targets) != wanted:
                     break
 
     def _reconcile(self) -> None:
         # Until Redis is read the targets are only the config's, and mustn't undo run-time scaling.
-        informed = self._has_read_redis
+        autoscaled = self._scaling.targets
         deployed = control.survey()
-        self._stopping = any(s.deleting for (app, _), s in deployed.items() if app == APP_NAME)
+        self._stopping = (self._app, "Supervisor") not in deployed
         if self._stopping:
             return
         self._reconcile_redis(deployed.get((embedded_redis.APP, embedded_redis.DEPLOYMENT)))
         hardware = Hardware.detect(self._settings.engine)
-        targets = pool_targets(self._registry, hardware)
+        ranges = pool_ranges(self._registry)
+        targets = pool_targets(ranges, autoscaled or {}, hardware)
         pools = {
             app.removeprefix(POOL_APP_PREFIX): state
             for (app, _), state in deployed.items()
             if app.startswith(POOL_APP_PREFIX)
         }
         current = {pool: state.target for pool, state in pools.items()}
-        sizes = allot(targets if informed else targets | current, current, hardware.room)
+        minimums = {pool: bounds.min for pool, bounds in ranges.items()}
+        if autoscaled is None:
+            targets, minimums = targets | current, {}
+        sizes = allot(targets, minimums, current, hardware.room)
         for pool in {**sizes, **pools}:
             app = POOL_APP_PREFIX + pool
             self._reconcile_pool(app, pools.get(pool), sizes.get(pool, 0), hardware)
@@ -139,14 +158,12 @@ class Supervisor:
         app, state_dir = embedded_redis.APP, self._settings.state_dir
         if not self._settings.redis_url:
             self._ensure(app, state, str(state_dir), partial(embedded_redis.application, state_dir))
-        elif state and not state.deleting:
+        elif state:
             control.delete(app)
 
     def _reconcile_pool(
         self, app: str, state: control.Deployed | None, target: int, hardware: Hardware
     ) -> None:
-        if state and state.deleting:
-            return
         if self._has_lasted(app, "unwanted", bool(state and not target), NOTICE_SECONDS):
             control.delete(app)
         if not target:

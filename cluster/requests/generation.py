@@ -1,35 +1,29 @@
 """The path that every request takes, whichever door it came through."""
 
 import asyncio
-import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
 
 from actors.request import Order
 from cluster.errors import NotFoundError
 from cluster.pools.fleet import Fleet, ServedModel
+from cluster.requests.admission import Admission
+from cluster.requests.call import Call
 from cluster.requests.dispatch import Dispatcher
-from cluster.requests.options import Options, Prompt
 from cluster.requests.orders import make_orders
 from cluster.requests.results import Piece
-from cluster.tenants.settings import Tenant
+from cluster.tenants.settings import UNLIMITED
 from cluster.text.output import Output
 
-
-@dataclass(frozen=True)
-class Call:
-    tenant: Tenant
-    prompts: Sequence[Prompt]
-    options: Options
-    streamed: bool
-    default_max_tokens: int | None = None  # None: the rest of the context
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
 
 
 class Generator:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, model_names: Sequence[str]) -> None:
-        self._fleet, self._dispatcher, self._model_names = fleet, dispatcher, model_names
+    def __init__(
+        self, fleet: Fleet, admission: Admission, dispatcher: Dispatcher, model_names: Sequence[str]
+    ) -> None:
+        self._fleet, self._admission, self._dispatcher = fleet, admission, dispatcher
+        self._model_names = model_names
 
     def check_model(self, name: str | None) -> str:
         if name is not None and name not in self._model_names:
@@ -40,34 +34,33 @@ class Generator:
     async def pieces(self, call: Call) -> AsyncGenerator[Piece]:
         """The pieces of all choices, as they come. Closing the generator cancels the work."""
         self.check_model(call.options.model)
-        pool = await self._fleet.wait_for_pool(call.tenant.name)
-        model = next(reversed(pool.members().values())).model  # the newest, during a change
-        orders = await asyncio.to_thread(
-            make_orders, call.id, model, call.tenant, call.prompts, call.options,
-            call.default_max_tokens,
-        )  # fmt: skip
-        arrived: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        async with self._admission.ticket(call) as ticket:
+            model = (await self._fleet.wait_for_pool(call.tenant.name)).model()
+            orders = await asyncio.to_thread(make_orders, call, model)
+            await self._admission.reserve(ticket, await self._estimate(call, model, orders))
+            unfinished = len(orders)
+            choices = [self._choice(call, model, order, i) for i, order in enumerate(orders)]
+            async with aclosing(_interleave(choices)) as pieces:
+                async for piece in pieces:
+                    self._admission.record(ticket, piece)
+                    unfinished -= piece["finish_reason"] is not None
+                    if not unfinished:
+                        ticket.finished = True
+                        break
+                    yield piece
+        yield piece  # after settling, so that the caller's next request sees this one's effect
 
-        async def forward(index: int) -> None:
-            try:
-                async with aclosing(self._choice(call, model, orders[index], index)) as pieces:
-                    async for piece in pieces:
-                        arrived.put_nowait(piece)
-            except Exception as error:
-                arrived.put_nowait(error)
-
-        tasks = [asyncio.create_task(forward(index)) for index in range(len(orders))]
-        try:
-            unfinished = len(tasks)
-            while unfinished:
-                piece = await arrived.get()
-                if isinstance(piece, Exception):
-                    raise piece
-                unfinished -= piece["finish_reason"] is not None
-                yield piece
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def _estimate(self, call: Call, model: ServedModel, orders: Sequence[Order]) -> int:
+        """The tokens to reserve: uncached prompt plus output."""
+        limit = call.tenant.settings.tokens_per_minute
+        if limit == UNLIMITED:
+            return 0
+        firsts = orders[:: call.options.n]
+        prompt = sum([await self._dispatcher.uncached(order, model.card) for order in firsts])
+        if call.options.max_tokens or call.options.max_completion_tokens:
+            return prompt + sum(order.max_tokens for order in orders)
+        usual = sum(min(order.max_tokens, USUAL_OUTPUT_TOKENS) for order in orders)
+        return prompt + min(usual, max(0, limit - prompt) // 2)
 
     async def _choice(
         self, call: Call, model: ServedModel, order: Order, index: int
@@ -75,18 +68,38 @@ class Generator:
         stops, cached = call.options.stop, len(order.prompt)
         output = Output(model.tokenizer.backend, order.prompt, stops, order.stop_ids)
         eager = call.streamed or bool(stops)
-        async with aclosing(self._dispatcher.run(order, model.card, eager)) as messages:
-            async for message in messages:
-                text, tokens, finish_reason = output.write(message.tokens, message.finish_reason)
+        async with aclosing(self._dispatcher.run(order, model.card, output, eager)) as messages:
+            async for text, message in messages:
                 cached = min(cached, message.cached_tokens or 0)
                 yield Piece(
                     index=index,
                     text=text,
-                    token_ids=tokens,
-                    finish_reason=finish_reason,
+                    token_ids=message.tokens,
+                    finish_reason=message.finish_reason,
                     prompt_tokens=len(order.prompt),
                     cached_tokens=cached,
                     replica=message.replica,
+                    service_tier=call.service_tier,
                 )
-                if finish_reason:
-                    return
+
+
+async def _interleave(sources: Sequence[AsyncGenerator[Piece]]) -> AsyncGenerator[Piece]:
+    """Runs the sources together, until it is closed or one of them raises."""
+    arrived: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+
+    async def forward(source: AsyncGenerator[Piece]) -> None:
+        try:
+            async with aclosing(source):
+                async for piece in source:
+                    arrived.put_nowait(piece)
+        except Exception as error:
+            arrived.put_nowait(error)
+
+    tasks = [asyncio.create_task(forward(source)) for source in sources]
+    try:
+        while not isinstance(piece := await arrived.get(), Exception):
+            yield piece
+        raise piece
+    finally:
+        for task in tasks:
+            task.cancel()

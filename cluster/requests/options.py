@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, model_validator
 
 from cluster.errors import RequestError
 from cluster.validation import Integer, Listed, Model, Name, Number, Positive, Text, field_error
@@ -21,7 +21,7 @@ Stop = Annotated[Name, Field(max_length=MAX_STOP_LENGTH)]
 
 def _content_text(content: object) -> object:
     if not isinstance(content, list):
-        return "" if content is None else content
+        return content
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
@@ -48,9 +48,7 @@ class ToolCall(BaseModel):
     function: FunctionCall
 
 
-class Message(BaseModel):
-    """Other keys are dropped: clients send back whole messages, as they received them."""
-
+class Message(Model):
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool"],
         AfterValidator(lambda role: "system" if role == "developer" else role),
@@ -59,6 +57,18 @@ class Message(BaseModel):
     name: Text | None = None
     tool_calls: Annotated[list[ToolCall] | None, AfterValidator(lambda calls: calls or None)] = None
     tool_call_id: Text | None = None
+
+    @classmethod
+    def unknown_key(cls, key: str, value: object) -> None:
+        """Clients send whole messages back as they got them, with notes and empty fields."""
+        if value and key not in ("annotations", "parsed", "id", "cache_control"):
+            super().unknown_key(key, value)
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise field_error("content", "is required")
+        return self
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -79,6 +89,7 @@ class Options(Model):
     max_completion_tokens: Positive | None = None
     n: Annotated[Positive, Field(le=MAX_CHOICES)] = 1
     stop: Annotated[list[Stop], Listed, Field(max_length=MAX_STOPS)] = Field(default_factory=list)
+    service_tier: Literal["priority", "default", "flex", "auto", "scale", "fast"] = "default"
     ignore_eos: StrictBool = False
     cache_salt: Annotated[Text, Field(max_length=1024)] = ""
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -96,7 +107,6 @@ class Options(Model):
         "user",
         "safety_identifier",
         "metadata",
-        "service_tier",
         "prediction",
         "parallel_tool_calls",
         "prompt_cache_key",

@@ -10,45 +10,52 @@ from actors.request import Order
 from cache.keys import block_keys, root_key
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
+from cluster.requests.call import TIERS, Call
 from cluster.requests.options import MAX_CHOICES, Chat, Options, Prompt
-from cluster.tenants.settings import Tenant
 
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
 
 
-def make_orders(
-    request_id: str,
-    model: ServedModel,
-    tenant: Tenant,
-    prompts: Sequence[Prompt],
-    options: Options,
-    default_max_tokens: int | None,
-) -> list[Order]:
+def make_orders(call: Call, model: ServedModel) -> list[Order]:
     """`n` orders for each prompt, in the order of their choices. Slow: call it on a thread."""
-    if len(prompts) * options.n > MAX_CHOICES:
+    if call.choices > MAX_CHOICES:
         raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
-    card, sampling = model.card, _sampling(model, options)
+    tenant, options, card = call.tenant, call.options, model.card
+    sampling, context = (
+        _sampling(model, options),
+        min(card.max_model_len, tenant.settings.max_context),
+    )
     root = root_key(
         fingerprint=card.fingerprint,
         tenant=tenant.name,
         generation=tenant.generation,
         salt=options.cache_salt,
     )
-    stop_ids = frozenset() if options.ignore_eos else card.eos_ids
     orders: list[Order] = []
-    for prompt in prompts:
-        tokens = _tokenize(model, prompt)
+    for prompt in call.prompts:
+        tokens = _tokenize(model, prompt, context)
         keys = block_keys(root, tokens, card.block_size)
-        limit = _max_tokens(options, default_max_tokens, len(tokens), card.max_model_len)
-        for choice in range(options.n):
-            name, draws = f"{request_id}-{len(orders)}", replace(sampling, choice=choice)
-            orders.append(Order(name, tenant.name, tokens, root, keys, limit, draws, stop_ids))
+        orders += [
+            Order(
+                f"{call.id}-{len(orders) + choice}",
+                tenant.name,
+                tokens,
+                root,
+                keys,
+                _max_tokens(options, call.default_max_tokens, len(tokens), context),
+                replace(sampling, choice=choice),
+                stop_ids=frozenset() if options.ignore_eos else card.eos_ids,
+                generation=tenant.generation,
+                tier=TIERS.index(call.service_tier),
+                queue_seconds=tenant.settings.queue_timeout,
+            )
+            for choice in range(options.n)
+        ]
     return orders
 
 
-def _tokenize(model: ServedModel, prompt: Prompt) -> list[int]:
-    tokenizer, context = model.tokenizer, model.card.max_model_len
-    is_chat = isinstance(prompt, Chat)
+def _tokenize(model: ServedModel, prompt: Prompt, context: int) -> list[int]:
+    tokenizer, is_chat = model.tokenizer, isinstance(prompt, Chat)
     param = "messages" if is_chat else "prompt"
     if isinstance(prompt, Chat):
         prompt = tokenizer.render([m.model_dump(exclude_none=True) for m in prompt.messages])
@@ -64,6 +71,9 @@ def _tokenize(model: ServedModel, prompt: Prompt) -> list[int]:
         raise RequestError("is empty", param=param)
     if len(prompt) >= context:
         raise _too_long(f"{len(prompt)} tokens", context, param)
+    if len(prompt) > (capacity := model.card.kv_blocks * model.card.block_size):
+        message = f"{len(prompt)} tokens don't fit a replica's KV cache of {capacity}"
+        raise RequestError(message, param=param, code="context_length_exceeded")
     _check_ids(prompt, model, param)
     return prompt
 

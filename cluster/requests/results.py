@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NotRequired, TypedDict
 
+from cluster.tenants.usage import Tokens
+
 
 class Piece(TypedDict):
     """Some more of one choice. Only its last piece has a `finish_reason`."""
@@ -14,6 +16,7 @@ class Piece(TypedDict):
     prompt_tokens: int
     cached_tokens: int
     replica: str
+    service_tier: str
 
 
 class Result(Piece):
@@ -35,3 +38,15 @@ def join(pieces: Iterable[Piece]) -> list[Piece]:
         }
         for _, parts in sorted(by_choice.items())
     ]
+
+
+def count_tokens(choices: Iterable[Piece], n: int) -> Tokens:
+    """A prompt counts once, and is cached as far as none of its `n` choices computed it."""
+    prompts: dict[int, list[Piece]] = {}
+    for choice in choices:
+        prompts.setdefault(choice["index"] // n, []).append(choice)
+    return Tokens(
+        sum(group[0]["prompt_tokens"] for group in prompts.values()),
+        sum(min(choice["cached_tokens"] for choice in group) for group in prompts.values()),
+        sum(len(choice["token_ids"]) for group in prompts.values() for choice in group),
+    )

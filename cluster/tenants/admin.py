@@ -1,18 +1,24 @@
 """Changes to tenants at run time. Each is checked first, then made whole or not at all."""
 
-from collections.abc import Callable
+import secrets
+import time
+from collections.abc import Awaitable, Callable
 
 from cache.connection import REDIS_ERRORS
 from cluster.config import SharedConfig
 from cluster.errors import NotFoundError, RequestError, UnavailableError
-from cluster.tenants.records import Fields, Record, Records
+from cluster.tenants.keys import hash_key, key_id
+from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import DEFAULT, SHARED, TenantSettings, check_name
+from cluster.tenants.settings import DEFAULT, SHARED, UNSERVABLE, TenantSettings, check_name
 
 
 class TenantAdmin:
-    def __init__(self, registry: Registry, admin_key: str | None) -> None:
-        self._registry, self._admin_key = registry, admin_key
+    def __init__(
+        self, registry: Registry, admin_key: str | None, spread: Callable[[], Awaitable[object]]
+    ) -> None:
+        """`spread` returns once a change is in force."""
+        self._registry, self._admin_key, self._spread = registry, admin_key, spread
 
     def describe(self, name: str) -> Fields:
         settings = self._registry.find(name).settings
@@ -24,31 +30,67 @@ class TenantAdmin:
         given = _checked(name, fields)
 
         def edit(record: Record) -> Record:
-            keys = {"api_keys": record.fields.get("api_keys", [])}
-            return record.but(fields=_without_nulls(keys | given), deleted=False)
+            fields = _without_nulls({"api_keys": record.keys} | given)
+            return record.but(fields=fields, deleted=False)
 
         await self._edit(name, edit, create=True)
 
     async def patch(self, name: str, fields: Fields) -> None:
         """Change the given fields. A null returns a field to its default."""
-        await self._merge(name, _checked(name, fields))
+        given = _checked(name, fields)
+        await self._edit(name, lambda record: _merged(record, given))
 
     async def scale(self, pool: str, replicas: object) -> None:
         if replicas is None:
             raise RequestError("is required", param="replicas")
-        if pool == SHARED:
-            await self._merge(SHARED, SharedConfig.parse({"replicas": replicas}).model_dump())
-        else:
-            await self.patch(pool, {"replicas": replicas})
+        if pool != SHARED:
+            return await self.patch(pool, {"replicas": replicas})
+        given = SharedConfig.parse({"replicas": replicas}).model_dump(mode="json")
+        return await self._edit(SHARED, lambda record: _merged(record, given))
 
     async def delete(self, name: str) -> None:
         _checked(name, {})
         if name == DEFAULT:
             raise RequestError("the tenant 'default' can't be deleted", param="tenant")
-        await self._edit(name, lambda record: Record(declared=record.declared, deleted=True))
+        blank = {"fields": {}, "notes": {}, "generation": new_generation()}
+        await self._edit(name, lambda record: record.but(deleted=True, **blank))
 
-    async def _merge(self, name: str, fields: Fields) -> None:
-        await self._edit(name, lambda r: r.but(fields=_without_nulls(r.fields | fields)))
+    async def purge(self, name: str) -> None:
+        _checked(name, {})
+        await self._edit(name, lambda record: record.but(generation=new_generation()))
+
+    def keys(self, name: str) -> list[Fields]:
+        hashes, record = self._registry.find(name).settings.api_keys, self._registry.records[name]
+        return [
+            {"id": key_id(key), **record.notes.get(key, KeyNote()).model_dump()} for key in hashes
+        ]
+
+    async def create_key(self, name: str, label: str | None) -> Fields:
+        """The only time that the key itself is known."""
+        _checked(name, {})
+        key, note = (
+            "wf-" + secrets.token_urlsafe(32),
+            KeyNote(label=label, created=int(time.time())),
+        )
+        hashed = hash_key(key)
+
+        def edit(record: Record) -> Record:
+            added = _merged(record, {"api_keys": [*record.keys, hashed]})
+            return added.but(notes=record.notes | {hashed: note})
+
+        await self._edit(name, edit)
+        return {"id": key_id(hashed), **note.model_dump(), "key": key}
+
+    async def revoke_key(self, name: str, identifier: str) -> None:
+        _checked(name, {})
+
+        def edit(record: Record) -> Record:
+            if not (gone := [key for key in record.keys if key_id(key) == identifier]):
+                raise NotFoundError(f"no key {identifier!r:.80}", param="id", code="key_not_found")
+            kept = _merged(record, {"api_keys": [key for key in record.keys if key not in gone]})
+            return kept.but(revoked=[*record.revoked, *gone])
+
+        await self._edit(name, edit)
 
     async def _edit(
         self, name: str, edit: Callable[[Record], Record], *, create: bool = False
@@ -60,21 +102,23 @@ class TenantAdmin:
             if record.deleted and not create:
                 raise NotFoundError(f"no tenant {name!r}", param="tenant", code="tenant_not_found")
             edited = edit(record)
-            added = {*edited.fields.get("api_keys", ())} - {*record.fields.get("api_keys", ())}
-            self._check_new_keys(added, records)
+            self._check_new_keys({*edited.keys} - {*record.keys}, records)
+            if name != SHARED and not edited.deleted and self._registry.settings(edited).unservable:
+                raise RequestError(UNSERVABLE, param="isolated")
             return records | {name: edited}
 
         try:
             await self._registry.change(edit_all)
         except REDIS_ERRORS as error:
             raise UnavailableError(f"Redis, which stores tenants, is away: {error}") from None
+        await self._spread()
 
     def _check_new_keys(self, keys: set[str], records: Records) -> None:
         if keys and not self._admin_key:
             raise RequestError("tenant keys need admin_key in the config", param="api_keys")
-        taken = {key for record in records.values() for key in record.fields.get("api_keys", ())}
+        taken = {key for record in records.values() for key in (*record.keys, *record.revoked)}
         if keys & {*taken, self._admin_key}:
-            raise RequestError("a key is already in use", param="api_keys")
+            raise RequestError("a key is already in use, or was revoked", param="api_keys")
 
 
 def _checked(name: str, fields: Fields) -> Fields:
@@ -87,6 +131,10 @@ def _checked(name: str, fields: Fields) -> Fields:
     fields = {k: v for k, v in fields.items() if k != "key_count" and (k, v) != ("name", name)}
     parsed = TenantSettings.parse(fields).model_dump(mode="json", exclude_unset=True)
     return dict.fromkeys(fields) | parsed
+
+
+def _merged(record: Record, fields: Fields) -> Record:
+    return record.but(fields=_without_nulls(record.fields | fields))
 
 
 def _without_nulls(fields: Fields) -> Fields:

@@ -26,3 +26,8 @@ def hash_configured_key(value: str) -> str:
 def is_among(key_hash: str, hashes: Iterable[str]) -> bool:
     """Compares with every hash, each in constant time."""
     return sum(compare_digest(key_hash, other) for other in hashes) > 0
+
+
+def key_id(key_hash: str) -> str:
+    """A key's public name, in listings and usage."""
+    return "key-" + sha256(key_hash.encode()).hexdigest()[:12]

@@ -1,6 +1,7 @@
 """What is stored about tenants, and how the config and run-time changes combine. No I/O."""
 
 import secrets
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -13,6 +14,13 @@ def new_generation() -> str:
     return secrets.token_hex(16)
 
 
+class KeyNote(BaseModel):
+    """What is known about a key. Nothing, for one that was given rather than created."""
+
+    label: str | None = None
+    created: int | None = None  # Unix time
+
+
 class Record(BaseModel):
     """One tenant, or (under the name `shared`) the shared pool."""
 
@@ -21,8 +29,15 @@ class Record(BaseModel):
     format: Literal[1] = 1
     fields: Fields = Field(default_factory=dict)  # only those that someone set; keys are hashed
     declared: Fields | None = None  # the config's fields when last applied; None if not in it
+    dropped: bool = False  # from the config, since `declared`
     generation: str = Field(default_factory=new_generation)
     deleted: bool = False  # kept, so that an unchanged config doesn't bring the tenant back
+    notes: dict[str, KeyNote] = Field(default_factory=dict)  # by key hash
+    revoked: list[str] = Field(default_factory=list)  # hashes, which nothing brings back
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for key in self.fields.get("api_keys", []) if key not in self.revoked]
 
     def but(self, **changes: object) -> "Record":
         return self.model_copy(update=changes)
@@ -40,12 +55,14 @@ def apply_config(records: Records, declared: Mapping[str, Fields]) -> Records:
 
 
 def _apply(record: Record, new: Fields | None) -> Record:
-    if new == record.declared:
-        return record
     if new is None:
+        if record.declared is None or record.dropped:
+            return record
         # Remembered as a declared `enabled: false`, which declaring the tenant again undoes.
-        new = (record.declared or {}) | {"enabled": False}
-        return record.but(fields=record.fields | {"enabled": False}, declared=new)
+        off = {"enabled": False}
+        return record.but(fields=record.fields | off, declared=record.declared | off, dropped=True)
+    if new == record.declared:
+        return record.but(dropped=False)
     old, fields = record.declared or {}, dict(record.fields)
     if record.deleted:
         record, old = record.but(deleted=False), {"api_keys": old.get("api_keys", [])}
@@ -58,4 +75,10 @@ def _apply(record: Record, new: Fields | None) -> Record:
             fields.pop(name, None)
         elif name not in old or old[name] != new[name]:
             fields[name] = new[name]
-    return record.but(fields=fields, declared=new)
+    return record.but(fields=fields, declared=new, dropped=False)
+
+
+def shared_keys(records: Records) -> set[str]:
+    """The tenants that have a key which another has too. Such a key is refused."""
+    owners = Counter(key for record in records.values() for key in set(record.keys))
+    return {name for name, record in records.items() if any(owners[k] > 1 for k in record.keys)}

@@ -7,26 +7,45 @@ from typing import Any
 from redis import WatchError
 from redis.asyncio import Redis
 
+from cache.shares import Share
+from cluster.config import SharedConfig
 from cluster.errors import ForbiddenError, NotFoundError
-from cluster.tenants.records import Record, Records
+from cluster.tenants.records import Fields, Record, Records
 from cluster.tenants.settings import SHARED, Tenant, TenantSettings
 
 _REVISION = b"@revision"  # a field that no tenant can be named, replaced by every change
 
 
 class Registry:
-    def __init__(self, redis: Redis, prefix: str, records: Records) -> None:
-        self._redis, self._name = redis, f"{prefix}:tenants"
+    def __init__(self, redis: Redis, prefix: str, records: Records, defaults: Fields) -> None:
+        self._redis, self._name, self._defaults = redis, f"{prefix}:tenants", defaults
         self._revision: object = None
         self.adopt(records)
 
     def adopt(self, records: Records) -> None:
         self.tenants = {
-            name: Tenant(name, record.generation, TenantSettings(**record.fields))
+            name: Tenant(name, record.generation, self.settings(record))
             for name, record in records.items()
             if name != SHARED and not record.deleted
         }
+        self.shared = SharedConfig(**records.get(SHARED, Record()).fields)
         self.records = records
+        self._shares: dict[str, dict[str, Share]] = {}
+
+    def shares(self, pool: str) -> dict[str, Share]:
+        """The terms of the tenants that a pool may serve."""
+        if pool not in self._shares:
+            self._shares[pool] = {
+                name: tenant.share(own_pool=name == pool)
+                for name, tenant in self.tenants.items()
+                if name == pool or (pool == SHARED and not tenant.settings.isolated)
+            }
+        return self._shares[pool]
+
+    def settings(self, record: Record) -> TenantSettings:
+        return TenantSettings.model_validate(
+            self._defaults | record.fields | {"api_keys": record.keys}
+        )
 
     def find(self, name: object) -> Tenant:
         if not isinstance(name, str) or name not in self.tenants:

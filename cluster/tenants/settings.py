@@ -2,15 +2,28 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, StrictBool
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    StrictBool,
+    TypeAdapter,
+    WrapValidator,
+    model_validator,
+)
 
+from cache.shares import Share
 from cluster.tenants.keys import hash_configured_key
-from cluster.validation import Integer, Listed, Model
+from cluster.validation import Integer, Listed, Model, Number, field_error
 
 DEFAULT = "default"
 SHARED = "shared"
+UNLIMITED = 2**53  # exact in Redis's Lua
+
+ServiceTier = Literal["priority", "default", "flex"]
 
 
 def check_name(name: str) -> str:
@@ -22,14 +35,72 @@ def check_name(name: str) -> str:
 
 
 TenantName = Annotated[str, AfterValidator(check_name)]
-Replicas = Annotated[Integer, Field(ge=0, le=1024)]
 HashedKey = Annotated[str, AfterValidator(hash_configured_key)]
+Count = Annotated[Integer, Field(ge=0, le=1024)]
+Seconds = Annotated[Number, Field(gt=0, le=7 * 86_400)]
+Limit = Annotated[
+    Integer,
+    Field(ge=1, le=UNLIMITED),
+    WrapValidator(lambda value, parse: UNLIMITED if value == "unlimited" else parse(value)),
+    PlainSerializer(lambda value: "unlimited" if value == UNLIMITED else value),
+]
 
 
-class TenantSettings(Model):
-    api_keys: Annotated[list[HashedKey], Listed] = Field(default_factory=list)
-    replicas: Replicas = 0
+class Autoscale(Model):
+    min: Count = 0
+    max: Count
+    target_ttft: Seconds = 2
+    scale_down_after: Seconds = 60
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min > self.max:
+            raise field_error("min", "should not be above max")
+        return self
+
+
+def _count_or_range(value: object) -> int | Autoscale:
+    """Chosen by hand, since a union's errors would speak of both forms at once."""
+    if isinstance(value, dict | Autoscale):
+        return Autoscale.model_validate(value)
+    return _COUNT.validate_python(value)
+
+
+_COUNT: TypeAdapter[int] = TypeAdapter(Count)
+Replicas = Annotated[int | Autoscale, BeforeValidator(_count_or_range)]
+
+
+def as_range(replicas: int | Autoscale) -> Autoscale:
+    return replicas if isinstance(replicas, Autoscale) else Autoscale(min=replicas, max=replicas)
+
+
+class TenantTerms(Model):
+    """Every field but the keys: what `tenant_defaults` can set."""
+
     enabled: StrictBool = True
+    replicas: Replicas = 0
+    isolated: StrictBool = False
+    weight: Annotated[Number, Field(ge=0.001, le=1_000_000)] = 1
+    max_service_tier: ServiceTier = "default"
+    cache: StrictBool = True
+    max_cache_share: Annotated[Number, Field(ge=0, le=1)] = 1
+    requests_per_minute: Limit = UNLIMITED
+    tokens_per_minute: Limit = UNLIMITED
+    max_concurrent: Limit = UNLIMITED
+    max_context: Limit = UNLIMITED
+    max_queued: Limit = 1000
+    queue_timeout: Seconds = 300
+
+
+class TenantSettings(TenantTerms):
+    api_keys: Annotated[list[HashedKey], Listed] = Field(default_factory=list)
+
+    @property
+    def unservable(self) -> bool:
+        return self.isolated and not as_range(self.replicas).max
+
+
+UNSERVABLE = "an isolated tenant never uses the shared pool, so it needs replicas"
 
 
 @dataclass(frozen=True)
@@ -37,3 +108,7 @@ class Tenant:
     name: str
     generation: str  # random, and part of every block key: replacing it forgets the cache
     settings: TenantSettings
+
+    def share(self, *, own_pool: bool) -> Share:
+        cap = 1.0 if own_pool else self.settings.max_cache_share
+        return Share(self.settings.weight, cap if self.settings.cache else 0.0, self.generation)

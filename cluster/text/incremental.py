@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT_TOKENS = 8
+_MOST_PENDING = 64  # The stream decodes them all again at each token.
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -18,6 +19,7 @@ class Detokenizer:
         context = list(prompt[-_CONTEXT_TOKENS:])
         while tokenizer.decode(context).endswith(_BROKEN):
             context.pop()
+        self._context = context
         self._stream = DecodeStream(ids=context, skip_special_tokens=True)
 
     def push(self, token: int) -> str:
@@ -30,6 +32,9 @@ class Detokenizer:
             return self.flush()
         if text is not None:
             self._pending.clear()
+        elif len(self._pending) >= _MOST_PENDING:
+            self._stream = DecodeStream(ids=self._context, skip_special_tokens=True)
+            return self.flush()
         return text or ""
 
     def flush(self) -> str:

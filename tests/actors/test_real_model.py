@@ -62,7 +62,7 @@ def test_batched(generate):
 
 def test_paused(generate, monkeypatch):
     scheduler, queued = make_scheduler(blocks=8), []
-    enqueue = scheduler._policy.enqueue
-    monkeypatch.setattr(scheduler._policy, "enqueue", lambda r: (queued.append(r), enqueue(r)))
+    enqueue = scheduler.policy.enqueue
+    monkeypatch.setattr(scheduler.policy, "enqueue", lambda r: (queued.append(r), enqueue(r)))
     generate(scheduler, TEXTS)
     assert len(queued) > len(TEXTS), "a request was queued a second time"

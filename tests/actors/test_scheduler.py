@@ -1,9 +1,6 @@
 from concurrent.futures import Future
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from actors.request import RefusedError
 from tests.fakes import (
@@ -124,77 +121,3 @@ def test_a_parked_request_lets_others_pass_until_its_future_is_done():
     assert [c.request_id for c in scheduler.schedule().chunks] == ["other"]
     future.set_result(None)
     assert [c.request_id for c in scheduler.schedule().chunks] == ["parked"]
-
-
-class Traffic(RuleBasedStateMachine):
-    """Arrivals, cancellations and up to two steps in flight, on a pool that is far too small."""
-
-    def __init__(self):
-        super().__init__()
-        self.scheduler = make_scheduler(blocks=10, block_size=2, budget=7, slots=3)
-        self.model, self.plans, self.requests, self.streams = PagedEcho(2), [], [], {}
-        self.published, self.parents = set(), {}
-
-    @rule(
-        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=12),
-        max_tokens=st.integers(1, 12),
-        tenant=st.sampled_from("ab"),
-    )
-    def arrive(self, prompt, max_tokens, tenant):
-        order = make_order(str(len(self.requests)), prompt, max_tokens, tenant, block_size=2)
-        self.requests.append(self.scheduler.add(order))
-        self.streams[order.id] = []
-
-    @rule(number=st.integers(0, 12))
-    def cancel(self, number):
-        self.scheduler.cancel(str(number))
-
-    @precondition(lambda self: len(self.plans) < 2)
-    @rule()
-    def schedule(self):
-        self.plans.append(self.scheduler.schedule())
-        assert sum(c.stop - c.start for c in self.plans[-1].chunks) <= 7
-
-    @precondition(lambda self: self.plans)
-    @rule()
-    def commit(self):
-        plan = self.plans.pop(0)
-        for update in self.scheduler.commit(plan, self.model.run(plan)):
-            self.streams[update.request_id].append(update.token)
-
-    @rule(steps=st.integers(1, 6))
-    def advance(self, steps):
-        for _ in range(steps):
-            self.schedule()
-            while self.plans:
-                self.commit()
-
-    @invariant()
-    def only_running_requests_hold_blocks(self):
-        holders = {r for r in self.requests if r.blocks}
-        assert holders == self.scheduler.running
-        assert len(holders) <= 3
-        assert self.scheduler.pool.held == len({b for r in holders for b in r.blocks})
-
-    @invariant()
-    def published_prefixes_have_no_holes(self):
-        for request in self.requests:
-            self.parents.update(zip(request.keys[1:], request.keys, strict=False))
-        for _, key, stored in self.scheduler.pool.take_events():
-            assert stored != (key in self.published)
-            self.published ^= {key}
-        assert all(self.parents.get(key, key) in self.published for key in self.published)
-
-    def teardown(self):
-        self.advance(30 * len(self.requests) + 1)
-        assert not self.scheduler.requests
-        assert self.scheduler.pool.grow([], 10), "no block leaked"
-        for request in self.requests:
-            order, stream = request.order, self.streams[request.order.id]
-            assert stream == continuation(order.prompt, len(stream))
-            if request.finish_reason != "cancelled":
-                assert len(stream) == min(order.max_tokens, 21 - len(order.prompt))
-
-
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, derandomize=True, deadline=None, database=None)

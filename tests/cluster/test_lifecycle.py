@@ -42,12 +42,15 @@ def test_a_wheel_serves_from_an_empty_folder_and_its_state_survives_a_restart(
         assert b'"finish_reason"' in subprocess.check_output(lines[0], shell=True)
         server.http.put("/admin/tenants/kept").raise_for_status()
         server.http.patch("/admin/pools/shared", json={"replicas": 1}).raise_for_status()
+        used = server.complete("Go", "kept")["usage"]
         processes = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         assert server.process.wait(120) == 0
         assert psutil.wait_procs(processes, timeout=60)[1] == []
     with Server.configured(folder, model=str(tiny_model)) as server:
         assert server.status()["pools"]["shared"]["target"] == 1
+        usage = server.http.get("/admin/usage").json()["tenants"]["kept"]
+        assert (usage["requests"], usage["completion_tokens"]) == (1, used["completion_tokens"])
         assert server.complete("Go", "kept")["text"]
 
 

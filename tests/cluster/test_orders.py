@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 from actors.settings import ModelCard
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
+from cluster.requests.call import Call
 from cluster.requests.options import Options, parse_prompt
 from cluster.requests.orders import make_orders
 from cluster.tenants.settings import Tenant, TenantSettings
@@ -28,15 +29,15 @@ def order_of(tmp_path):
     tokenizer = Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()})
     card = ModelCard(
         "model", 10, frozenset({2, 7}), {"temperature": 0.6, "top_k": 20},
-        "cpu", "cpu", "float32", 1, 16, 8, 0, 100, 64, 8,
+        "cpu", "cpu", "float32", 1, 16, 8, 0, 100, 64, 8, 150, 4096, "fair", "max_utilization",
     )  # fmt: skip
 
     def make(prompt, default_max_tokens=None, **options):
         tenant, model = Tenant("acme", "1", TenantSettings()), ServedModel(card, tokenizer)
-        prompts = [parse_prompt(prompt)]
-        return make_orders(
-            "id", model, tenant, prompts, Options.parse(options), default_max_tokens
-        )[0]
+        call = Call(
+            tenant, "", [parse_prompt(prompt)], Options.parse(options), False, default_max_tokens
+        )
+        return make_orders(call, model)[0]
 
     return make
 

@@ -1,4 +1,4 @@
-"""The tests in this folder share one cluster: a tiny model, two replicas, keys on."""
+"""The tests in this folder share one cluster: a tiny model, two replicas, two gateways, keys on."""
 
 import itertools
 import random
@@ -17,6 +17,7 @@ def config(tiny_model):
         "served_model_name": ["tiny", "org/alias"],
         "admin_key": "admin-secret",
         "engine": {"kv_blocks": 400},
+        "gateway": {"replicas": 2},
         "tenants": {"acme": {"api_keys": ["acme-secret"]}},
     }
 
@@ -32,16 +33,27 @@ def server(running):
     """Every test must leave the cluster whole, with no work, held block or recorded load."""
     yield running
     running.wait_until_ready()
-    eventually(lambda: running.work() == {"running": 0, "waiting": 0, "routed": 0, "held": 0}, 30)
+    eventually(lambda: not any(running.work().values()) and not running.recorded_load(), 30)
 
 
 @pytest.fixture
-def tenant(server):
-    """A new tenant, whose cache is therefore cold."""
-    name = f"team-{next(_names)}"
-    server.http.put(f"/admin/tenants/{name}", json={}).raise_for_status()
-    yield name
-    server.http.delete(f"/admin/tenants/{name}")
+def new_tenant(server):
+    """Makes tenants, whose caches are therefore cold."""
+    names = []
+
+    def create(**fields):
+        names.append(f"team-{next(_names)}")
+        server.http.put(f"/admin/tenants/{names[-1]}", json=fields).raise_for_status()
+        return names[-1]
+
+    yield create
+    for name in names:
+        server.http.delete(f"/admin/tenants/{name}")
+
+
+@pytest.fixture
+def tenant(new_tenant):
+    return new_tenant()
 
 
 @pytest.fixture

@@ -143,6 +143,9 @@ BAD_CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+    ({"messages": [{"role": "user", "contnet": "hi"}]}, "messages"),
+    ({"messages": [{"role": "user", "content": None}]}, "messages"),
+    ({"messages": [{"role": "user", "content": "x " * 7000}]}, "messages"),
     ({"audio": {"voice": "alloy"}}, "audio"),
 ]
 
@@ -221,9 +224,9 @@ def test_cancelled_requests_leave_no_recorded_load(server):
     body = {"prompt": "Go", "stream": True, **ENDLESS}
     staying = [server.send(body) for _ in range(3)]
     leaving = [server.send(body) for _ in range(100)]
-    eventually(lambda: server.work()["routed"] == 103)
+    eventually(lambda: server.work()["running"] + server.work()["waiting"] == 103)
     for connection in leaving:
         connection.close()
-    eventually(lambda: [server.work()[key] for key in ("routed", "running")] == [3, 3])
+    eventually(lambda: server.recorded_load() == server.work()["running"] == 3)
     for connection in staying:
         connection.close()

@@ -1,19 +1,13 @@
 import json
-import os
-import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
 from ray import serve
 
-from tests.servers import BIN, eventually
-
-
-def warmfront(server, *words):
-    env = os.environ | {"WARMFRONT_URL": server.url, "WARMFRONT_ADMIN_KEY": server.admin_key}
-    return subprocess.run([BIN / "warmfront", *words], env=env, capture_output=True, text=True)
+from tests.servers import eventually
 
 
 def ids(server, pool="shared"):
@@ -67,10 +61,20 @@ def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, te
         assert first < both
         assert server.complete(document, tenant)["cached"] == 192
 
-        long = {"model": "tiny", "prompt": "Go", "max_tokens": 2500, "temperature": 0}
+        # Held still, so that it is certain to be under way when its pool is deleted.
+        long = {"model": "tiny", "prompt": "Go", "max_tokens": 2000, "temperature": 0}
         draining = server.openai(tenant).completions.create(**long, stream=True)
-        assert warmfront(server, "scale", tenant, "0").returncode == 0
+        holder = draining.response.headers["x-replica"]
+        process = psutil.Process(
+            next(r["pid"] for r in server.replicas(tenant) if r["id"] == holder)
+        )
+        process.suspend()
+        assert server.command("scale", tenant, "0").returncode == 0
         assert server.complete("Go", tenant)["replica"] in ids(server)
+        eventually(
+            lambda: serve.status().applications[f"warmfront-pool-{tenant}"].status == "DELETING"
+        )
+        process.resume()
         assert list(draining)[-1].choices[0].finish_reason == "length"
         eventually(lambda: not any(map(psutil.pid_exists, both)))
     assert (pids(server), server.complete(document)["cached"]) == (shared, 192)
@@ -91,9 +95,9 @@ def test_a_target_that_cannot_be_placed_says_why(server, tenant):
 
 
 def test_the_command_shows_status_and_names_a_bad_tenant(server):
-    assert all(replica in warmfront(server, "status").stdout for replica in ids(server))
-    assert json.loads(warmfront(server, "status", "--json").stdout)["redis"]["connected"]
-    refused = warmfront(server, "scale", "nobody", "1")
+    assert all(replica in server.command("status").stdout for replica in ids(server))
+    assert json.loads(server.command("status", "--json").stdout)["redis"]["connected"]
+    refused = server.command("scale", "nobody", "1")
     assert (refused.returncode, refused.stderr) == (1, "warmfront: tenant: no tenant 'nobody'\n")
 
 
@@ -105,12 +109,14 @@ def test_requests_outlive_their_replica_and_its_entries_leave_redis(server, tena
     process = psutil.Process(victim["pid"])
     midway = server.openai(tenant).completions.create(**asked, stream=True)
     process.suspend()
+    assert midway.response.headers["x-replica"] == victim["id"]
     with ThreadPoolExecutor() as threads:
         unstarted = threads.submit(server.complete, document, tenant)
-        eventually(lambda: unstarted.running())
+        time.sleep(1)  # for it to be routed, which the log confirms below
         process.kill()
         assert unstarted.result()["replica"] != victim["id"]
     assert "".join(chunk.choices[0].text for chunk in midway) == first["text"]
+    eventually(lambda: server.log.read_text().count(f"replica: replica {victim['id']}") == 2)
     eventually(lambda: not server.cached_blocks(tenant, victim["id"].__eq__))
 
 
@@ -141,7 +147,8 @@ def test_a_new_supervisor_and_a_new_redis_keep_the_pools_and_tenants(server, ten
 
 def test_a_changed_config_keeps_the_replicas_and_run_time_changes(server, config, tenant):
     before, redis = pids(server), server.status()["redis"]["pid"]
-    server.redeploy(**config | {"routing": {"profile": "round_robin"}, "tenants": {}})
+    changes = {"routing": {"profile": "round_robin"}, "tenants": {}, "gateway": {}}
+    server.redeploy(**config | changes)
     try:
         assert (pids(server), server.status()["redis"]["pid"]) == (before, redis)
         assert {server.complete([7] * 99, tenant)["replica"] for _ in range(2)} == ids(server)

@@ -9,7 +9,7 @@ def test_follow_ups_find_their_document_through_the_directory(server, tenant, to
     homes = [server.complete(document, tenant)["replica"] for document in documents]
     assert len(set(homes)) == 2
     eventually(lambda: server.cached_blocks(tenant) == 80)
-    server.kill_and_wait(server.status()["gateways"][0])  # A new gateway remembers nothing.
+    server.kill_and_wait(*server.status()["gateways"])  # New ones remember nothing.
     for document, home in reversed(list(zip(documents, homes, strict=True))):
         answer = server.complete(document + tokens(10), tenant)
         assert (answer["replica"], answer["cached"]) == (home, 320)

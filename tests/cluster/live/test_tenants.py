@@ -3,6 +3,8 @@ import re
 import openai
 import pytest
 
+from tests.servers import eventually
+
 
 def test_every_route_needs_a_key_and_admin_routes_need_the_admins(server):
     paths = server.http.get("/openapi.json").json()["paths"]
@@ -66,6 +68,13 @@ def test_keys_work_until_removed_and_are_never_shown_or_stored(server, tenant):
         ("a" * 64, {}, "tenant"),
         ("new", {"replicas": -1}, "replicas"),
         ("new", {"replicas": 1.5}, "replicas"),
+        ("new", {"replicas": {"min": 2, "max": 1}}, "replicas.min"),
+        ("new", {"isolated": True}, "isolated"),
+        ("acme", {"weight": 0}, "weight"),
+        ("acme", {"weight": "heavy"}, "weight"),
+        ("acme", {"requests_per_minute": -1}, "requests_per_minute"),
+        ("acme", {"weight": 2, "max_cache_share": 1.5}, "max_cache_share"),
+        ("acme", {"max_service_tier": "gold"}, "max_service_tier"),
         ("new", {"replica": 1}, "replica"),
         ("new", {"api_keys": ["acme-secret"]}, "api_keys"),
         ("new", {"api_keys": ["admin-secret"]}, "api_keys"),
@@ -82,3 +91,27 @@ def test_a_bad_tenant_is_a_400_that_changes_nothing(server, name, fields, param)
 def test_the_default_tenant_stays_and_an_unknown_one_is_not_created_by_patch(server):
     assert server.http.delete("/admin/tenants/default").status_code == 400
     assert server.http.patch("/admin/tenants/nobody", json={"replicas": 1}).status_code == 404
+
+
+def test_a_tenants_whole_life_from_the_terminal(server):
+    def run(*words):
+        done = server.command(*words)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert "weight: 3" in run("tenants", "create", "cli", "weight=3")
+    assert "max_concurrent: 9" in run("tenants", "set", "cli", "max_concurrent=9")
+    assert "cli" in run("tenants")
+    key = run("keys", "create", "cli", "--label", "[bold]ci").strip()
+    assert server.openai(key=key).completions.create(model="tiny", prompt="Go").choices
+    listing = run("keys", "list", "cli")
+    assert ("[bold]ci" in listing, key in listing) == (True, False)
+    key_id = re.search(r"key-\w+", listing)[0]
+    assert re.search(f"cli +{key_id} +1 ", run("usage", "--by", "key"))
+    run("keys", "revoke", "cli", key_id)
+    eventually(
+        lambda: all(server.client(key).get("/v1/models").status_code == 401 for _ in range(12)), 2
+    )
+    assert "revoked" in server.command("tenants", "set", "cli", f"api_keys=[{key}]").stderr
+    run("tenants", "delete", "cli")
+    assert "\ncli,1," in run("usage", "--csv")

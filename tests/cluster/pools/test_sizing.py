@@ -1,7 +1,7 @@
 import pytest
 
 from cluster.config import Settings
-from cluster.pools.sizing import Hardware, allot, pool_targets
+from cluster.pools.sizing import Hardware, allot, pool_ranges, pool_targets
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
 
@@ -12,7 +12,8 @@ ACME = {"tenants": {"acme": {"replicas": 2}, "off": {"replicas": 3, "enabled": F
 def plan(nodes, args):
     settings = Settings.parse(args)
     hardware = Hardware.of(settings.engine, nodes)
-    targets = pool_targets(Registry(None, "", apply_config({}, settings.declared())), hardware)
+    registry = Registry(None, "", apply_config({}, settings.declared()), {})
+    targets = pool_targets(pool_ranges(registry), {}, hardware)
     return targets, hardware.shortage(targets)
 
 
@@ -38,5 +39,10 @@ def test_a_shortage_names_the_resource():
 
 def test_pools_keep_what_they_have_and_share_the_room_that_is_left():
     targets = {"shared": 1, "a": 100, "b": 100}
-    assert allot(targets, {"shared": 3}, room=7) == {"shared": 1, "a": 3, "b": 3}
-    assert allot(targets, {"shared": 1, "a": 5}, room=7) == {"shared": 1, "a": 5, "b": 1}
+    assert allot(targets, {}, {"shared": 3}, room=7) == {"shared": 1, "a": 3, "b": 3}
+    assert allot(targets, {}, {"shared": 1, "a": 5}, room=7) == {"shared": 1, "a": 5, "b": 1}
+
+
+def test_one_pools_growth_gives_way_to_anothers_minimum():
+    minimums = {"grown": 1, "new": 3}
+    assert allot({"grown": 4, "new": 3}, minimums, {"grown": 4}, room=4) == minimums

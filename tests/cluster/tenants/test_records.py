@@ -3,11 +3,13 @@ import asyncio
 import pytest
 
 from cache.connection import RedisAddress
+from cluster.config import Settings
 from cluster.errors import RequestError, UnavailableError
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.keys import hash_key
 from cluster.tenants.records import Record, apply_config
 from cluster.tenants.registry import Registry
+from cluster.tenants.withdrawn import WithdrawnKeys
 
 
 def declare(records, **fields):
@@ -36,7 +38,8 @@ def test_a_tenant_that_leaves_the_config_is_disabled_until_it_returns():
     records = declare({}, replicas=1)
     removed = apply_config(records, {})
     assert removed["acme"].fields == {"replicas": 1, "enabled": False}
-    assert apply_config(removed, {}) == removed
+    enabled_again = change(removed, enabled=True)
+    assert apply_config(enabled_again, {}) == enabled_again
     assert declare(removed, replicas=1) == records
 
 
@@ -51,10 +54,11 @@ def test_a_tenant_made_or_deleted_at_run_time_stays_so():
 async def test_format_1_is_read(redis_server):
     stored = (
         f'{{"format":1,"fields":{{"api_keys":["{hash_key("k")}"],"replicas":2}},'
-        '"declared":{"replicas":0},"generation":"00ff","deleted":false}'
+        '"declared":{"replicas":0},"generation":"00ff","deleted":false,'
+        '"dropped":false,"notes":{},"revoked":[]}'
     )
     redis_server.client().hset("p:tenants", mapping={"@revision": "1", "acme": stored})
-    registry = Registry(RedisAddress(redis_server.url, "p").connect(), "p", {})
+    registry = Registry(RedisAddress(redis_server.url, "p").connect(), "p", {}, {})
     assert await registry.refresh()
     acme = registry.find("acme")
     assert (acme.generation, acme.settings.replicas) == ("00ff", 2)
@@ -63,8 +67,10 @@ async def test_format_1_is_read(redis_server):
 
 @pytest.mark.anyio
 async def test_concurrent_changes_all_land_and_an_empty_redis_erases_nothing(redis_server):
-    registries = [Registry(RedisAddress(redis_server.url, "p").connect(), "p", {}) for _ in "ab"]
-    admins = [TenantAdmin(registry, None) for registry in registries]
+    registries = [
+        Registry(RedisAddress(redis_server.url, "p").connect(), "p", {}, {}) for _ in "ab"
+    ]
+    admins = [TenantAdmin(registry, None, registry.refresh) for registry in registries]
     await registries[0].change(lambda _: declare({}))
     await asyncio.gather(*(admins[n % 2].put(f"t{n}", {}) for n in range(10)))
     with pytest.raises(RequestError, match="need admin_key"):
@@ -75,3 +81,23 @@ async def test_concurrent_changes_all_land_and_an_empty_redis_erases_nothing(red
     with pytest.raises(UnavailableError):
         await admins[1].put("late", {})
     assert len(registries[1].tenants) == 11
+
+
+def test_a_revoked_key_stays_revoked_whatever_the_config_does():
+    records = {"acme": declare({}, api_keys=["leaked"])["acme"].but(revoked=["leaked"])}
+    assert declare(declare(records), api_keys=["leaked", "new"])["acme"].keys == ["new"]
+
+
+def test_a_removed_key_stays_out_at_a_start_without_redis(tmp_path):
+    tenants = {"acme": {"api_keys": ["leaked", "good"]}}
+    settings = Settings(state_dir=tmp_path, admin_key="root", tenants=tenants)
+    fresh = apply_config({}, settings.declared())
+    WithdrawnKeys(settings).note(change(fresh, api_keys=[hash_key("good")]))
+    assert WithdrawnKeys(settings).remove_from(fresh)["acme"].keys == [hash_key("good")]
+
+
+def test_defaults_fill_only_what_a_tenant_leaves_unset():
+    records = declare({}, requests_per_minute="unlimited")
+    registry = Registry(None, "", records, {"requests_per_minute": 5, "weight": 2})
+    shown = TenantAdmin(registry, None, None).describe("acme")
+    assert (shown["requests_per_minute"], shown["weight"]) == ("unlimited", 2)

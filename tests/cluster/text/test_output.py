@@ -101,3 +101,9 @@ def test_stopping_does_not_depend_on_how_the_text_is_split(parts, stops):
     assert (text, stopped) == run("".join(parts))
     assert stopped == any(stop in "".join(parts) for stop in stops)
     assert not any(stop in text for stop in stops)
+
+
+def test_tokens_that_give_no_text_do_not_pile_up(byte_level):
+    stray = byte_level.encode("鱻").ids[1]
+    texts, _ = stream([stray] * 1000, tokenizer=byte_level)
+    assert ("".join(texts), max(map(len, texts))) == ("\N{REPLACEMENT CHARACTER}" * 1000, 64)

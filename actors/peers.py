@@ -1,0 +1,69 @@
+"""Tells the pool what this replica does, and charges tenants here for what the others did."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+
+from actors.engine import Engine
+from actors.request import FLEX
+from actors.scheduler import Scheduler
+from cache.board import Board, Post
+from cache.connection import REDIS_ERRORS
+
+BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
+
+
+class Gauge:
+    """Reads a scheduler. Call it on the engine's thread."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._last = scheduler.clock(), 0
+
+    def read(self, remote: Mapping[str, int]) -> Post:
+        scheduler, now = self._scheduler, self._scheduler.clock()
+        scheduler.policy.charge_remote(remote)
+        speed, total = scheduler.pacer.tokens_per_second, scheduler.computed.total()
+        (then, before), self._last = self._last, (now, total)
+        utilization = max(
+            (total - before) / max(now - then, 1e-3) / speed,
+            len(scheduler.running) / scheduler.limits.max_running,
+        )
+        # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
+        urgent = [
+            r for r in scheduler.requests.values() if r.order.tier != FLEX and not r.generated
+        ]
+        waiting = [r for r in urgent if not r.started]
+        queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
+        wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
+        return Post(dict(scheduler.computed), len(scheduler.requests), queued, wait, utilization)
+
+
+class Tally:
+    """Turns the other replicas' running totals into what is new."""
+
+    def __init__(self, replica: str) -> None:
+        self._replica = replica
+        self._seen: dict[str, Counter[str]] = {}
+
+    def news(self, posts: Mapping[str, Post]) -> Counter[str]:
+        totals = {
+            who: Counter(post.computed) for who, post in posts.items() if who != self._replica
+        }
+        new = (total - self._seen.get(who, total) for who, total in totals.items())
+        news, self._seen = sum(new, Counter[str]()), totals
+        return news
+
+
+async def keep_in_touch(
+    engine: Engine, gauge: Gauge, board: Board, pool: str, replica: str
+) -> None:
+    tally, remote = Tally(replica), Counter[str]()
+    while True:
+        post = await asyncio.wrap_future(engine.ask(partial(gauge.read, remote)))
+        remote = Counter()
+        with contextlib.suppress(*REDIS_ERRORS):  # Each replica is then fair on its own.
+            remote = tally.news(await board.exchange(pool, replica, post))
+        await asyncio.sleep(BUSY_SECONDS if post.requests else IDLE_SECONDS)

@@ -1,0 +1,141 @@
+"""Plans one step: who runs, who starts and who is paused, under one budget for all their tokens."""
+
+import heapq
+from collections.abc import Sequence
+from itertools import takewhile
+
+from actors.pacing import MIN_TOKENS, Pacer
+from actors.plan import Chunk, StepPlan
+from actors.policy import Policy
+from actors.request import Request
+from actors.resources import Blocks, Resource
+from cache.keys import Key
+
+
+class Holdings:
+    """The running requests, and the one path by which they take and give up resources."""
+
+    def __init__(self, resources: Sequence[Resource]) -> None:
+        self.running: set[Request] = set()
+        self._resources = resources
+
+    def acquire(self, request: Request) -> Resource | None:
+        """Returns the resource that is short, if any. A waiting request then holds nothing."""
+        short = next((each for each in self._resources if not each.acquire(request)), None)
+        if not short:
+            self.running.add(request)
+        elif request not in self.running:
+            self.release(request)
+        return short
+
+    def release(self, request: Request) -> None:
+        for resource in self._resources:
+            resource.release(request)
+        self.running.discard(request)
+
+
+class Planner:
+    """Good for one step. Requests in a step under way are neither planned nor paused."""
+
+    def __init__(
+        self, holdings: Holdings, blocks: Blocks, policy: Policy, pacer: Pacer, *, may_pause: bool
+    ) -> None:
+        self._holdings, self._blocks, self._policy = holdings, blocks, policy
+        self._pacer, self._may_pause = pacer, may_pause
+        self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
+        self._admitted: list[Request] = []
+        self._paused: list[Request] = []
+        # Once a request can't start, none behind it may, or small ones would pass it forever.
+        self._admitting = True
+        self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
+        self._coming: dict[Key | None, int] = {}  # blocks next to be computed, and at what tier
+        for request in holdings.running:
+            self._announce(request)
+
+    def plan(self, tokens: int) -> StepPlan:
+        policy, work, chunks = self._policy, self._pacer.budget, list[Chunk]()
+        waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
+        for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
+            if tokens < 1 or work < 1:
+                break
+            if request.parked or request in self._paused:
+                continue
+            prepare = self._keep if request in self._holdings.running else self._admit
+            if prepare(request):
+                start = request.computed
+                affordable = max(
+                    1 if chunks else MIN_TOKENS, work / self._pacer.work(start, start + 1)
+                )
+                request.in_flight = int(min(len(request.tokens) - start, tokens, affordable))
+                chunks.append(request.chunk())
+                tokens -= request.in_flight
+                work -= self._pacer.work(start, start + request.in_flight)
+        for request in self._admitted:
+            policy.dequeue(request)
+        for request in self._paused:
+            policy.enqueue(request)
+        return StepPlan(chunks)
+
+    def _admit(self, request: Request) -> bool:
+        order = request.order
+        if not self._admitting or order.tenant in self._blocked:
+            return False
+        if self._coming.get(self._blocks.next_key(request), order.tier + 1) <= order.tier:
+            return False  # Another request is computing its next block, which will then be free.
+        self._reclaim_share(request)
+        while short := self._holdings.acquire(request):
+            if not self._displace(request, short):
+                self._close(request, short)
+                return False
+        request.started = True
+        self._admitted.append(request)
+        self._announce(request)
+        return True
+
+    def _keep(self, request: Request) -> bool:
+        """Make room for a running request to grow, by pausing the last in rank: maybe itself."""
+        self._reclaim_share(request)
+        while request in self._holdings.running and (short := self._holdings.acquire(request)):
+            self._pause(self._victims(request, short)[-1])
+            self._close(request, short)
+        return request in self._holdings.running
+
+    def _reclaim_share(self, request: Request) -> None:
+        """Rather than evict within a share, take back what others' running requests borrowed."""
+        while self._blocks.crowded(request) and self._displace(request, self._blocks, lent=True):
+            pass
+
+    def _displace(self, request: Request, short: Resource, *, lent: bool = False) -> bool:
+        candidates = self._victims(request, short) if self._may_pause else []
+        candidates = [c for c in candidates if not lent or c.order.tenant != request.order.tenant]
+        victim = self._policy.displace(request, candidates, self._holdings.running, short.size)
+        if victim:
+            self._pause(victim)
+        return victim is not None
+
+    def _victims(self, request: Request, short: Resource) -> list[Request]:
+        tenant, rank = request.order.tenant, self._policy.rank
+        own = rank(request)
+        return [
+            other
+            for other in self._unplanned
+            if not other.in_flight
+            and rank(other) >= own
+            and (other.order.tenant == tenant or not short.per_tenant)
+        ]
+
+    def _pause(self, request: Request) -> None:
+        self._holdings.release(request)
+        self._unplanned.remove(request)
+        self._paused.append(request)
+
+    def _close(self, request: Request, short: Resource) -> None:
+        if short.per_tenant:
+            self._blocked.add(request.order.tenant)
+        else:
+            self._admitting = False
+
+    def _announce(self, request: Request) -> None:
+        if request.publishes and (key := self._blocks.next_key(request)):
+            tier = request.order.tier
+            self._coming[key] = min(tier, self._coming.get(key, tier))

@@ -1,0 +1,74 @@
+"""Starts a cluster for a benchmark, and sends it timed requests."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+import yaml
+
+START_SECONDS = 300
+
+
+class Answer(NamedTuple):
+    first_token: float  # seconds after it was sent
+    gaps: list[float]  # seconds between its chunks
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@contextlib.contextmanager
+def running_cluster(**args: Any) -> Iterator[str]:
+    """A Warmfront with these settings, on a free port of this machine. Yields its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
+    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        Path(folder, "app.yaml").write_text(yaml.safe_dump(config))
+        command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while "is ready at" not in (printed := Path(log.name).read_text()):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"the cluster didn't start:\n{printed}")
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def client_of(url: str) -> httpx.AsyncClient:
+    return httpx.AsyncClient(base_url=url, timeout=600, limits=httpx.Limits(max_connections=None))
+
+
+async def complete(
+    client: httpx.AsyncClient, prompt: list[int], max_tokens: int, tenant: str = "default"
+) -> Answer:
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    began, moments, last = time.perf_counter(), [], ""
+    headers = {"x-tenant": tenant}
+    async with client.stream("POST", "/v1/completions", json=body, headers=headers) as response:
+        async for line in response.raise_for_status().aiter_lines():
+            if line.startswith("data: {"):
+                moments.append(time.perf_counter())
+                last = line
+    usage = json.loads(last.removeprefix("data: "))["usage"]
+    return Answer(
+        moments[0] - began,
+        [after - before for before, after in zip(moments, moments[1:-1], strict=False)],
+        usage["prompt_tokens"],
+        usage["prompt_tokens_details"]["cached_tokens"],
+        usage["completion_tokens"],
+    )

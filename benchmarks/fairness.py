@@ -1,0 +1,83 @@
+"""One tenant floods the shared pool with cold prompts while another chats. Does the second notice?
+
+Two clusters run side by side, one fair and one first come, first served, and take turns under load.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import time
+from collections import defaultdict
+
+import httpx
+import numpy as np
+
+from benchmarks.cluster import Answer, client_of, complete, running_cluster
+from benchmarks.harness import Samples, random_tokens, report
+
+FLOOD_REQUESTS, FLOOD_TOKENS, CHAT_TOKENS, OUTPUT_TOKENS = 32, 512, 64, 8
+SETTLE_SECONDS = 6
+
+
+async def chat_for(client: httpx.AsyncClient, seconds: float, done: list[Answer]) -> float:
+    """A chat about every two seconds, whether or not the last has ended. Returns the p90 in ms."""
+    chats, stop = [], time.perf_counter() + seconds
+
+    async def chat() -> float:
+        done.append(await complete(client, random_tokens(CHAT_TOKENS), OUTPUT_TOKENS, "chat"))
+        return done[-1].first_token
+
+    while time.perf_counter() < stop:
+        chats.append(asyncio.create_task(chat()))
+        await asyncio.sleep(random.uniform(1, 3))
+    return 1000 * float(np.percentile(await asyncio.gather(*chats), 90))
+
+
+async def under_flood(client: httpx.AsyncClient, seconds: float) -> tuple[float, float]:
+    """The chats' p90, and all tenants' tokens per second from the first request to the last."""
+    done, began = list[Answer](), time.perf_counter()
+
+    async def flood() -> None:
+        while time.perf_counter() < began + SETTLE_SECONDS + seconds:
+            done.append(await complete(client, random_tokens(FLOOD_TOKENS), OUTPUT_TOKENS, "flood"))
+
+    flooding = asyncio.gather(*(flood() for _ in range(FLOOD_REQUESTS)))
+    await asyncio.sleep(SETTLE_SECONDS)
+    p90 = await chat_for(client, seconds, done)
+    await flooding
+    tokens = sum(answer.prompt_tokens + answer.completion_tokens for answer in done)
+    return p90, tokens / (time.perf_counter() - began)
+
+
+async def measure(urls: dict[str, str], seconds: float, repeats: int) -> dict[str, Samples]:
+    clients = {name: client_of(url) for name, url in urls.items()}
+    first_tokens: Samples = defaultdict(list)
+    throughputs: Samples = defaultdict(list)
+    for _ in range(repeats):
+        for name, client in clients.items():
+            await chat_for(client, 3, [])
+            p90, throughput = await under_flood(client, seconds)
+            first_tokens[name].append(p90)
+            throughputs[name].append(throughput)
+        first_tokens["alone"].append(await chat_for(clients["fair"], seconds, []))
+    return {"p90 first token of the chats (ms)": first_tokens, "all tokens/s": throughputs}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        urls = {
+            name: stack.enter_context(
+                running_cluster(engine={"scheduling": name}, tenants={"flood": {}, "chat": {}})
+            )
+            for name in ("fair", "fcfs")
+        }
+        report("fairness", asyncio.run(measure(urls, args.seconds, args.repeats)), **vars(args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""How tenants share a store of blocks, and whose block goes next."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+Item = TypeVar("Item", bound=Hashable)
+
+ACTIVE_SECONDS = 300.0  # after its last request, a tenant's share is lent even if it has blocks
+
+
+class Share(NamedTuple):
+    """A tenant's terms on one replica."""
+
+    weight: float = 1.0
+    cap: float = 1.0  # the most of a cache that it may keep
+    generation: str = ""  # a new one purges its blocks
+
+
+class Accounts(Generic[Item]):
+    """Each tenant's blocks in a store of `total`: a count of held ones, and the evictable ones."""
+
+    def __init__(self, total: int, shares: dict[str, Share]) -> None:
+        self.held: Counter[str] = Counter()
+        self._total, self._shares = total, shares
+        self._evictable: dict[str, OrderedDict[Item, None]] = {}  # next to go first
+        self._last_active: dict[str, float] = {}
+        self._now = 0.0
+
+    def weight(self, tenant: str) -> float:
+        return self._shares.get(tenant, Share()).weight
+
+    def cap(self, tenant: str) -> int:
+        return int(self._total * self._shares.get(tenant, Share()).cap)
+
+    def evictable(self, tenant: str) -> int:
+        return len(self._evictable.get(tenant, ()))
+
+    def usage(self, tenant: str) -> int:
+        return self.held[tenant] + self.evictable(tenant)
+
+    def tenants(self) -> set[str]:
+        return {*self._evictable, *+self.held}
+
+    def add(self, tenant: str, item: Item) -> None:
+        self._evictable.setdefault(tenant, OrderedDict())[item] = None
+
+    def discard(self, tenant: str, item: Item) -> None:
+        if items := self._evictable.get(tenant):
+            items.pop(item, None)
+            if not items:
+                del self._evictable[tenant]
+
+    def first(self, tenant: str) -> Item:
+        """The tenant's next to go."""
+        return next(iter(self._evictable[tenant]))
+
+    def touch(self, tenant: str, now: float) -> None:
+        self._last_active[tenant] = self._now = now
+
+    def furthest_over(self) -> str:
+        """Whose block to evict: a tenant over its share, else an idle one, else the fullest."""
+        if len(self._evictable) == 1:
+            return next(iter(self._evictable))
+        per_weight = self._total / sum(map(self.weight, self.tenants()))
+
+        def excess(tenant: str) -> tuple[bool, bool, float]:
+            used = self.usage(tenant) / self.weight(tenant)
+            return used > per_weight, not self._is_active(tenant), used
+
+        return max(self._evictable, key=excess)
+
+    def spare(self, tenant: str, new: int, revived: int) -> int:
+        """What can be evicted with nobody going below a share, as `tenant` takes more blocks."""
+        active = {tenant, *filter(self._is_active, self.tenants())}
+        per_weight = self._total / sum(map(self.weight, active))
+        shares = {each: per_weight * self.weight(each) for each in active}
+        shares[tenant] -= new
+        over = {t: max(0, self.usage(t) - shares.get(t, 0)) for t in self._evictable}
+        left = {t: self.evictable(t) - revived * (t == tenant) for t in over}
+        return int(sum(min(left[t], over[t]) for t in over))
+
+    def _is_active(self, tenant: str) -> bool:
+        return self._now - self._last_active.get(tenant, self._now) < ACTIVE_SECONDS

@@ -1,0 +1,27 @@
+"""Work that a long-lived process repeats in the background."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from cache.connection import REDIS_ERRORS
+
+logger = logging.getLogger("ray.serve")
+Work = Callable[[], Awaitable[object]]
+
+
+def start_chores(*chores: tuple[Work, float]) -> list[asyncio.Task[None]]:
+    """Repeat each, with its number of seconds between two runs."""
+    return [asyncio.create_task(_repeat(*chore)) for chore in chores]
+
+
+async def _repeat(work: Work, seconds: float) -> None:
+    while True:
+        try:
+            await work()
+        except REDIS_ERRORS:
+            pass  # The supervisor reports that, once.
+        except Exception:
+            logger.exception("%s failed, and will run again.", work.__name__)
+            await asyncio.sleep(5)
+        await asyncio.sleep(seconds)

@@ -1,0 +1,56 @@
+"""How the commands reach a running server, and how they print."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NoReturn
+from urllib.parse import quote
+
+import httpx
+import typer
+from rich.console import Console
+from rich.table import Table
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Option(envvar="WARMFRONT_URL", help="The server's address.")]
+AdminKey = Annotated[
+    str | None, typer.Option(envvar="WARMFRONT_ADMIN_KEY", help="If the server has one.")
+]
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the server's whole answer.")]
+
+
+def path(*parts: str) -> str:
+    # A dot is escaped too, or `..` would name another route.
+    return "/admin/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
+
+
+def ask(url: str, key: str | None, method: str, route: str, body: object = None) -> Any:
+    """The answer's JSON, or its text if it is CSV."""
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        response = httpx.request(
+            method, url.rstrip("/") + route, json=body, headers=headers, timeout=30
+        )
+        is_csv = "csv" in response.headers.get("content-type", "")
+        answer: Any = response.text if is_csv else response.json()
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        fail(f"no Warmfront answers at {url} ({error}); start one, or give --url")
+    if response.status_code == 401:
+        fail("this server needs its admin key: set WARMFRONT_ADMIN_KEY or give --admin-key")
+    if response.is_error:
+        fail(answer["error"]["message"] if "error" in answer else response.text)
+    return answer
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        cells = ("" if cell is None else str(cell) for cell in row)
+        table.add_row(*(cell if cell.isprintable() else repr(cell) for cell in cells))
+    Console(markup=False, emoji=False, width=1000).print(table)  # so that no cell is cut short
+
+
+def fail(problem: object) -> NoReturn:
+    print(f"warmfront: {problem}", file=sys.stderr)
+    raise typer.Exit(1)

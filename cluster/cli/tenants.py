@@ -1,0 +1,147 @@
+"""`warmfront tenants`, `keys` and `usage`."""
+
+import json
+import sys
+from datetime import UTC, datetime
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+import typer
+import yaml
+
+from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, path, print_table
+
+tenants = typer.Typer(help="List and change tenants. Alone, it lists them.")
+keys = typer.Typer(help="Create, list and revoke a tenant's keys.", no_args_is_help=True)
+
+Assignments = Annotated[
+    list[str] | None, typer.Argument(metavar="[FIELD=VALUE]...", help="Values are YAML.")
+]
+_COLUMNS = "name enabled replicas weight requests_per_minute tokens_per_minute key_count"
+
+
+@tenants.callback(invoke_without_command=True)
+def list_by_default(
+    context: typer.Context,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    if not context.invoked_subcommand:
+        list_tenants(as_json, url, admin_key)
+    else:  # The server may be named before the subcommand, too.
+        context.default_map = {context.invoked_subcommand: {"url": url, "admin_key": admin_key}}
+
+
+@tenants.command("list")
+def list_tenants(
+    as_json: AsJson = False, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
+    """List the tenants."""
+    answer, columns = ask(url, admin_key, "GET", path("tenants")), _COLUMNS.split()
+    if as_json:
+        print(json.dumps(answer, indent=2))
+    else:
+        print_table(columns, ([each[c] for c in columns] for each in answer["tenants"].values()))
+
+
+@tenants.command()
+def show(name: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """Show all of a tenant's fields."""
+    _print_fields(ask(url, admin_key, "GET", path("tenants", name)))
+
+
+@tenants.command()
+def create(
+    name: str, fields: Assignments = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
+    """Create a tenant."""
+    if name in ask(url, admin_key, "GET", path("tenants"))["tenants"]:
+        fail(f"tenant {name!r} exists; change it with `warmfront tenants set`")
+    _print_fields(ask(url, admin_key, "PUT", path("tenants", name), _parse(fields)))
+
+
+@tenants.command("set")
+def set_fields(
+    name: str, fields: Assignments = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
+    """Change fields: weight=3 'replicas={min: 0, max: 4}'. `null` restores a default."""
+    _print_fields(ask(url, admin_key, "PATCH", path("tenants", name), _parse(fields)))
+
+
+@tenants.command()
+def delete(name: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """Delete a tenant, with its keys, pool and cache. Its usage stays."""
+    ask(url, admin_key, "DELETE", path("tenants", name))
+    print(f"Deleted {name}.")
+
+
+@tenants.command()
+def purge(name: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """Drop all that is cached for a tenant."""
+    ask(url, admin_key, "DELETE", path("tenants", name, "cache"))
+    print(f"Purged the cache of {name}.")
+
+
+@keys.command("create")
+def create_key(
+    tenant: str, label: str | None = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
+    """Create a key and print it, this once."""
+    created = ask(url, admin_key, "POST", path("tenants", tenant, "keys"), {"label": label})
+    print(f"Created {created['id']}. It can't be shown again.", file=sys.stderr)
+    print(created["key"])
+
+
+@keys.command("list")
+def list_keys(tenant: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """List a tenant's keys, by id."""
+    listed = ask(url, admin_key, "GET", path("tenants", tenant, "keys"))["keys"]
+    rows = [
+        (k["id"], k["label"], k["created"] and datetime.fromtimestamp(k["created"], UTC))
+        for k in listed
+    ]
+    print_table(["id", "label", "created"], rows)
+
+
+@keys.command()
+def revoke(tenant: str, key_id: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """Revoke a key for good."""
+    ask(url, admin_key, "DELETE", path("tenants", tenant, "keys", key_id))
+    print(f"Revoked {key_id}.")
+
+
+def usage(
+    by: Annotated[list[str] | None, typer.Option(help="day or key; may be repeated.")] = None,
+    start: Annotated[str | None, typer.Option(help="The first day, as YYYY-MM-DD in UTC.")] = None,
+    end: Annotated[str | None, typer.Option(help="The last day.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Show what each tenant has used."""
+    query = {"by": by, "start": start, "end": end, "format": "csv"}
+    route = path("usage") + "?" + urlencode({k: v for k, v in query.items() if v}, doseq=True)
+    text = ask(url, admin_key, "GET", route)
+    if as_csv:
+        print(text, end="")
+    else:
+        columns, *rows = (line.split(",") for line in text.splitlines())
+        print_table(columns, rows)
+
+
+def _parse(assignments: list[str] | None) -> dict[str, Any]:
+    fields = {}
+    for assignment in assignments or []:
+        name, equals, value = assignment.partition("=")
+        try:
+            fields[name] = json.loads(json.dumps(yaml.safe_load(value), allow_nan=False))
+        except (yaml.YAMLError, TypeError, ValueError):
+            equals = ""
+        if not equals:
+            fail(f"{name}: should be FIELD=VALUE, with the value as in the config")
+    return fields
+
+
+def _print_fields(fields: dict[str, Any]) -> None:
+    print(yaml.safe_dump(fields, sort_keys=False), end="")

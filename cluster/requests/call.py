@@ -1,0 +1,34 @@
+"""One request, as it stands after its door has checked it."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+from cluster.requests.options import Options, Prompt
+from cluster.tenants.settings import ServiceTier, Tenant
+
+TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
+_NEAREST: dict[str, ServiceTier] = {"auto": "default", "scale": "priority", "fast": "priority"}
+
+
+@dataclass(frozen=True)
+class Call:
+    tenant: Tenant
+    key: str  # whom usage is counted under: a key's id, `admin`, `local` or `handle`
+    prompts: Sequence[Prompt]
+    options: Options
+    streamed: bool
+    default_max_tokens: int | None = None  # None: the rest of the context
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.options.n
+
+    @property
+    def service_tier(self) -> ServiceTier:
+        """The one asked for, lowered to the tenant's highest."""
+        asked = _NEAREST.get(self.options.service_tier, self.options.service_tier)
+        return TIERS[max(TIERS.index(asked), TIERS.index(self.tenant.settings.max_service_tier))]

@@ -1,0 +1,122 @@
+"""Arrivals, cancellations, purges and up to two steps in flight, on a pool far too small."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from cache.shares import Share
+from tests.fakes import PagedEcho, continuation, make_order, make_scheduler, run_all
+
+BLOCKS, SLOTS, BUDGET = 10, 4, 7
+tenants = st.sampled_from("abc")
+
+
+class Traffic(RuleBasedStateMachine):
+    scheduler = None
+
+    @initialize(
+        scheduling=st.sampled_from(["fair", "fair", "fcfs"]),
+        capacity_policy=st.sampled_from(["max_utilization"] * 2 + ["guaranteed_no_evict"]),
+    )
+    def start(self, **policies):
+        self.shares = dict.fromkeys("abc", Share())
+        self.scheduler = make_scheduler(BLOCKS, 2, BUDGET, SLOTS, self.shares, **policies)
+        self.model, self.plans, self.requests, self.streams = PagedEcho(2), [], [], {}
+        self.published, self.parents = set(), {}
+
+    @rule(
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=12),
+        max_tokens=st.integers(1, 12),
+        tenant=tenants,
+        tier=st.integers(0, 2),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, prompt, max_tokens, tenant, tier, copies):
+        terms = {"tier": tier, "generation": self.shares[tenant].generation}
+        for _ in range(copies):
+            order = make_order(str(len(self.requests)), prompt, max_tokens, tenant, 2, **terms)
+            self.requests.append(self.scheduler.add(order))
+            self.streams[order.id] = []
+
+    @rule(number=st.integers(0, 12), only_if_unstarted=st.booleans())
+    def cancel(self, number, only_if_unstarted):
+        (self.scheduler.expire if only_if_unstarted else self.scheduler.cancel)(str(number))
+
+    @rule(
+        tenant=tenants,
+        weight=st.sampled_from([0.01, 1, 3]),
+        cap=st.sampled_from([0, 0.3, 1]),
+        generation=st.sampled_from(["", "", "new"]),
+    )
+    def change_terms(self, tenant, **terms):
+        self.shares[tenant] = Share(**terms)
+        self.scheduler.set_shares(self.shares)
+
+    @precondition(lambda self: len(self.plans) < 2)
+    @rule()
+    def schedule(self):
+        before = set(self.scheduler.running)
+        flying = {request for request in before if request.in_flight}
+        self.plans.append(self.scheduler.schedule())
+        assert sum(c.stop - c.start for c in self.plans[-1].chunks) <= BUDGET
+        never_pauses = self.scheduler.limits.capacity_policy == "guaranteed_no_evict"
+        assert (before if never_pauses else flying) <= self.scheduler.running
+
+    @precondition(lambda self: self.plans)
+    @rule()
+    def commit(self):
+        plan = self.plans.pop(0)
+        for update in self.scheduler.commit(plan, self.model.run(plan)):
+            self.streams[update.request_id].append(update.token)
+
+    @rule(steps=st.integers(1, 6))
+    def advance(self, steps):
+        for _ in range(steps):
+            self.schedule()
+            while self.plans:
+                self.commit()
+
+    @invariant()
+    def only_running_requests_hold_blocks(self):
+        holders, pool = {r for r in self.requests if r.blocks}, self.scheduler.pool
+        assert holders == self.scheduler.running
+        assert len(holders) <= SLOTS
+        assert pool.held == len({block for request in holders for block in request.blocks})
+        assert sum(map(pool.accounts.usage, "abc")) == pool.held + pool.cached
+
+    @invariant()
+    def nothing_is_cached_past_a_cap(self):
+        accounts = self.scheduler.pool.accounts
+        assert all(not accounts.evictable(t) or accounts.usage(t) <= accounts.cap(t) for t in "abc")
+
+    @invariant()
+    def published_prefixes_have_no_holes(self):
+        for request in self.requests:
+            self.parents.update(zip(request.keys[1:], request.keys, strict=False))
+        for event in self.scheduler.pool.take_events():
+            assert event.stored != (event.key in self.published)
+            self.published ^= {event.key}
+        assert all(self.parents.get(key, key) in self.published for key in self.published)
+
+    def teardown(self):
+        if not self.scheduler:
+            return
+        for _ in range(30 * len(self.requests) + 1):
+            self.advance(1 if self.scheduler.requests else 0)
+        assert not self.scheduler.requests
+        for request in self.requests:
+            order, stream = request.order, self.streams[request.order.id]
+            assert stream == continuation(order.prompt, len(stream))
+            if request.finish_reason != "cancelled":
+                assert len(stream) == min(order.max_tokens, 2 * BLOCKS + 1 - len(order.prompt))
+        # Nothing leaked: one request can take every block, and then a batch every slot.
+        (whole,) = run_all(self.scheduler, self.model, make_order("all", [7], 99, "z", 2))
+        assert len(whole.tokens) == 2 * BLOCKS + 1
+        self.scheduler.set_shares({})
+        for number in range(SLOTS):
+            self.scheduler.add(make_order(f"last {number}", [7], 1, "z", 2))
+        assert len(self.scheduler.schedule().chunks) == SLOTS
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=120, derandomize=True, deadline=None, database=None)
