@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from cache.directory import Directory, Publisher
 from cache.shares import Share
 
 POOL_APP_PREFIX = "warmfront-pool-"
+_RAY_NICENESS = 15
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
 _LONGEST_BUNDLE_SECONDS = 0.5
 _LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets counted
@@ -46,6 +48,8 @@ class Replica:
             executor,
             lambda report: loop.call_soon_threadsafe(self._receive, report),
         )
+        if self._model.device == "cpu":
+            self._engine.ask(_yield_to_others)
         client, gauge = redis.connect(), Gauge(self._scheduler)
         self._publisher = Publisher(Directory(client, redis.prefix), self._id)
         pool = serve.get_replica_context().app_name.removeprefix(POOL_APP_PREFIX)
@@ -142,3 +146,13 @@ def _share_of_cores() -> int:
     cores = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
     neighbours = -(-replicas * cores[here] // (sum(cores.values()) or 1))
     return max(1, int(cores[here] // max(1, neighbours)))
+
+
+def _yield_to_others() -> None:
+    """Lower this thread to the priority of Serve's proxy.
+
+    An engine that outranks the proxy on a full node makes requests queue there, where no tenant
+    has a share and no tier goes first.
+    """
+    if sys.platform == "linux":  # where a priority is a thread's own
+        os.nice(max(0, _RAY_NICENESS - os.nice(0)))

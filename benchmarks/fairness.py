@@ -1,11 +1,10 @@
 """One tenant floods the shared pool with cold prompts while another chats. Does the second notice?
 
-Two clusters run side by side, one fair and one first come, first served, and take turns under load.
+A fair cluster and a first-come-first-served one are started in turn, each alone on the machine.
 """
 
 import argparse
 import asyncio
-import contextlib
 import random
 import time
 from collections import defaultdict
@@ -50,33 +49,28 @@ async def under_flood(client: httpx.AsyncClient, seconds: float) -> tuple[float,
     return p90, tokens / (time.perf_counter() - began)
 
 
-async def measure(urls: dict[str, str], seconds: float, repeats: int) -> dict[str, Samples]:
-    clients = {name: client_of(url) for name, url in urls.items()}
-    first_tokens: Samples = defaultdict(list)
-    throughputs: Samples = defaultdict(list)
-    for _ in range(repeats):
-        for name, client in clients.items():
-            await chat_for(client, 3, [])
-            p90, throughput = await under_flood(client, seconds)
-            first_tokens[name].append(p90)
-            throughputs[name].append(throughput)
-        first_tokens["alone"].append(await chat_for(clients["fair"], seconds, []))
-    return {"p90 first token of the chats (ms)": first_tokens, "all tokens/s": throughputs}
+async def measure(url: str, name: str, seconds: float, results: dict[str, Samples]) -> None:
+    first_tokens, throughputs = results.values()
+    async with client_of(url) as client:
+        await chat_for(client, 3, [])
+        p90, throughput = await under_flood(client, seconds)
+        first_tokens[name].append(p90)
+        throughputs[name].append(throughput)
+        if name == "fair":
+            first_tokens["alone"].append(await chat_for(client, seconds, []))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=40)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
-    with contextlib.ExitStack() as stack:
-        urls = {
-            name: stack.enter_context(
-                running_cluster(engine={"scheduling": name}, tenants={"flood": {}, "chat": {}})
-            )
-            for name in ("fair", "fcfs")
-        }
-        report("fairness", asyncio.run(measure(urls, args.seconds, args.repeats)), **vars(args))
+    cases = "p90 first token of the chats (ms)", "all tokens/s"
+    results: dict[str, Samples] = {case: defaultdict(list) for case in cases}
+    for name in ["fair", "fcfs"] * args.repeats:
+        with running_cluster(engine={"scheduling": name}, tenants={"flood": {}, "chat": {}}) as url:
+            asyncio.run(measure(url, name, args.seconds, results))
+    report("fairness", results, **vars(args))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def eventually(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return value
 
 

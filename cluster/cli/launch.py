@@ -30,6 +30,7 @@ def launch(config: Config) -> None:
     _check_machine(config)
     config.settings.source().fetch()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112  # for Serve's proxy
     print("Starting Ray, Redis and the replicas...", file=sys.stderr)
     ray.init(namespace="serve", logging_level=logging.WARNING)
     for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # after Ray has set its own

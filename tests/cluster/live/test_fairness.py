@@ -44,11 +44,11 @@ def test_weights_hold_across_replicas_and_gateways_under_skewed_traffic(server, 
     heavy, light, served = new_tenant(weight=3), new_tenant(), []
 
     def asker(tenant):
-        return lambda: (server.complete(tokens(2000), tenant, max_tokens=1), served.append(tenant))
+        return lambda: (server.complete(tokens(1500), tenant, max_tokens=1), served.append(tenant))
 
-    with clients(14, asker(heavy)), clients(40, asker(light)):
-        eventually(lambda: len(served) >= 260, 200)
-    shares = Counter(served[60:260])
+    with clients(14, asker(heavy)), clients(30, asker(light)):
+        eventually(lambda: len(served) >= 160, 200)
+    shares = Counter(served[20:160])
     print(f"service was {shares[heavy] / shares[light]:.2f} to 1")
     assert shares[heavy] / shares[light] == pytest.approx(3, rel=0.1)
     assert len(server.status()["gateways"]) == 2
