@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 from actors.plan import Executor, StepPlan
 from actors.request import Order, Update
 from actors.scheduler import Scheduler
-from cache.blocks import BlockEvent
 
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
@@ -32,16 +31,28 @@ class Report(NamedTuple):
     """All that happened in one turn of the loop."""
 
     updates: list[Update]
-    events: list[BlockEvent]
     load: Load
 
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, report: Callable[[Report], object]
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        report: Callable[[Report], object],
+        drain: Callable[[], object],
     ) -> None:
-        """Starts the loop. `report` is called on its thread, and must not block."""
-        self._scheduler, self._executor, self._report = scheduler, executor, report
+        """Starts the loop. The callbacks run on its thread, and must not block.
+
+        `drain` takes the pool's events, always before a step writes over blocks that it evicted.
+        """
+        self._scheduler, self._executor, self._report, self._drain = (
+            scheduler,
+            executor,
+            report,
+            drain,
+        )
+        self._busy_seconds = 0.0
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._step_began: float | None = None
         self._failed_steps = 0
@@ -73,6 +84,10 @@ class Engine:
         self.wake()
         self._thread.join()
 
+    def idle_clock(self) -> float:
+        """A clock that stands still during steps."""
+        return (self._step_began or time.monotonic()) - self._busy_seconds
+
     def check_health(self) -> None:
         began = self._step_began
         if not self._thread.is_alive():
@@ -91,11 +106,13 @@ class Engine:
                 self._commands.get()()
             before = len(scheduler.running)
             plan = scheduler.schedule()
+            self._drain()
             updates = self._step(plan) if plan.chunks else []
+            self._drain()
             running = len(scheduler.running)
             idle = not plan.chunks and running == before  # A pause alone makes room: plan again.
             load = Load(running, len(scheduler.requests) - running, pool.held, pool.cached)
-            self._report(Report(updates, pool.take_events(), load))
+            self._report(Report(updates, load))
 
     def _step(self, plan: StepPlan) -> list[Update]:
         self._step_began = began = time.monotonic()
@@ -106,6 +123,7 @@ class Engine:
             self._failed_steps += 1
             return self._scheduler.fail(plan)
         finally:
+            self._busy_seconds += time.monotonic() - began
             self._step_began = None
         self._failed_steps = 0
         self._scheduler.pacer.observe(plan, time.monotonic() - began)

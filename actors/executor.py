@@ -8,6 +8,7 @@ from actors.kernels.interface import AnyKernels, Batch
 from actors.models.interface import Model
 from actors.plan import StepPlan
 from actors.sampling import sample
+from actors.shifting import shift_kv
 
 
 class ModelExecutor:
@@ -32,6 +33,10 @@ class ModelExecutor:
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
+        for chunk in plan.chunks:
+            if chunk.shift and self._model.rope:
+                layout, turn = self._kernels.layout, self._model.rope.turn
+                shift_kv(self.pages, layout, chunk, chunk.shift, turn)
         batch = Batch.pack(plan.chunks, block_size=self.pages.shape[-2])
         return self._model.forward(batch, self._layers).float()
 

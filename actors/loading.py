@@ -91,6 +91,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
         max_running=max_running,
         max_step_ms=_given(settings.max_step_ms, MAX_STEP_MS[device.type]),
         double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
+        can_shift=model.rope is not None,
         scheduling=settings.scheduling,
         capacity_policy=settings.capacity_policy,
     )

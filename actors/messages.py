@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from actors.engine import Load
-from actors.request import FinishReason
 from actors.settings import ModelCard
 from actors.source import ModelSource
 
@@ -19,6 +18,7 @@ class ReplicaCard:
     source: ModelSource
     model: ModelCard
     load: Load
+    tiers: dict[str, dict[str, int]]  # below the device: total and cached blocks
 
 
 class Progress(NamedTuple):
@@ -27,8 +27,12 @@ class Progress(NamedTuple):
     replica: str
     tokens: list[int]
     cached_tokens: int | None  # known from the first token on
-    finish_reason: FinishReason | None
+    finish_reason: str | None
 
 
 class WrongReplicaError(RuntimeError):
     """The call was meant for another replica, or its tokens and keys for another model."""
+
+
+class ReplicaLostError(Exception):
+    """The replica died, fell silent or was never reached."""

@@ -38,7 +38,7 @@ class Gauge:
         waiting = [r for r in urgent if not r.started]
         queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
         wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
-        return Post(dict(scheduler.computed), len(scheduler.requests), queued, wait, utilization)
+        return Post(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
 
 
 class Tally:
@@ -65,5 +65,5 @@ async def keep_in_touch(
         post = await asyncio.wrap_future(engine.ask(partial(gauge.read, remote)))
         remote = Counter()
         with contextlib.suppress(*REDIS_ERRORS):  # Each replica is then fair on its own.
-            remote = tally.news(await board.exchange(pool, replica, post))
+            remote = tally.news(await board.of_pool(pool, replica, post))
         await asyncio.sleep(BUSY_SECONDS if post.requests else IDLE_SECONDS)

@@ -22,6 +22,14 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Shift:
+    """Cached blocks whose KV is to be moved to other positions."""
+
+    blocks: Sequence[int]
+    position: int  # of their first token, where it was computed
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """One request's part of a step: compute the KV of `tokens[start:stop]`.
 
@@ -37,6 +45,7 @@ class Chunk:
     stop: int
     blocks: Sequence[int]
     sampling: Sampling
+    shift: Shift | None = None  # fills the positions just before `start`, before any chunk runs
 
     @property
     def samples(self) -> bool:

@@ -1,7 +1,9 @@
 """Plans one step: who runs, who starts and who is paused, under one budget for all their tokens."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import takewhile
 
 from actors.pacing import MIN_TOKENS, Pacer
@@ -9,6 +11,7 @@ from actors.plan import Chunk, StepPlan
 from actors.policy import Policy
 from actors.request import Request
 from actors.resources import Blocks, Resource
+from actors.reuse import ChunkReuse
 from cache.keys import Key
 
 
@@ -34,14 +37,33 @@ class Holdings:
         self.running.discard(request)
 
 
+Fetch = Callable[[Request], Future[None] | None]
+
+
+@dataclass
+class Parts:
+    """What a scheduler plans with."""
+
+    holdings: Holdings
+    blocks: Blocks
+    policy: Policy
+    pacer: Pacer
+    reuse: ChunkReuse
+    may_pause: bool
+    fetch: Fetch  # what a request that is about to start should wait for, if anything
+
+
 class Planner:
     """Good for one step. Requests in a step under way are neither planned nor paused."""
 
-    def __init__(
-        self, holdings: Holdings, blocks: Blocks, policy: Policy, pacer: Pacer, *, may_pause: bool
-    ) -> None:
-        self._holdings, self._blocks, self._policy = holdings, blocks, policy
-        self._pacer, self._may_pause = pacer, may_pause
+    def __init__(self, parts: Parts) -> None:
+        holdings, policy = parts.holdings, parts.policy
+        self._parts, self._holdings, self._blocks, self._policy = (
+            parts,
+            holdings,
+            parts.blocks,
+            policy,
+        )
         self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
         self._admitted: list[Request] = []
         self._paused: list[Request] = []
@@ -53,7 +75,7 @@ class Planner:
             self._announce(request)
 
     def plan(self, tokens: int) -> StepPlan:
-        policy, work, chunks = self._policy, self._pacer.budget, list[Chunk]()
+        policy, work, chunks = self._policy, self._parts.pacer.budget, list[Chunk]()
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
             if tokens < 1 or work < 1:
@@ -62,19 +84,22 @@ class Planner:
                 continue
             prepare = self._keep if request in self._holdings.running else self._admit
             if prepare(request):
-                start = request.computed
-                affordable = max(
-                    1 if chunks else MIN_TOKENS, work / self._pacer.work(start, start + 1)
-                )
-                request.in_flight = int(min(len(request.tokens) - start, tokens, affordable))
-                chunks.append(request.chunk())
-                tokens -= request.in_flight
-                work -= self._pacer.work(start, start + request.in_flight)
+                chunk = self._take(request, tokens, work, 1 if chunks else MIN_TOKENS)
+                chunks.append(chunk)
+                tokens -= chunk.stop - chunk.start
+                work -= self._parts.pacer.work(chunk.start, chunk.stop)
         for request in self._admitted:
             policy.dequeue(request)
         for request in self._paused:
             policy.enqueue(request)
         return StepPlan(chunks)
+
+    def _take(self, request: Request, tokens: int, work: float, least: int) -> Chunk:
+        shift, start = self._parts.reuse.skip(request), request.computed
+        stop = request.runs[0].position if request.runs else len(request.tokens)
+        affordable = max(least, work / self._parts.pacer.work(start, start + 1))
+        request.in_flight = int(min(stop - start, tokens, affordable))
+        return request.chunk(shift)
 
     def _admit(self, request: Request) -> bool:
         order = request.order
@@ -82,12 +107,17 @@ class Planner:
             return False
         if self._coming.get(self._blocks.next_key(request), order.tier + 1) <= order.tier:
             return False  # Another request is computing its next block, which will then be free.
+        request.parked_on = self._parts.fetch(request)
+        if request.parked_on:
+            return False
         self._reclaim_share(request)
         while short := self._holdings.acquire(request):
             if not self._displace(request, short):
                 self._close(request, short)
                 return False
-        request.started = True
+        may_reuse = order.cache_reuse and request.publishes and not request.started
+        request.runs = self._parts.reuse.find(request) if may_reuse else []
+        request.started, request.fetched = True, False
         self._admitted.append(request)
         self._announce(request)
         return True
@@ -106,7 +136,7 @@ class Planner:
             pass
 
     def _displace(self, request: Request, short: Resource, *, lent: bool = False) -> bool:
-        candidates = self._victims(request, short) if self._may_pause else []
+        candidates = self._victims(request, short) if self._parts.may_pause else []
         candidates = [c for c in candidates if not lent or c.order.tenant != request.order.tenant]
         victim = self._policy.displace(request, candidates, self._holdings.running, short.size)
         if victim:

@@ -3,19 +3,26 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeVar
 
 import ray
 from ray import serve
 
 from actors.engine import Engine, Load, Report
+from actors.handover import hand_over, warm_up
+from actors.keeper import Copier, Keeper
 from actors.messages import Progress, ReplicaCard, WrongReplicaError
 from actors.outbox import Outbox
 from actors.peers import Gauge, keep_in_touch
 from actors.plan import Executor
-from actors.request import Order, Update
+from actors.pool_names import POOL_APP_PREFIX, SHARED, base_of
+from actors.remote import PoolCalls, Remote
+from actors.request import Order, Peer, Update
+from actors.restorer import Restorer
 from actors.scheduler import Limits, Scheduler
 from actors.settings import EngineSettings
 from actors.source import ModelSource, export_tokenizer
@@ -23,9 +30,10 @@ from cache.blocks import BlockPool
 from cache.board import Board
 from cache.connection import RedisAddress
 from cache.directory import Directory, Publisher
-from cache.shares import Share
+from cache.stores import DiskStore, MemoryStore, Store
+from cache.tiers import DISK, HOST, TIER_NAMES, Tiers
 
-POOL_APP_PREFIX = "warmfront-pool-"
+T = TypeVar("T")
 _RAY_NICENESS = 15
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
 _LONGEST_BUNDLE_SECONDS = 0.5
@@ -34,36 +42,61 @@ _LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets cou
 
 class Replica:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, source: ModelSource, settings: EngineSettings, redis: RedisAddress
+        self,
+        source: ModelSource,
+        settings: EngineSettings,
+        redis: RedisAddress,
+        disk_root: Path | None,
+        calls_to: Callable[[str], PoolCalls],
     ) -> None:
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._source = source
+        context, loop = serve.get_replica_context(), asyncio.get_running_loop()
+        self._id, self._source = context.replica_id.unique_id, source
+        self._pool = context.app_name.removeprefix(POOL_APP_PREFIX)
+        self._calls_to = cache(calls_to)
         self._load = Load()
         self._outboxes: dict[str, Outbox] = {}
-        executor = await asyncio.to_thread(self._load_model, settings)
+        for pool in self._pool, SHARED:
+            self._calls_to(pool)  # It learns the pool's replicas while the model loads.
+        executor, copier = await asyncio.to_thread(self._load_model, settings)
+        tiers = await asyncio.to_thread(self._open_tiers, settings, disk_root, copier.block_bytes)
+
+        client = redis.connect()
+        self._publisher = Publisher(Directory(client, redis.prefix), self._id)
         self._scheduler = Scheduler(BlockPool(self._model.kv_blocks), Limits.of(self._model))
-        loop = asyncio.get_running_loop()
-        self._engine = Engine(
-            self._scheduler,
-            executor,
-            lambda report: loop.call_soon_threadsafe(self._receive, report),
-        )
+
+        def on_loop(receive: Callable[[T], None]) -> Callable[[T], object]:
+            return lambda news: loop.call_soon_threadsafe(receive, news)
+
+        self._keeper = Keeper(self._scheduler, copier, tiers, on_loop(self._publisher.record))
+        self._scheduler.fetch = Restorer(self._scheduler, self._keeper, self._reach).fetch
+        self._engine = Engine(self._scheduler, executor, on_loop(self._receive), self._keeper.drain)
+        self._keeper.engine = self._engine
         if self._model.device == "cpu":
             self._engine.ask(_yield_to_others)
-        client, gauge = redis.connect(), Gauge(self._scheduler)
-        self._publisher = Publisher(Directory(client, redis.prefix), self._id)
-        pool = serve.get_replica_context().app_name.removeprefix(POOL_APP_PREFIX)
-        peers = keep_in_touch(self._engine, gauge, Board(client, redis.prefix), pool, self._id)
+
+        tenant = None if base_of(self._pool) == SHARED else base_of(self._pool)
+        donors = self._others(self._pool) + (self._others(SHARED) if tenant else [])
+        await warm_up(self._keeper, donors, tenant, self._model.kv_blocks)
+        gauge, board = Gauge(self._scheduler), Board(client, redis.prefix)
+        peers = keep_in_touch(self._engine, gauge, board, self._pool, self._id)
         self._tasks = [asyncio.create_task(self._publisher.run()), asyncio.create_task(peers)]
 
-    async def set_shares(self, replica: str, shares: dict[str, Share]) -> None:
+    async def keeper(self, replica: str, fingerprint: str, method: str, *args: object) -> object:
+        """The other end of `Remote`."""
+        self._expect(fingerprint)
         if replica != self._id:
             raise WrongReplicaError(f"this is replica {self._id}")
-        await asyncio.wrap_future(self._engine.ask(partial(self._scheduler.set_shares, shares)))
+        return await getattr(self._keeper, method)(*args)
 
     async def describe(self) -> ReplicaCard:
         node = ray.get_runtime_context().get_node_id()
-        return ReplicaCard(self._id, node, os.getpid(), self._source, self._model, self._load)
+        tiers = {
+            TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
+            for tier in self._keeper.tiers.lower
+        }
+        return ReplicaCard(
+            self._id, node, os.getpid(), self._source, self._model, self._load, tiers
+        )
 
     async def tokenizer(self, fingerprint: str) -> dict[str, bytes]:
         self._expect(fingerprint)
@@ -77,6 +110,8 @@ class Replica:
         Without `prompt_delivery` nobody is waiting for the tokens between the first and the last.
         """
         self._expect(fingerprint)
+        if order.peer:
+            self._calls_to(order.peer.pool)  # here, since a handle belongs to the event loop
         self._engine.submit(order)
         interval = self._bundle_seconds if prompt_delivery else lambda: _LAZY_BUNDLE_SECONDS
         outbox = self._outboxes[order.id] = Outbox(self._id, interval)
@@ -91,26 +126,53 @@ class Replica:
 
     async def check_health(self) -> None:
         self._engine.check_health()
+        self._keeper.check_health()
         for task in self._tasks:
             if task.done():
                 task.result()
 
     async def __del__(self) -> None:
         if hasattr(self, "_tasks"):  # Serve also calls this after a failed start.
+            heirs = self._others(self._pool) or self._others(SHARED)
+            await asyncio.gather(
+                self._keeper.persist(), hand_over(self._keeper, heirs, self._model.kv_blocks)
+            )
             for task in self._tasks:
                 task.cancel()
             await asyncio.to_thread(self._engine.stop)
             await self._publisher.withdraw()
+            if self._disk:
+                self._disk.close()
 
-    def _load_model(self, settings: EngineSettings) -> Executor:
-        from actors.loading import load  # torch, which the process that deploys us never needs
+    def _load_model(self, settings: EngineSettings) -> tuple[Executor, Copier]:
+        # These import torch, which the process that deploys us never needs.
+        from actors.loading import load
+        from cache.copier import PageCopier
 
         folder = self._source.fetch()
         self._tokenizer = export_tokenizer(folder)
         if settings.threads is None:
             settings = replace(settings, threads=_share_of_cores())
         executor, self._model = load(folder, settings)
-        return executor
+        return executor, PageCopier(executor.pages)
+
+    def _open_tiers(self, settings: EngineSettings, root: Path | None, block_bytes: int) -> Tiers:
+        self._disk = DiskStore(root, self._pool) if root else None
+        stores: dict[int, tuple[Store, int]] = {}
+        if settings.host_cache:
+            stores[HOST] = MemoryStore(), settings.host_cache
+        if self._disk:
+            stores[DISK] = self._disk, settings.disk_cache
+        return Tiers(block_bytes, stores)
+
+    def _others(self, pool: str) -> list[Remote]:
+        calls = self._calls_to(pool)
+        return [
+            Remote(calls, other, self._model.fingerprint) for other in calls.live() - {self._id}
+        ]
+
+    def _reach(self, peer: Peer) -> Remote:
+        return Remote(self._calls_to(peer.pool), peer.replica, self._model.fingerprint)
 
     async def _expire(self, order: Order, outbox: Outbox) -> None:
         await asyncio.sleep(order.queue_seconds)
@@ -119,7 +181,6 @@ class Replica:
 
     def _receive(self, report: Report) -> None:
         self._load = report.load
-        self._publisher.record(report.events)
         for update in report.updates:
             if outbox := self._outboxes.get(update.request_id):
                 outbox.put(update)

@@ -5,12 +5,28 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from actors.plan import Chunk, Sampling
+from actors.plan import Chunk, Sampling, Shift
 from cache.blocks import BlockTable
 from cache.keys import Key
 
 FinishReason = Literal["stop", "length", "cancelled", "expired", "error"]
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
+
+
+class Peer(NamedTuple):
+    """Another replica, which has more of a prompt."""
+
+    pool: str
+    replica: str
+    blocks: int
+    prefilled: bool = False  # for this very request, so fetch whatever the rates say
+
+
+class Run(NamedTuple):
+    """Cached blocks whose tokens a prompt has at `position`."""
+
+    position: int
+    keys: list[Key]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +45,10 @@ class Order:
     generation: str = ""  # the tenant's, as in `root`
     tier: int = DEFAULT
     queue_seconds: float = math.inf  # that it may wait before it first runs
+    keep_seconds: float = 0  # that its blocks should outrank others
+    cache_reuse: int = 0  # the shortest run that may be reused at another position; 0 for none
+    affinity: str = ""  # for the router
+    peer: Peer | None = None
 
 
 class Update(NamedTuple):
@@ -57,11 +77,13 @@ class Request:
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
     started: bool = False
+    fetched: bool = False  # since it last ran
+    runs: list[Run] = field(default_factory=list)
     publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)
     computed: int = 0
     in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
-    parked_on: Future[object] | None = None  # the request isn't scheduled until this is done
+    parked_on: Future[None] | None = None  # the request isn't scheduled until this is done
     finish_reason: FinishReason | None = None
 
     def __post_init__(self) -> None:
@@ -81,7 +103,7 @@ class Request:
     def decoding(self) -> bool:
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
-    def chunk(self) -> Chunk:
+    def chunk(self, shift: Shift | None) -> Chunk:
         """Its tokens in flight."""
         order, stop = self.order, self.computed + self.in_flight
         return Chunk(
@@ -92,4 +114,5 @@ class Request:
             stop,
             self.blocks,
             order.sampling,
+            shift,
         )

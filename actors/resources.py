@@ -75,12 +75,13 @@ class Blocks:
         if not self.pool.grow(request.order.tenant, request.blocks, self.size(request), matched):
             return False
         if fresh:
+            self.pool.came_back(() if request.started else matched)
             request.computed = len(matched) * self._size
             request.cached_tokens = min(request.cached_tokens, request.computed)
         return True
 
     def release(self, request: Request) -> None:
-        self.pool.release(request.order.tenant, request.blocks)
+        self.pool.release(request.order.tenant, request.blocks, request.order.keep_seconds)
         request.computed = 0
 
     def uncached(self, request: Request) -> int:
@@ -97,6 +98,9 @@ class Blocks:
         for index in range(start // self._size, stop // self._size) if request.publishes else ():
             key = self._keys(request)[index]
             self.pool.publish(request.order.tenant, request.blocks, index, key)
+
+    def reusable_keys(self, request: Request) -> list[Key]:
+        return self._keys(request)[: self._reusable(request)]
 
     def _reusable(self, request: Request) -> int:
         # The last token is always computed, for its logits, and never into a shared block.

@@ -10,10 +10,11 @@ from itertools import count
 from actors.fairness import FairShare
 from actors.pacing import Pacer
 from actors.plan import StepPlan
-from actors.planner import Holdings, Planner
+from actors.planner import Fetch, Holdings, Parts, Planner
 from actors.policy import FirstComeFirstServed, Policy
 from actors.request import FinishReason, Order, RefusedError, Request, Update
 from actors.resources import Allowance, Blocks, Resource, Units
+from actors.reuse import ChunkReuse
 from actors.settings import ModelCard
 from cache.blocks import BlockPool
 from cache.shares import Share
@@ -54,6 +55,8 @@ class Scheduler:
         self._max_length = min(limits.max_model_len, pool.total * limits.block_size + 1)
         self._holdings = Holdings(self._resources())
         self.running = self._holdings.running
+        self.fetch: Fetch = lambda request: None
+        self._reuse = ChunkReuse(pool, limits.block_size)
         self._arrivals = count()
 
     def check(self, order: Order) -> None:
@@ -102,10 +105,8 @@ class Scheduler:
         self.pacer.enabled = self._fair and len(shares) > 1
 
     def schedule(self) -> StepPlan:
-        planner = Planner(
-            self._holdings, self.blocks, self.policy, self.pacer, may_pause=self._may_pause
-        )
-        return planner.plan(self.limits.max_step_tokens)
+        parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._may_pause
+        return Planner(Parts(*parts, self.fetch)).plan(self.limits.max_step_tokens)
 
     def commit(self, plan: StepPlan, sampled: Sequence[int]) -> list[Update]:
         """Apply a step that ran. Only now are its blocks published."""
@@ -114,7 +115,10 @@ class Scheduler:
             request = self.requests[chunk.request_id]
             computed[request.order.tenant] += request.in_flight
             request.computed, request.in_flight = chunk.stop, 0
-            self.blocks.publish(request, chunk.start, chunk.stop)
+            shifted = len(chunk.shift.blocks) * self.limits.block_size if chunk.shift else 0
+            self.blocks.publish(request, chunk.start - shifted, chunk.stop)
+            if request.order.cache_reuse and request.publishes:
+                self._reuse.index(request, chunk.start - shifted, chunk.stop)
             token = next(tokens) if chunk.samples else None
             if token is not None and not request.finish_reason:
                 request.tokens.append(token)

@@ -15,6 +15,8 @@ class EngineSettings:
     block_size: int = 16
     kv_blocks: int | None = None
     kv_cache: int | None = None  # bytes; an alternative to kv_blocks
+    host_cache: int = 0  # bytes, as is the next
+    disk_cache: int = 0
     gpu_fraction: float = 1.0
     max_model_len: int | None = None
     max_step_tokens: int | None = None
@@ -46,6 +48,7 @@ class ModelCard:
     double_cost_context: int  # at which a token's attention costs as much as the rest of it
     scheduling: str
     capacity_policy: str
+    can_shift: bool = False  # whether chunk reuse works with this model
 
 
 class UnsupportedModelError(ValueError):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ def running_cluster(**args: Any) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         Path(folder, "app.yaml").write_text(yaml.safe_dump(config))
         command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
+        command.append("--no-ray-dashboard")
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
@@ -67,7 +69,7 @@ async def complete(
     usage = json.loads(last.removeprefix("data: "))["usage"]
     return Answer(
         moments[0] - began,
-        [after - before for before, after in zip(moments, moments[1:-1], strict=False)],
+        [after - before for before, after in pairwise(moments[:-1])],
         usage["prompt_tokens"],
         usage["prompt_tokens_details"]["cached_tokens"],
         usage["completion_tokens"],

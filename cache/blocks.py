@@ -1,38 +1,65 @@
 """The block pool: who holds which block of KV, and what is cached.
 
 A block is free, held (by one or more requests of one tenant) or cached (published, and held by
-none). Whoever holds a published block also holds its ancestors and releases them after it, so
-eviction in order of release takes leaves first, and a cached prefix never has a hole.
+none). Whoever holds a published block also holds its ancestors, and a block's priority is never
+below its children's. So eviction takes leaves first, and a cached prefix never has a hole.
+
+A priority is a time: that of the block's last use, put forward if it has come back before or if a
+request asked for it to be kept.
 """
 
+import math
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from cache.keys import Key
-from cache.shares import Accounts, Share
+from cache.keys import NO_PARENT, Key
+from cache.shares import Accounts, Rank, Share
 
 BlockTable = list[int]
 
+# A block that came back is kept this many times as long again as one seen once. A fixed time would
+# let old favourites fill a cache that turns over faster than that.
+RETURN_BONUS = 2.0
+MAX_RETURN_BONUS_SECONDS = 300.0
 
-class BlockEvent(NamedTuple):
-    """A key became matchable on this replica, or stopped being so."""
+
+class Entry(NamedTuple):
+    """A published block, in any tier."""
 
     tenant: str
+    generation: str
     key: Key
+    parent: Key
+    depth: int
+    priority: float
+
+    @property
+    def rank(self) -> Rank:
+        return self.priority, -self.depth
+
+
+class BlockEvent(NamedTuple):
+    """A block became matchable on the device, or stopped being so."""
+
+    entry: Entry
     stored: bool
+    left: int | None = None  # where an evicted block's KV still is, until the pages are written
 
 
 class BlockPool:
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, clock: Callable[[], float] = time.time) -> None:
+        self.total, self._clock = total, clock
+        self._returned: set[int] = set()
+        self._lifetime = MAX_RETURN_BONUS_SECONDS  # of a block seen once, measured as they go
         self.shares: dict[str, Share] = {}
         self.accounts: Accounts[int] = Accounts(total, self.shares)
         # A stack, so that pages that were already touched are used before untouched ones.
         self._free = list(reversed(range(total)))
         self._holders: Counter[int] = Counter()
         self._by_key: dict[Key, int] = {}
-        self._published: dict[int, tuple[str, Key]] = {}
+        self._published: dict[int, Entry] = {}
         self._events: list[BlockEvent] = []
 
     @property
@@ -56,6 +83,26 @@ class BlockPool:
             blocks.append(self._by_key[key])
         return blocks
 
+    def entry(self, block: int) -> Entry:
+        return self._published[block]
+
+    def entries(self) -> list[Entry]:
+        """Every published block. A held one counts as used just now."""
+        now = self._clock()
+        return [
+            entry._replace(priority=max(entry.priority, now)) if block in self._holders else entry
+            for block, entry in self._published.items()
+        ]
+
+    def coldest(self) -> float:
+        """The priority of the block that would be evicted next."""
+        if not self.cached:
+            return math.inf
+        return self._published[self.accounts.first(self.accounts.furthest_over())].priority
+
+    def came_back(self, blocks: Iterable[int]) -> None:
+        self._returned.update(blocks)
+
     def cost(self, table: BlockTable, size: int, matched: Sequence[int] = ()) -> int:
         """How many more blocks would be held after `grow`."""
         return size - len(table) - sum(block in self._holders for block in matched)
@@ -73,16 +120,30 @@ class BlockPool:
         block = table[index]
         twin = self._by_key.setdefault(key, block)
         if twin == block:
-            self._published[block] = tenant, key
-            self._events.append(BlockEvent(tenant, key, stored=True))
+            parent = self._published[table[index - 1]].key if index else NO_PARENT
+            generation = self.shares.get(tenant, Share()).generation
+            self._published[block] = entry = Entry(tenant, generation, key, parent, index, 0.0)
+            self._events.append(BlockEvent(entry, stored=True))
         else:  # Hold the published twin instead, or it could be evicted before our later blocks.
             table[index] = self._hold(tenant, twin)
             self._drop(tenant, block)
 
-    def release(self, tenant: str, table: BlockTable) -> None:
-        """Empty `table`, last block first. Published blocks stay matchable until evicted."""
+    def release(
+        self, tenant: str, table: BlockTable, keep_seconds: float = 0, priority: float | None = None
+    ) -> None:
+        """Empty `table`. Published blocks stay matchable until evicted.
+
+        `priority` is for blocks that come with one from another replica, and weren't used here.
+        """
+        now, bonus = self._clock(), min(RETURN_BONUS * self._lifetime, MAX_RETURN_BONUS_SECONDS)
+        floor = now + keep_seconds if priority is None else priority
         while table:
-            self._drop(tenant, table.pop())
+            block = table.pop()
+            if entry := self._published.get(block):
+                returned = priority is None and block in self._returned
+                floor = max(floor, entry.priority, now + bonus if returned else floor)
+                self._published[block] = entry._replace(priority=floor)
+            self._drop(tenant, block)
         self.trim(tenant)
 
     def trim(self, tenant: str) -> None:
@@ -95,8 +156,8 @@ class BlockPool:
 
     def purge(self, tenant: str) -> None:
         """Forget the tenant's blocks. Held ones are freed when they are released."""
-        for block in [block for block, (owner, _) in self._published.items() if owner == tenant]:
-            self._withdraw(block)
+        for block in [block for block, entry in self._published.items() if entry.tenant == tenant]:
+            self._withdraw(block, worth_keeping=False)
 
     def take_events(self) -> list[BlockEvent]:
         events, self._events = self._events, []
@@ -115,8 +176,8 @@ class BlockPool:
             return
         del self._holders[block]
         self.accounts.held[tenant] -= 1
-        if block in self._published:
-            self.accounts.add(tenant, block)
+        if entry := self._published.get(block):
+            self.accounts.add(tenant, block, entry.rank)
         else:
             self._free.append(block)
 
@@ -125,13 +186,19 @@ class BlockPool:
         if accounts.evictable(tenant) and accounts.usage(tenant) >= accounts.cap(tenant):
             self._withdraw(accounts.first(tenant))
         elif not self._free:
-            self._withdraw(accounts.first(accounts.furthest_over()))
+            victim = accounts.first(accounts.furthest_over())
+            if victim not in self._returned:
+                age = max(0.0, self._clock() - self._published[victim].priority)
+                self._lifetime += (age - self._lifetime) / 16
+            self._withdraw(victim)
         return self._free.pop()
 
-    def _withdraw(self, block: int) -> None:
-        tenant, key = self._published.pop(block)
-        del self._by_key[key]
-        self._events.append(BlockEvent(tenant, key, stored=False))
+    def _withdraw(self, block: int, *, worth_keeping: bool = True) -> None:
+        entry = self._published.pop(block)
+        del self._by_key[entry.key]
+        self._returned.discard(block)
+        worth_keeping = worth_keeping and self.shares.get(entry.tenant, Share()).cap > 0
+        self._events.append(BlockEvent(entry, False, block if worth_keeping else None))
         if block not in self._holders:
-            self.accounts.discard(tenant, block)
+            self.accounts.discard(entry.tenant, block)
             self._free.append(block)

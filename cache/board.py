@@ -1,8 +1,8 @@
-"""Where a pool's replicas post what they have computed for whom, and how loaded they are."""
+"""Where processes post their state for each other. A post vanishes soon after its author."""
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
 
@@ -29,22 +29,26 @@ return posts
 
 
 class Post(NamedTuple):
+    """A replica's."""
+
     computed: Mapping[str, int]  # tokens by tenant, since the replica started
     requests: int
-    queued_tokens: int
     wait_seconds: float  # that a new request could expect to queue
     utilization: float  # of its speed or its slots, whichever is more
 
 
 class Board:
     def __init__(self, redis: Redis, prefix: str) -> None:
-        self._prefix, self._exchange = prefix, redis.register_script(_EXCHANGE)
+        self._prefix, self._script = prefix, redis.register_script(_EXCHANGE)
 
-    async def read(self, pool: str) -> dict[str, Post]:
-        return await self.exchange(pool, "", None)
+    async def exchange(self, topic: str, author: str = "", post: object = None) -> dict[str, Any]:
+        """Replace an author's post, if one is given, and return every fresh one."""
+        name = f"{self._prefix}:board:1:{topic}"
+        posts = await self._script([name], [author, json.dumps(post), STALE_SECONDS])
+        return {who.decode(): json.loads(text) for who, text in posts}
 
-    async def exchange(self, pool: str, replica: str, post: Post | None) -> dict[str, Post]:
-        """Replace a replica's post, and return every fresh one."""
-        name = f"{self._prefix}:board:1:{pool}"
-        posts = await self._exchange([name], [replica, json.dumps(post), STALE_SECONDS])
-        return {author.decode(): Post(*json.loads(text)) for author, text in posts}
+    async def of_pool(
+        self, pool: str, replica: str = "", post: Post | None = None
+    ) -> dict[str, Post]:
+        posts = await self.exchange(f"pool:{pool}", replica, post)
+        return {who: Post(*fields) for who, fields in posts.items()}

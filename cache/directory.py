@@ -8,31 +8,37 @@ import asyncio
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from redis.asyncio import Redis
 
-from cache.blocks import BlockEvent
 from cache.connection import REDIS_ERRORS
 from cache.keys import KEY_BYTES, Key
+from cache.tiers import Listing, Match
 
 logger = logging.getLogger("ray.serve")
 
 LEASE_SECONDS = 10.0
-DEVICE_TIER = 0
 _BATCH = 2000  # entries per command, so that a republish never blocks Redis for long
 
-# A replica's entries are prefix-closed, so a binary search finds the longest match.
+# A replica's entries are prefix-closed, and their tiers only get worse along a prefix. So a binary
+# search finds the longest match, and two more find where the disk's and the host's parts begin.
 _LONGEST_MATCH = """
 local width, matches = tonumber(ARGV[2]), {}
 for i, hash in ipairs(KEYS) do
-  local low, high = 0, #ARGV[1] / width
-  while low < high do
-    local middle = math.ceil((low + high) / 2)
-    local key = string.sub(ARGV[1], (middle - 1) * width + 1, middle * width)
-    if redis.call('HEXISTS', hash, key) == 1 then low = middle else high = middle - 1 end
+  local lengths, high, last = {}, #ARGV[1] / width, nil
+  for worst = 2, 0, -1 do
+    local low = (last and last <= worst) and high or 0
+    while low < high do
+      local middle = math.ceil((low + high) / 2)
+      local key = string.sub(ARGV[1], (middle - 1) * width + 1, middle * width)
+      local tier = tonumber(redis.call('HGET', hash, key) or 3)
+      if tier <= worst then low, last = middle, tier else high = middle - 1 end
+    end
+    lengths[3 - worst] = low
   end
-  matches[i] = low
+  matches[i] = lengths
 end
 return matches
 """
@@ -46,14 +52,13 @@ class Directory:
 
     async def lookup(
         self, tenant: str, replicas: Sequence[str], keys: Sequence[Key]
-    ) -> dict[str, int]:
-        """How many of the leading `keys` each replica holds."""
+    ) -> dict[str, Match]:
         hashes = [self._name(tenant, replica) for replica in replicas]
         matches = await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])
-        return dict(zip(replicas, matches, strict=True))
+        return {replica: Match(*match) for replica, match in zip(replicas, matches, strict=True)}
 
     async def update(
-        self, tenant: str, replica: str, stored: Sequence[Key], removed: Sequence[Key]
+        self, tenant: str, replica: str, stored: Mapping[Key, int], removed: Sequence[Key]
     ) -> int:
         """Apply a replica's changes and renew its lease. Returns its number of entries."""
         name = self._name(tenant, replica)
@@ -61,36 +66,36 @@ class Directory:
             if removed:
                 batch.execute_command("HDEL", name, *removed)
             if stored:
-                batch.hset(name, mapping=dict.fromkeys(stored, DEVICE_TIER))
+                batch.execute_command("HSET", name, *chain.from_iterable(stored.items()))
             batch.pexpire(name, int(self.lease * 1000))
             batch.hlen(name)
             return int((await batch.execute())[-1])
 
-    async def replace(self, tenant: str, replica: str, keys: Collection[Key]) -> None:
+    async def replace(self, tenant: str, replica: str, keys: Mapping[Key, int]) -> None:
         """Make `keys` the replica's only entries."""
-        ordered = list(keys)
+        ordered = list(keys.items())
         await self._redis.unlink(self._name(tenant, replica))
         for start in range(0, len(ordered), _BATCH):
-            await self.update(tenant, replica, ordered[start : start + _BATCH], ())
+            await self.update(tenant, replica, dict(ordered[start : start + _BATCH]), ())
 
     def _name(self, tenant: str, replica: str) -> str:
         return f"{self._prefix}:directory:1:{{{tenant}}}:{replica}"
 
 
 class Publisher:
-    """Keeps one replica's entries equal to its block pool, whatever happens to Redis."""
+    """Keeps one replica's entries equal to its tiers, whatever happens to Redis."""
 
     def __init__(self, directory: Directory, replica: str) -> None:
         self._directory, self._replica = directory, replica
-        self._keys: dict[str, dict[Key, None]] = defaultdict(dict)  # parents before children
+        self._keys: dict[str, dict[Key, int]] = defaultdict(dict)  # to tiers, parents first
         self._changed: dict[str, set[Key]] = defaultdict(set)
         self._doubtful: set[str] = set()  # tenants whose last batch may not have arrived
         self._wake = asyncio.Event()
 
-    def record(self, events: Iterable[BlockEvent]) -> None:
-        for tenant, key, stored in events:
-            if stored:
-                self._keys[tenant][key] = None
+    def record(self, listings: Iterable[Listing]) -> None:
+        for tenant, key, tier in listings:
+            if tier is not None:
+                self._keys[tenant][key] = tier
             else:
                 del self._keys[tenant][key]
             self._changed[tenant].add(key)
@@ -124,7 +129,7 @@ class Publisher:
             keys, touched = self._keys[tenant], changed[tenant] | self._changed.pop(tenant, set())
             self._doubtful.add(tenant)
             expected = len(keys)
-            stored = [key for key in touched if key in keys]
+            stored = {key: keys[key] for key in touched if key in keys}
             removed = [key for key in touched if key not in keys]
             count = await self._directory.update(tenant, self._replica, stored, removed)
             if count != expected or tenant in doubtful:
@@ -137,4 +142,4 @@ class Publisher:
         """Remove every entry now, rather than when the lease ends."""
         with contextlib.suppress(*REDIS_ERRORS):
             for tenant in list(self._keys):
-                await self._directory.replace(tenant, self._replica, ())
+                await self._directory.replace(tenant, self._replica, {})

@@ -7,6 +7,7 @@ import numpy as np
 
 Key = bytes
 KEY_BYTES = 16
+NO_PARENT = bytes(KEY_BYTES)  # of a first block
 
 
 def root_key(

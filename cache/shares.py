@@ -1,10 +1,11 @@
 """How tenants share a store of blocks, and whose block goes next."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Hashable
+import heapq
+from collections import Counter
 from typing import Generic, NamedTuple, TypeVar
 
-Item = TypeVar("Item", bound=Hashable)
+Item = TypeVar("Item", int, bytes)
+Rank = tuple[float, int]  # the lowest goes first
 
 ACTIVE_SECONDS = 300.0  # after its last request, a tenant's share is lent even if it has blocks
 
@@ -23,7 +24,8 @@ class Accounts(Generic[Item]):
     def __init__(self, total: int, shares: dict[str, Share]) -> None:
         self.held: Counter[str] = Counter()
         self._total, self._shares = total, shares
-        self._evictable: dict[str, OrderedDict[Item, None]] = {}  # next to go first
+        self._evictable: dict[str, dict[Item, Rank]] = {}
+        self._heaps: dict[str, list[tuple[Rank, Item]]] = {}  # may also hold outdated pairs
         self._last_active: dict[str, float] = {}
         self._now = 0.0
 
@@ -42,18 +44,25 @@ class Accounts(Generic[Item]):
     def tenants(self) -> set[str]:
         return {*self._evictable, *+self.held}
 
-    def add(self, tenant: str, item: Item) -> None:
-        self._evictable.setdefault(tenant, OrderedDict())[item] = None
+    def add(self, tenant: str, item: Item, rank: Rank) -> None:
+        items, heap = self._evictable.setdefault(tenant, {}), self._heaps.setdefault(tenant, [])
+        items[item] = rank
+        heapq.heappush(heap, (rank, item))
+        if len(heap) > 2 * len(items) + 64:
+            heap[:] = sorted((rank, item) for item, rank in items.items())
 
     def discard(self, tenant: str, item: Item) -> None:
         if items := self._evictable.get(tenant):
             items.pop(item, None)
             if not items:
-                del self._evictable[tenant]
+                del self._evictable[tenant], self._heaps[tenant]
 
     def first(self, tenant: str) -> Item:
         """The tenant's next to go."""
-        return next(iter(self._evictable[tenant]))
+        items, heap = self._evictable[tenant], self._heaps[tenant]
+        while items.get(heap[0][1]) != heap[0][0]:
+            heapq.heappop(heap)
+        return heap[0][1]
 
     def touch(self, tenant: str, now: float) -> None:
         self._last_active[tenant] = self._now = now

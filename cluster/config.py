@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, model_validator
 
 from actors.settings import EngineSettings
 from actors.source import ModelSource
@@ -13,12 +13,14 @@ from cluster.routing.profiles import Profile
 from cluster.tenants.keys import hash_configured_key
 from cluster.tenants.settings import (
     UNSERVABLE,
+    Count,
     Replicas,
+    ReuseLength,
     TenantName,
     TenantSettings,
     TenantTerms,
 )
-from cluster.validation import Listed, Model, Name, Number, Positive, field_error
+from cluster.validation import Integer, Listed, Model, Name, Number, Positive, field_error
 
 APP_NAME = "warmfront"
 
@@ -60,6 +62,9 @@ class EngineConfig(Model):
     block_size: Annotated[Positive, Field(le=1024)] = EngineSettings.block_size
     kv_blocks: Annotated[Positive | None, Auto] = None
     kv_cache: Annotated[Size | None, Auto] = None
+    host_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(0)
+    disk_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(0)
+    cache_reuse: ReuseLength = 0
     gpu_fraction: Annotated[Number, Field(ge=0.01, le=1)] = EngineSettings.gpu_fraction
     max_model_len: Annotated[Annotated[Positive, Field(ge=2)] | None, Auto] = None
     max_step_tokens: Annotated[Positive | None, Auto] = None
@@ -68,6 +73,15 @@ class EngineConfig(Model):
     scheduling: Literal["fair", "fcfs"] = "fair"
     capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _llama_cpps_name(cls, data: object) -> object:
+        if not isinstance(data, dict) or "n_cache_reuse" not in data:
+            return data
+        if "cache_reuse" in data:
+            raise field_error("n_cache_reuse", "is another name for cache_reuse; set only one")
+        return {"cache_reuse" if k == "n_cache_reuse" else k: v for k, v in data.items()}
+
     @model_validator(mode="after")
     def _one_cache_size(self) -> Self:
         if self.kv_blocks and self.kv_cache:
@@ -75,7 +89,7 @@ class EngineConfig(Model):
         return self
 
     def settings(self, device: str) -> EngineSettings:
-        return EngineSettings(**self.model_dump(exclude={"device"}), device=device)
+        return EngineSettings(**self.model_dump(exclude={"device", "cache_reuse"}), device=device)
 
     def origin(self, name: str) -> str:
         if getattr(self, name) is None:
@@ -85,6 +99,8 @@ class EngineConfig(Model):
 
 class RoutingConfig(Model):
     profile: Profile = Field(default="warmest", validate_default=True)
+    pull_from_peers: StrictBool = True
+    prefill_threshold: Annotated[Integer, Field(ge=0)] = 256
 
 
 class GatewayConfig(Model):
@@ -93,6 +109,7 @@ class GatewayConfig(Model):
 
 class SharedConfig(Model):
     replicas: Annotated[Replicas | None, Auto] = None
+    prefill_replicas: Count = 0
 
 
 class TenantConfig(TenantSettings):
@@ -140,7 +157,12 @@ class Settings(Model):
         return self
 
     def default_fields(self) -> dict[str, Any]:
-        return self.tenant_defaults.model_dump(mode="json", exclude_unset=True)
+        given = self.tenant_defaults.model_dump(mode="json", exclude_unset=True)
+        return {"cache_reuse": self.engine.cache_reuse} | given
+
+    @property
+    def disk_root(self) -> Path:
+        return self.state_dir / "blocks"
 
     @property
     def model_names(self) -> list[str]:

@@ -13,9 +13,10 @@ from actors.source import ModelSource
 from cluster.api.app import create_api
 from cluster.config import Settings
 from cluster.errors import builtin_errors
+from cluster.requests.cache_api import Found, Holding, Prefix
 from cluster.requests.call import Call
-from cluster.requests.options import Options, parse_prompt
-from cluster.requests.results import Piece, Result, join
+from cluster.requests.options import CacheOptions, Namespace, Options, Queries, parse_prompt
+from cluster.requests.results import Piece, Prewarmed, Result, join
 from cluster.services import Services
 from cluster.status import PoolState, Status
 from cluster.tenants.settings import DEFAULT
@@ -52,10 +53,45 @@ class Gateway:
                 async for piece in pieces:
                     yield piece
 
+    async def query(self, prompts: object, tenant: str = DEFAULT, **options: object) -> list[Found]:
+        """For each prompt, how many of its tokens are cached, and where."""
+        with builtin_errors():
+            asked = Queries.parse({"prompts": prompts, **options})
+            caller = self._services.registry.active(tenant)
+            return await self._services.cache.query(caller, asked.parsed(), asked.cache_salt)
+
+    async def prewarm(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Prewarmed:
+        """Compute and cache a prompt without generating."""
+        with builtin_errors():
+            caller, asked = self._services.registry.active(tenant), CacheOptions.parse(options)
+            call = Call.to_prewarm(caller, "handle", parse_prompt(prompt), asked)
+            return await self._services.generator.prewarm(call)
+
+    async def read_cache(self, tokens: object, tenant: str = DEFAULT, **options: object) -> Prefix:
+        """Experimental. The longest cached prefix of `tokens`, with a payload for each block."""
+        with builtin_errors():
+            caller, salt = (
+                self._services.registry.active(tenant),
+                Namespace.parse(options).cache_salt,
+            )
+            return await self._services.cache.read(caller, parse_prompt(tokens, "tokens"), salt)
+
+    async def write_cache(
+        self, tokens: object, payloads: object, tenant: str = DEFAULT, **options: object
+    ) -> Holding:
+        """Experimental. Cache what `read_cache` gave, here or in a cluster of the same model."""
+        with builtin_errors():
+            caller, salt = (
+                self._services.registry.active(tenant),
+                Namespace.parse(options).cache_salt,
+            )
+            prompt = parse_prompt(tokens, "tokens")
+            return await self._services.cache.write(caller, prompt, payloads, salt)
+
     async def scale(self, tenant: str, replicas: int | dict[str, float]) -> PoolState:
         """Set the size of a tenant's pool, or of `shared`. Returns at once."""
         with builtin_errors():
-            return await self._services.scale(tenant, replicas)
+            return await self._services.scale(tenant, {"replicas": replicas})
 
     async def status(self) -> Status:
         return await self._services.status()

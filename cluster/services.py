@@ -1,6 +1,7 @@
 """The parts of one gateway, wired together and kept up to date."""
 
 import asyncio
+import secrets
 
 from actors.source import ModelSource
 from cache.board import Board
@@ -12,13 +13,14 @@ from cluster.pools.embedded_redis import redis_address
 from cluster.pools.fleet import Fleet
 from cluster.pools.sizing import Hardware, pool_ranges, pool_targets
 from cluster.requests.admission import Admission
+from cluster.requests.cache_api import CacheApi
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
-from cluster.routing.router import Router
+from cluster.requests.placer import Placer
 from cluster.status import Inspector, PoolState, Status
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
-from cluster.tenants.records import Records
+from cluster.tenants.records import Fields, Records
 from cluster.tenants.registry import Registry
 from cluster.tenants.settings import SHARED
 from cluster.tenants.usage import Meter
@@ -30,15 +32,15 @@ class Services:
     def __init__(self, settings: Settings, source: ModelSource, records: Records) -> None:
         address, gateways = redis_address(settings), settings.gateway.replicas
         redis, prefix = address.connect(), address.prefix
-        self.settings = settings
+        self.settings, self._name = settings, secrets.token_hex(8)
         self.registry = Registry(redis, prefix, records, settings.default_fields())
         self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread)
         self.fleet = Fleet(source, self.registry)
         self.meter = Meter(redis, prefix)
         limiter = Limiter(redis, prefix, gateways)
         self._admission = Admission(limiter, self.meter, gateways)
-        router = Router(settings.routing.profile)
-        dispatcher = Dispatcher(self.fleet, Directory(redis, prefix), router)
+        dispatcher = Dispatcher(Placer(self.fleet, Directory(redis, prefix), settings.routing))
+        self.cache = CacheApi(self.fleet)
         self.generator = Generator(self.fleet, self._admission, dispatcher, settings.model_names)
         self._inspector = Inspector(settings, self.fleet, redis)
         self._board, self._demand = Board(redis, prefix), Demand(redis, prefix)
@@ -52,15 +54,15 @@ class Services:
             (self._refresh_hardware, 5),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush, 1),
-            *([(self._read_boards, 0.5)] if gateways > 1 else []),
+            *([(self._exchange_load, 0.25)] if gateways > 1 else []),
         )
 
     def follow_pools(self) -> None:
         ranges = pool_ranges(self.registry)
         self.fleet.follow(pool_targets(ranges, self._autoscaled, self._hardware))
 
-    async def scale(self, pool: str, replicas: object) -> PoolState:
-        await self.admin.scale(pool, replicas)
+    async def scale(self, pool: str, fields: Fields) -> PoolState:
+        await self.admin.scale(pool, fields)
         state = self._inspector.pool(pool, self._hardware)
         if pool != SHARED and not self.registry.find(pool).settings.enabled:
             state["reason"] = "the tenant is disabled"
@@ -90,12 +92,19 @@ class Services:
         await self._demand.announce([*tenants, *([SHARED] if on_shared else [])])
         self._autoscaled = await self._demand.targets() or self._autoscaled
 
-    async def _read_boards(self) -> None:
-        for pool in list(self.fleet.targets):
-            posts = await self._board.read(pool)
-            for replica, member in self.fleet.members(pool).items():
-                if post := posts.get(replica):
-                    member.ledger.hear(post.requests, post.queued_tokens)
+    async def _exchange_load(self) -> None:
+        """Tell the other gateways what this one has on each replica, and hear the same."""
+        members = {
+            id: m for pool in self.fleet.targets for id, m in self.fleet.members(pool).items()
+        }
+        posts = {}
+        try:
+            own = {id: member.ledger.load for id, member in members.items()}
+            posts = await self._board.exchange("gateways", self._name, own)
+        finally:
+            for id, member in members.items():
+                loads = [post.get(id, (0, 0)) for who, post in posts.items() if who != self._name]
+                member.ledger.elsewhere = sum(n for n, _ in loads), sum(n for _, n in loads)
 
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(Hardware.detect, self.settings.engine)

@@ -7,11 +7,11 @@ from typing import Any, TypedDict
 from redis.asyncio import Redis
 
 from actors.messages import ReplicaCard
-from actors.replica import POOL_APP_PREFIX
+from actors.pool_names import POOL_APP_PREFIX, base_of, prefill_of
 from cache.connection import REDIS_ERRORS
 from cluster.config import APP_NAME, Settings
 from cluster.pools import control, embedded_redis
-from cluster.pools.fleet import Fleet
+from cluster.pools.fleet import Fleet, Member
 from cluster.pools.pinning import DEPLOYMENT
 from cluster.pools.sizing import Hardware
 
@@ -26,7 +26,6 @@ class PoolState(TypedDict):
 
 class Status(TypedDict):
     model: str
-    answered_by: int  # the gateway whose view this is
     gateways: list[dict[str, int]]
     supervisor: dict[str, int | None]
     redis: dict[str, Any]
@@ -44,42 +43,50 @@ class Inspector:
         return PoolState(target=target, ready=ready, reason=reason if ready < target else None)
 
     async def status(self, hardware: Hardware) -> Status:
-        survey, names = await asyncio.to_thread(control.survey), list(self._fleet.targets)
+        survey = await asyncio.to_thread(control.survey)
+        names = [name for name in self._fleet.targets if name == base_of(name)]
         redis, replicas = await asyncio.gather(
             self._redis_status(survey), asyncio.gather(*map(self._replicas, names))
         )
         pids = {name: state.pids for (app, name), state in survey.items() if app == APP_NAME}
         return Status(
             model=self._settings.model_names[0],
-            answered_by=os.getpid(),
             gateways=[{"pid": pid} for pid in pids.get("Gateway") or [os.getpid()]],
             supervisor={"pid": next(iter(pids.get("Supervisor", [])), None)},
             redis=redis,
             pools={
-                name: {**self.pool(name, hardware, survey), "replicas": listed}
+                name: {
+                    **self.pool(name, hardware, survey),
+                    "prefill": self.pool(prefill_of(name), hardware, survey),
+                    "replicas": listed,
+                }
                 for name, listed in zip(names, replicas, strict=True)
             },
         )
 
     async def _replicas(self, pool: str) -> list[dict[str, Any]]:
-        members = dict(self._fleet.members(pool))
+        members = self._fleet.members(pool) | self._fleet.members(prefill_of(pool))
         cards = await self._fleet.describe(members.values())
-        return [self._replica(card, members[card.id].ledger.requests) for card in cards]
+        return [self._replica(card, members[card.id]) for card in cards]
 
-    def _replica(self, card: ReplicaCard, routed: int) -> dict[str, Any]:
+    def _replica(self, card: ReplicaCard, member: Member) -> dict[str, Any]:
         engine, load = self._settings.engine, card.load
+        pool = member.pool.name
+        split = "decode" if self._fleet.targets.get(prefill_of(pool)) else "both"
         return {
             "id": card.id,
+            "role": split if pool == base_of(pool) else "prefill",
             "node": card.node,
             "pid": card.pid,
             "running": load.running,
             "waiting": load.waiting,
-            "routed": routed,
+            "routed": member.ledger.requests,
             "blocks": {
                 "total": card.model.kv_blocks,
                 "held": load.held_blocks,
                 "cached": load.cached_blocks,
             },
+            "tiers": card.tiers,
             "settings": {
                 name: {"value": getattr(card.model, name, value), "from": engine.origin(name)}
                 for name, value in engine

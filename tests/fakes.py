@@ -1,6 +1,7 @@
 """A scheduler with no model behind it."""
 
 import zlib
+from itertools import count
 
 from actors.request import Order
 from actors.scheduler import Limits, Scheduler
@@ -40,7 +41,9 @@ class PagedEcho:
 
 
 def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, clock=float, **more):
-    scheduler = Scheduler(BlockPool(blocks), Limits(block_size, 4096, budget, slots, **more), clock)
+    scheduler = Scheduler(
+        BlockPool(blocks, count().__next__), Limits(block_size, 4096, budget, slots, **more), clock
+    )
     scheduler.set_shares(shares or {})
     scheduler.pacer.enabled = "max_step_ms" in more
     return scheduler

@@ -64,12 +64,18 @@ class Server:
             self.process = subprocess.Popen(
                 command, cwd=folder, stdout=log, stderr=log, env=env, preexec_fn=_heed_interrupts
             )
+        self.sockets = []
         self.http = self.client(admin_key)
 
     @classmethod
     def configured(cls, folder, env=None, **args):
         port = free_port()
-        command = [BIN / "warmfront", "serve", write_config(folder, port, **args)]
+        command = [
+            BIN / "warmfront",
+            "serve",
+            "--no-ray-dashboard",
+            write_config(folder, port, **args),
+        ]
         return cls(command, folder, port, args.get("admin_key"), env)
 
     def __enter__(self):
@@ -131,17 +137,10 @@ class Server:
         return counts | {"held": sum(r["blocks"]["held"] for r in replicas)}
 
     def recorded_load(self):
-        """The requests that the gateways count as in flight. Each knows only its own."""
-        counts = {}
-
-        def heard_from_all():
-            status = self.status()
-            replicas = [r for pool in status["pools"].values() for r in pool["replicas"]]
-            counts[status["answered_by"]] = sum(replica["routed"] for replica in replicas)
-            return len(counts) >= len(status["gateways"])
-
-        eventually(heard_from_all)
-        return sum(counts.values())
+        """The requests that the gateways count as in flight."""
+        return sum(
+            r["routed"] for pool in self.status()["pools"].values() for r in pool["replicas"]
+        )
 
     def redis(self):
         """A client of the embedded Redis."""
@@ -170,6 +169,7 @@ class Server:
         """Start a completion, and return its socket without reading from it."""
         content = json.dumps(body)
         connection = socket.create_connection(("127.0.0.1", self.port))
+        self.sockets.append(connection)
         connection.sendall(
             f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-tenant: {tenant}\r\n"
             f"authorization: Bearer {self.admin_key}\r\ncontent-type: application/json\r\n"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from actors.kernels.interface import Batch
+from actors.models.rope import Rope
 
 
 class AttentionShape(NamedTuple):
@@ -17,6 +18,10 @@ class AttentionShape(NamedTuple):
 
 class Model(Protocol):
     shape: AttentionShape
+
+    @property
+    def rope(self) -> Rope | None:
+        """The rotation of its keys, if we know it. Without it, cached KV can't change position."""
 
     def forward(self, batch: Batch, pages: Sequence[Any]) -> torch.Tensor:
         """Write the batch's KV to `pages`, and return new `[len(batch.outputs), vocab]` logits.

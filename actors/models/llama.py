@@ -49,7 +49,7 @@ class Llama(Generic[Array, Weight, Step]):
         self._kernels = kernels
         self._eps = float(config.rms_norm_eps)
         self._vocab_size = config.vocab_size
-        self._rope = Rope(config, head_dim, kernels.device)
+        self.rope = Rope(config, head_dim, kernels.device)
         # The largest matrices go first, while there is little else in memory beside their copies.
         self._embedding, self._head = self._load_vocabulary(checkpoint)
         self._layers = [self._load_layer(checkpoint, index) for index in range(self.shape.layers)]
@@ -58,7 +58,7 @@ class Llama(Generic[Array, Weight, Step]):
     def forward(self, batch: Batch, pages: Sequence[Array]) -> torch.Tensor:
         kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
         step = kernels.prepare(batch)
-        rotation = kernels.array(self._rope.rotation(torch.from_numpy(batch.positions)))
+        rotation = kernels.array(self.rope.rotation(torch.from_numpy(batch.positions)))
         outputs = kernels.tensor(kernels.array(torch.from_numpy(batch.outputs)))
         residual, x = kernels.embed(self._embedding, step), None
         for layer, kv in zip(self._layers, pages, strict=True):

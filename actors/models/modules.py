@@ -37,6 +37,8 @@ AttentionInterface.register(
 class ModuleModel:
     """Implements `Model`. The modules see a packed batch as one sequence with given positions."""
 
+    rope = None
+
     def __init__(self, checkpoint: Checkpoint, kernels: AnyKernels) -> None:
         self._config, self._kernels = checkpoint.config, kernels
         try:

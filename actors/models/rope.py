@@ -22,3 +22,10 @@ class Rope:
         """Float32 `[rows, head_dim]`, as `Kernels.rope_store` takes it."""
         angles = positions.to(self._frequencies.device)[:, None] * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain
+
+    def turn(self, keys: torch.Tensor, distance: int) -> torch.Tensor:
+        """Rotated `[..., head_dim]` keys, as they would be `distance` positions later."""
+        angles = distance * self._frequencies.double()
+        cos, sin = angles.cos().float(), angles.sin().float()
+        low, high = keys.float().chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(keys.dtype)

@@ -1,6 +1,6 @@
 """The operator's routes. The gate has already asked for the admin key."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Response
 from pydantic import Field
@@ -13,10 +13,6 @@ from cluster.validation import Model, Text
 routes = APIRouter(prefix="/admin")
 
 
-class PoolBody(Model):
-    replicas: Any
-
-
 class KeyBody(Model):
     label: Annotated[Text, Field(max_length=200)] | None = None
 
@@ -27,8 +23,8 @@ async def status(cluster: Cluster) -> Response:
 
 
 @routes.patch("/pools/{name}")
-async def scale(name: str, body: PoolBody, cluster: Cluster) -> Response:
-    return json_response(await cluster.scale(name, body.replicas))
+async def scale(name: str, fields: Fields, cluster: Cluster) -> Response:
+    return json_response(await cluster.scale(name, fields))
 
 
 @routes.get("/tenants")

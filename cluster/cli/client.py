@@ -25,9 +25,12 @@ def path(*parts: str) -> str:
     return "/admin/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
 
 
-def ask(url: str, key: str | None, method: str, route: str, body: object = None) -> Any:
+def ask(
+    url: str, key: str | None, method: str, route: str, body: object = None, tenant: str = ""
+) -> Any:
     """The answer's JSON, or its text if it is CSV."""
     headers = {"authorization": f"Bearer {key}"} if key else {}
+    headers |= {"x-tenant": quote(tenant)} if tenant else {}
     try:
         response = httpx.request(
             method, url.rstrip("/") + route, json=body, headers=headers, timeout=30

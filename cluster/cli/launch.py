@@ -15,7 +15,7 @@ import time
 import ray
 from ray import serve
 
-from actors.replica import POOL_APP_PREFIX
+from actors.pool_names import POOL_APP_PREFIX
 from cluster.cli.configfile import Config
 from cluster.config import APP_NAME
 from cluster.pools import control, embedded_redis
@@ -25,14 +25,14 @@ class LaunchError(RuntimeError):
     pass
 
 
-def launch(config: Config) -> None:
+def launch(config: Config, dashboard: bool) -> None:
     """Serve until interrupted."""
     _check_machine(config)
     config.settings.source().fetch()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112  # for Serve's proxy
+    os.environ.setdefault("RAY_worker_niceness", "0")  # for Serve's proxy
     print("Starting Ray, Redis and the replicas...", file=sys.stderr)
-    ray.init(namespace="serve", logging_level=logging.WARNING)
+    ray.init(namespace="serve", logging_level=logging.WARNING, include_dashboard=dashboard)
     for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # after Ray has set its own
         signal.signal(stop, signal.default_int_handler)
     try:
@@ -77,6 +77,7 @@ def _wait_until_ready() -> None:
         if APP_NAME not in applications or applications[APP_NAME].status != "RUNNING":
             continue
         pools = serve.get_app_handle(APP_NAME).status.remote().result()["pools"]
+        pools |= {f"{name} (prefill)": pool["prefill"] for name, pool in pools.items()}
         short = {name: pool for name, pool in pools.items() if pool["ready"] < pool["target"]}
         serving = not short or any(pool["ready"] for pool in pools.values())
         if all(pool["reason"] for pool in short.values()):

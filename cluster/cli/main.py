@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import tenants
+from cluster.cli import cache, tenants
 from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, path, print_table
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
@@ -20,6 +20,7 @@ main = typer.Typer(
 )
 main.add_typer(tenants.tenants, name="tenants")
 main.add_typer(tenants.keys, name="keys")
+main.add_typer(cache.cache, name="cache")
 main.command()(tenants.usage)
 
 
@@ -27,6 +28,7 @@ main.command()(tenants.usage)
 def serve(
     config: Annotated[Path, typer.Argument(show_default="the built-in one")] = DEFAULT_CONFIG,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Overrides CONFIG.")] = None,
+    ray_dashboard: Annotated[bool, typer.Option(help="`serve deploy` needs it.")] = True,
 ) -> None:
     """Start the cluster, and serve until interrupted."""
     from cluster.cli.configfile import read_config
@@ -37,7 +39,7 @@ def serve(
         loaded = read_config(config)
         if port:
             loaded.serve.http_options.port = port
-        launch(loaded)
+        launch(loaded, ray_dashboard)
     except (ValueError, OSError, LaunchError) as error:
         fail(error)
 
@@ -75,10 +77,12 @@ def status(
     for name, pool in state["pools"].items():
         print(_pool_line(name, pool))
         for replica in pool["replicas"]:
-            cells = [replica[key] for key in ("id", "pid", "running", "waiting")]
+            cells = [replica[key] for key in ("id", "role", "pid", "running", "waiting")]
             cells += [replica["blocks"][key] for key in ("held", "cached", "total")]
             rows.append([name, *cells])
-    print_table(["pool", "replica", "pid", "running", "waiting", "held", "cached", "blocks"], rows)
+    print_table(
+        ["pool", "replica", "role", "pid", "running", "waiting", "held", "cached", "blocks"], rows
+    )
 
 
 @main.command()

@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from actors.messages import ReplicaCard, WrongReplicaError
+from actors.messages import ReplicaCard, ReplicaLostError, WrongReplicaError
+from actors.pool_names import prefill_of
+from actors.remote import Remote
 from actors.settings import ModelCard
 from actors.source import ModelSource
 from cache.shares import Share
 from cluster.errors import UnavailableError
-from cluster.pools.pinning import PinnedCalls, ReplicaLostError
+from cluster.pools.pinning import PinnedCalls
 from cluster.pools.sizing import pool_ranges
 from cluster.routing.ledger import Ledger
 from cluster.tenants.registry import Registry
@@ -21,7 +23,7 @@ from cluster.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("ray.serve")
 
-SHARES_SECONDS = 60.0  # A replica takes them between two steps.
+STEP_SECONDS = 30.0  # for a call that a replica answers between two steps
 DESCRIBE_SECONDS = 5.0
 
 
@@ -38,8 +40,12 @@ class Member:
     card: ReplicaCard
     model: ServedModel
     ledger: Ledger
-    calls: PinnedCalls
+    pool: "Pool"
     shares: dict[str, Share]  # as it was last told them
+
+    @property
+    def remote(self) -> Remote:
+        return Remote(self.pool.calls, self.card.id, self.card.model.fingerprint, STEP_SECONDS)
 
 
 class Pool:
@@ -100,6 +106,15 @@ class Fleet:
         own = [tenant] if tenant in self.targets else []
         return own if known and known.settings.isolated else [*own, SHARED]
 
+    def holders(self, tenant: str, model: ModelCard) -> dict[str, Member]:
+        """The replicas, of either role, that may have the tenant's blocks."""
+        return {
+            id: member
+            for name in self.pool_names(tenant)
+            for id, member in (self.members(name) | self.members(prefill_of(name))).items()
+            if member.model.card.fingerprint == model.fingerprint
+        }
+
     def serving(self, tenant: str) -> Pool | None:
         return next((self.pools[n] for n in self.pool_names(tenant) if self.members(n)), None)
 
@@ -116,16 +131,14 @@ class Fleet:
 
     async def describe(self, members: Iterable[Member]) -> list[ReplicaCard]:
         """Fresh cards of the replicas that answer in time."""
-        cards = await asyncio.gather(*(_describe(m.calls, m.card.id) for m in members))
+        cards = await asyncio.gather(*(_describe(m.pool.calls, m.card.id) for m in members))
         return [card for card in cards if card]
 
     async def _attend(self, pool: Pool, replica: str) -> None:
         try:
             member = pool.members().get(replica) or await self._meet(pool, replica)
             while member and member.shares != (shares := self._registry.shares(pool.name)):
-                await pool.calls.call(
-                    replica, "set_shares", replica, shares, timeout=SHARES_SECONDS
-                )
+                await member.remote.set_shares(shares)
                 member.shares = shares
             if member:
                 pool.add(member)
@@ -142,7 +155,7 @@ class Fleet:
         if not card or card.source != self._source:  # The old model's replicas linger for a moment.
             return None
         model = ServedModel(card.model, await self._tokenizer(pool.calls, card))
-        return Member(card, model, Ledger(replica, card.model.kv_blocks), pool.calls, {})
+        return Member(card, model, Ledger(replica, card.model.kv_blocks), pool, {})
 
     async def _tokenizer(self, calls: PinnedCalls, card: ReplicaCard) -> Tokenizer:
         fingerprint = card.model.fingerprint

@@ -11,14 +11,11 @@ from ray import serve
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
-from actors.replica import POOL_APP_PREFIX
+from actors.messages import ReplicaLostError
+from actors.pool_names import POOL_APP_PREFIX
 from cluster.pools.pin_router import ROUTERS
 
 DEPLOYMENT = "Replica"
-
-
-class ReplicaLostError(Exception):
-    """The replica died, fell silent or was never reached."""
 
 
 class PinnedCalls:

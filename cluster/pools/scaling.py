@@ -24,7 +24,7 @@ class Scaling:
                 targets[pool] = limits.min  # where it starts from, should it get a range
                 self._autoscalers.pop(pool, None)
                 continue
-            posts, now = (await self._board.read(pool)).values(), time.monotonic()
+            posts, now = (await self._board.of_pool(pool)).values(), time.monotonic()
             autoscaler = self._autoscalers.setdefault(pool, Autoscaler(known.get(pool, 0), now))
             targets[pool] = autoscaler.decide(limits, posts, pool in active, now)
         self._autoscalers = {pool: a for pool, a in self._autoscalers.items() if pool in ranges}

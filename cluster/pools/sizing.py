@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import ray
 
+from actors.pool_names import prefill_of
 from cluster.config import EngineConfig
 from cluster.tenants.registry import Registry
 from cluster.tenants.settings import SHARED, Autoscale, as_range
@@ -56,6 +57,9 @@ def pool_ranges(registry: Registry) -> dict[str, Autoscale]:
         name: bounds for name in wanted if wanted[name] and (bounds := as_range(wanted[name])).max
     }
     shared = registry.shared.replicas
+    helpers = {name: registry.tenants[name].settings.prefill_replicas for name in ranges}
+    helpers[SHARED] = registry.shared.prefill_replicas
+    ranges |= {prefill_of(pool): as_range(count) for pool, count in helpers.items() if count}
     return ranges if shared is None else {SHARED: as_range(shared), **ranges}
 
 

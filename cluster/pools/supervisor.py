@@ -11,16 +11,18 @@ from hashlib import sha256
 from ray import serve
 from ray.autoscaler.sdk import request_resources
 
-from actors.replica import POOL_APP_PREFIX, Replica
+from actors.pool_names import POOL_APP_PREFIX
+from actors.replica import Replica
 from actors.source import ModelSource
 from cache.board import Board
 from cache.connection import REDIS_ERRORS
+from cache.stores import sweep, tenant_folders
 from cluster.chores import start_chores
 from cluster.config import Settings
 from cluster.pools import control, embedded_redis
 from cluster.pools.demand import Demand
 from cluster.pools.pin_router import PinRouter
-from cluster.pools.pinning import DEPLOYMENT
+from cluster.pools.pinning import DEPLOYMENT, PinnedCalls
 from cluster.pools.scaling import Scaling
 from cluster.pools.sizing import Hardware, allot, pool_ranges, pool_targets
 from cluster.tenants.records import Records, apply_config, shared_keys
@@ -51,7 +53,7 @@ class Supervisor:
         self._settled = asyncio.Event()
         self._since: dict[tuple[str, str], float] = {}
         self._tasks = [asyncio.create_task(t) for t in (self._keep_tenants(), self._keep_apps())]
-        self._tasks += start_chores((self._autoscale, 2 * TICK_SECONDS))
+        self._tasks += start_chores((self._autoscale, 2 * TICK_SECONDS), (self._sweep_disk, 1))
 
     async def records(self) -> Records:
         """The tenants for a gateway to start with. The config's alone may hold a revoked key."""
@@ -113,6 +115,14 @@ class Supervisor:
         if self._has_read_redis:
             await self._scaling.update(pool_ranges(self._registry))
 
+    async def _sweep_disk(self) -> None:
+        """Replicas purge their own slots of the disk tier. This reaches the idle ones."""
+        folders = await asyncio.to_thread(tenant_folders, self._settings.disk_root)
+        if folders and self._has_read_redis and await self._registry.refresh():
+            tenants = self._registry.tenants.values()
+            keep = {(tenant.name, tenant.generation) for tenant in tenants if tenant.settings.cache}
+            await asyncio.to_thread(sweep, folders, keep)
+
     async def _keep_apps(self) -> None:
         while True:
             wanted = self._registry.records, self._scaling.targets
@@ -168,7 +178,9 @@ class Supervisor:
             control.delete(app)
         if not target:
             return
-        arguments = self._source, self._settings.engine.settings(hardware.device), self._address
+        engine = self._settings.engine.settings(hardware.device)
+        disk_root = self._settings.disk_root if engine.disk_cache else None
+        arguments = self._source, engine, self._address, disk_root, PinnedCalls
         stamp = sha256(repr((arguments, self._address.url)).encode()).hexdigest()
 
         def application() -> serve.Application:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from cluster.requests.options import Options, Prompt
+from cluster.requests.options import CacheOptions, Options, Prompt
 from cluster.tenants.settings import ServiceTier, Tenant
 
 TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
@@ -22,6 +22,13 @@ class Call:
     default_max_tokens: int | None = None  # None: the rest of the context
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
+    generates: bool = True
+
+    @classmethod
+    def to_prewarm(cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions) -> "Call":
+        """The engine samples one token after any prefill. Here it is dropped, and not billed."""
+        given = options.model_dump(include=set(CacheOptions.model_fields))
+        return cls(tenant, key, [prompt], Options(**given, max_tokens=1), False, generates=False)
 
     @property
     def choices(self) -> int:

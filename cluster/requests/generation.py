@@ -11,7 +11,7 @@ from cluster.requests.admission import Admission
 from cluster.requests.call import Call
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.orders import make_orders
-from cluster.requests.results import Piece
+from cluster.requests.results import Piece, Prewarmed
 from cluster.tenants.settings import UNLIMITED
 from cluster.text.output import Output
 
@@ -50,6 +50,14 @@ class Generator:
                     yield piece
         yield piece  # after settling, so that the caller's next request sees this one's effect
 
+    async def prewarm(self, call: Call) -> Prewarmed:
+        (piece,) = [piece async for piece in self.pieces(call)]
+        return Prewarmed(
+            prompt_tokens=piece["prompt_tokens"],
+            cached_tokens=piece["cached_tokens"],
+            replica=piece["replica"],
+        )
+
     async def _estimate(self, call: Call, model: ServedModel, orders: Sequence[Order]) -> int:
         """The tokens to reserve: uncached prompt plus output."""
         limit = call.tenant.settings.tokens_per_minute
@@ -65,19 +73,20 @@ class Generator:
     async def _choice(
         self, call: Call, model: ServedModel, order: Order, index: int
     ) -> AsyncGenerator[Piece]:
-        stops, cached = call.options.stop, len(order.prompt)
+        stops = call.options.stop
         output = Output(model.tokenizer.backend, order.prompt, stops, order.stop_ids)
         eager = call.streamed or bool(stops)
-        async with aclosing(self._dispatcher.run(order, model.card, output, eager)) as messages:
+        may_split = call.tenant.settings.cache  # or a prefill replica would keep nothing to fetch
+        messages = self._dispatcher.run(order, model.card, output, eager=eager, may_split=may_split)
+        async with aclosing(messages):
             async for text, message in messages:
-                cached = min(cached, message.cached_tokens or 0)
                 yield Piece(
                     index=index,
                     text=text,
-                    token_ids=message.tokens,
+                    token_ids=message.tokens if call.generates else [],
                     finish_reason=message.finish_reason,
                     prompt_tokens=len(order.prompt),
-                    cached_tokens=cached,
+                    cached_tokens=message.cached_tokens or 0,
                     replica=message.replica,
                     service_tier=call.service_tier,
                 )

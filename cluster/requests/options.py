@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, model_validator
@@ -11,6 +12,8 @@ from cluster.validation import Integer, Listed, Model, Name, Number, Positive, T
 
 MAX_CHOICES = 128  # prompts x n
 MAX_MESSAGES = 10_000
+MAX_QUERIES = 1024
+MAX_KEEP_SECONDS = 86_400
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 
@@ -81,17 +84,53 @@ class Chat(Model):
 Prompt = str | list[int] | Chat
 
 
-class Options(Model):
+def _seconds(duration: object) -> object:
+    if isinstance(duration, str):
+        if not (match := re.fullmatch(r"(\d{1,9})([smh])", duration)):
+            raise ValueError("should be like 90s, 30m or 1h")
+        return int(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+    return duration
+
+
+class PromptCacheOptions(Model):
+    mode: Literal["implicit", "explicit"] = "implicit"  # Every full block is cached either way.
+    ttl: Annotated[Number, Field(ge=0, le=MAX_KEEP_SECONDS), BeforeValidator(_seconds)] = 0
+
+
+class Namespace(Model):
+    model: Text | None = None
+    cache_salt: Annotated[Text, Field(max_length=1024)] = ""
+
+
+class Queries(Namespace):
+    prompts: Annotated[list[Any], Field(max_length=MAX_QUERIES)]
+
+    def parsed(self) -> list[Prompt]:
+        return [parse_prompt(prompt, f"prompts.{n}") for n, prompt in enumerate(self.prompts)]
+
+
+class CacheOptions(Namespace):
+    """Those that concern the prompt, and not what is generated from it."""
+
+    service_tier: Literal["priority", "default", "flex", "auto", "scale", "fast"] = "default"
+    prompt_cache_key: Annotated[Text, Field(max_length=1024)] = ""
+    prompt_cache_options: PromptCacheOptions = Field(default_factory=PromptCacheOptions)
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "in_memory"
+
+    @property
+    def keep_seconds(self) -> float:
+        longest = self.prompt_cache_retention == "24h"
+        return MAX_KEEP_SECONDS if longest else self.prompt_cache_options.ttl
+
+
+class Options(CacheOptions):
     """Sampling fields left as None take the model's generation config, then `Sampling`'s."""
 
-    model: Text | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     n: Annotated[Positive, Field(le=MAX_CHOICES)] = 1
     stop: Annotated[list[Stop], Listed, Field(max_length=MAX_STOPS)] = Field(default_factory=list)
-    service_tier: Literal["priority", "default", "flex", "auto", "scale", "fast"] = "default"
     ignore_eos: StrictBool = False
-    cache_salt: Annotated[Text, Field(max_length=1024)] = ""
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[Number, Field(ge=0, le=2)] | None = None
     top_p: Probability | None = None
@@ -109,9 +148,6 @@ class Options(Model):
         "metadata",
         "prediction",
         "parallel_tool_calls",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
     }
     # Those that can, with the values at which they don't.
     UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
@@ -144,7 +180,7 @@ class Options(Model):
             super().unknown_key(key, value)
 
 
-def parse_prompt(prompt: object) -> Prompt:
+def parse_prompt(prompt: object, param: str = "prompt") -> Prompt:
     """A string, a list of token ids or a list of chat messages."""
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
         return Chat.parse({"messages": prompt})
@@ -152,4 +188,4 @@ def parse_prompt(prompt: object) -> Prompt:
         return prompt
     if isinstance(prompt, list) and all(type(token) is int for token in prompt):
         return prompt
-    raise RequestError("should be a string, token ids or chat messages", param="prompt")
+    raise RequestError("should be a string, token ids or chat messages", param=param)

@@ -7,11 +7,12 @@ from typing import Any
 
 from actors.plan import Sampling
 from actors.request import Order
-from cache.keys import block_keys, root_key
+from cache.keys import Key, block_keys, root_key
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
 from cluster.requests.call import TIERS, Call
 from cluster.requests.options import MAX_CHOICES, Chat, Options, Prompt
+from cluster.tenants.settings import Tenant
 
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
 
@@ -25,15 +26,13 @@ def make_orders(call: Call, model: ServedModel) -> list[Order]:
         _sampling(model, options),
         min(card.max_model_len, tenant.settings.max_context),
     )
-    root = root_key(
-        fingerprint=card.fingerprint,
-        tenant=tenant.name,
-        generation=tenant.generation,
-        salt=options.cache_salt,
-    )
+    root, reuse = tenant_root(model, tenant, options.cache_salt), tenant.settings.cache_reuse
     orders: list[Order] = []
     for prompt in call.prompts:
-        tokens = _tokenize(model, prompt, context)
+        tokens = tokenize(model, prompt, context)
+        if len(tokens) > (capacity := card.kv_blocks * card.block_size):
+            message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
+            raise RequestError(message, param=_param(prompt), code="context_length_exceeded")
         keys = block_keys(root, tokens, card.block_size)
         orders += [
             Order(
@@ -48,15 +47,23 @@ def make_orders(call: Call, model: ServedModel) -> list[Order]:
                 generation=tenant.generation,
                 tier=TIERS.index(call.service_tier),
                 queue_seconds=tenant.settings.queue_timeout,
+                keep_seconds=options.keep_seconds,
+                cache_reuse=max(reuse, card.block_size) if reuse and card.can_shift else 0,
+                affinity=options.prompt_cache_key,
             )
             for choice in range(options.n)
         ]
     return orders
 
 
-def _tokenize(model: ServedModel, prompt: Prompt, context: int) -> list[int]:
+def tenant_root(model: ServedModel, tenant: Tenant, salt: str) -> Key:
+    fingerprint, generation = model.card.fingerprint, tenant.generation
+    return root_key(fingerprint=fingerprint, tenant=tenant.name, generation=generation, salt=salt)
+
+
+def tokenize(model: ServedModel, prompt: Prompt, context: int) -> list[int]:
     tokenizer, is_chat = model.tokenizer, isinstance(prompt, Chat)
-    param = "messages" if is_chat else "prompt"
+    param = _param(prompt)
     if isinstance(prompt, Chat):
         prompt = tokenizer.render([m.model_dump(exclude_none=True) for m in prompt.messages])
     if isinstance(prompt, str):
@@ -71,11 +78,12 @@ def _tokenize(model: ServedModel, prompt: Prompt, context: int) -> list[int]:
         raise RequestError("is empty", param=param)
     if len(prompt) >= context:
         raise _too_long(f"{len(prompt)} tokens", context, param)
-    if len(prompt) > (capacity := model.card.kv_blocks * model.card.block_size):
-        message = f"{len(prompt)} tokens don't fit a replica's KV cache of {capacity}"
-        raise RequestError(message, param=param, code="context_length_exceeded")
     _check_ids(prompt, model, param)
     return prompt
+
+
+def _param(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
 def _max_tokens(options: Options, default: int | None, prompt_tokens: int, context: int) -> int:

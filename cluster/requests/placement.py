@@ -1,53 +1,104 @@
-"""One stay of an order on one replica: its entry in that replica's ledger, and its outcome."""
+"""One stay of an order on one replica: the call, its entry in the ledger, and its outcome."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from types import TracebackType
 
-from actors.messages import Progress
-from actors.request import Order
+from actors.messages import HEARTBEAT_SECONDS, Progress, ReplicaLostError, WrongReplicaError
+from actors.request import Order, Peer, RefusedError
 from cache.keys import block_keys
+from cluster.errors import RateLimitError, ServerError
 from cluster.pools.fleet import Member
 from cluster.routing.ledger import Ledger
 from cluster.routing.protocols import Candidate, Outcome, Request
 
+SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+
 
 class Placement:
-    def __init__(self, order: Order, request: Request, choice: Candidate, ledger: Ledger) -> None:
-        self.request, self.replica = request, choice.id
-        self.finish_reason = "cancelled"  # unless we hear otherwise
-        self._order, self._ledger = order, ledger
+    """Counts as load from the moment it is made, until its `with` block ends."""
+
+    def __init__(
+        self,
+        order: Order,
+        request: Request,
+        choice: Candidate,
+        member: Member,
+        peer: Peer | None,
+        on_response: Callable[[Request, Outcome], None],
+    ) -> None:
+        self.choice, self.replica, self.peer = choice, choice.id, peer
+        self._order, self._request, self._on_response = order, request, on_response
+        self._member, self._ledger = member, member.ledger
         self._output = list(order.output)
         self._cached_tokens = 0
+        self._finish_reason: str | None = None
         self._began = time.monotonic()
         self._first_token_after: float | None = None
-        ledger.open(request, request.prompt_tokens - choice.cached_tokens)
+        self._ledger.open(request, request.prompt_tokens - choice.cached_tokens)
 
-    def record(self, message: Progress, members: Mapping[str, Member]) -> None:
-        if message.replica != self.replica:  # Serve couldn't honour the pin.
-            self.replica = message.replica
-            self._ledger.close(self.request, (), time.monotonic())
-            member = members.get(self.replica)
-            self._ledger = member.ledger if member else Ledger(self.replica, 0)
-            self._ledger.open(self.request, self.request.prompt_tokens)
+    def prefilled_elsewhere(self) -> None:
+        self._ledger.prefilled(self._request)
+
+    async def messages(self, eager: bool) -> AsyncGenerator[Progress]:
+        """The replica's messages. Pass each to `record`, and leave once one has a finish reason."""
+        order, pool = replace(self._order, peer=self.peer), self._member.pool
+        arguments = self._member.model.card.fingerprint, order, eager
+        stream = pool.calls.stream(self.replica, "generate", *arguments, silence=SILENCE_SECONDS)
+        try:
+            async with aclosing(stream):
+                async for message in stream:
+                    self._follow(message.replica)
+                    _raise_if_failed(message, order)
+                    yield message
+            raise ReplicaLostError(f"replica {self.replica} ended its stream early")
+        except (ReplicaLostError, WrongReplicaError, RefusedError) as error:
+            pool.distrust(self.replica)
+            raise ReplicaLostError(str(error)) from error
+
+    def record(self, message: Progress) -> None:
         if message.tokens and self._first_token_after is None:
             self._first_token_after = time.monotonic() - self._began
-            self._ledger.prefilled(self.request)
+            self._ledger.prefilled(self._request)
         self._output += message.tokens
         self._cached_tokens = message.cached_tokens or 0
-        self.finish_reason = message.finish_reason or self.finish_reason
+        self._finish_reason = message.finish_reason
 
-    def close(self) -> Outcome:
-        order, size, now = self._order, self.request.block_size, time.monotonic()
+    def __enter__(self) -> "Placement":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        order, size, now = self._order, self._request.block_size, time.monotonic()
         computed = []
         if self._first_token_after is not None:  # The next turn starts with the output, too.
             rest = [*order.prompt[len(order.keys) * size :], *self._output[:-1]]
             computed = order.keys + block_keys((order.keys or [order.root])[-1], rest, size)
-        self._ledger.close(self.request, computed, now)
-        return Outcome(
+        self._ledger.close(self._request, computed, now)
+        outcome = Outcome(
             self.replica,
-            self.finish_reason,
+            self._finish_reason or ("error" if isinstance(error, Exception) else "cancelled"),
             self._cached_tokens,
             len(self._output) - len(order.output),
             self._first_token_after,
             now - self._began,
+        )
+        self._on_response(self._request, outcome)
+
+    def _follow(self, replica: str) -> None:
+        """Move the entry to the replica that answers, should Serve not have honoured the pin."""
+        if replica != self.replica:
+            self._ledger.close(self._request, (), time.monotonic())
+            member = self._member.pool.members().get(replica)
+            self.replica, self._ledger = replica, member.ledger if member else Ledger(replica, 0)
+            self._ledger.open(self._request, self._request.prompt_tokens)
+
+
+def _raise_if_failed(message: Progress, order: Order) -> None:
+    if message.finish_reason == "error":
+        raise ServerError(f"replica {message.replica} failed; see its log")
+    if message.finish_reason == "expired":
+        raise RateLimitError(
+            f"the request waited out its queue_timeout of {order.queue_seconds:g} s"
         )

@@ -25,6 +25,12 @@ class Result(Piece):
     choices: NotRequired[list[Piece]]
 
 
+class Prewarmed(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int  # before the call
+    replica: str
+
+
 def join(pieces: Iterable[Piece]) -> list[Piece]:
     """Each choice as one piece, in order."""
     by_choice: dict[int, list[Piece]] = {}

@@ -4,6 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import count
 
 from cluster.routing.protocols import Candidate, Outcome, Request
@@ -23,11 +24,16 @@ class Overload:
         return [replica for replica in replicas if replica.requests <= limit]
 
 
+@dataclass
 class NewPrefill:
-    """The prompt tokens that the replica would have to compute."""
+    """The prompt tokens that the replica would have to compute, and a part of those to fetch."""
+
+    host: float = 0.02
+    disk: float = 0.05
 
     def cost(self, request: Request, replica: Candidate) -> float:
-        return request.prompt_tokens - replica.cached_tokens
+        fetching = self.host * replica.host_tokens + self.disk * replica.disk_tokens
+        return request.prompt_tokens - replica.cached_tokens - replica.movable_tokens + fetching
 
 
 class QueuedPrefill:
@@ -50,6 +56,8 @@ class Cheapest:
     A prompt is cold if under half of it is cached on the cheapest replica. For those, any cost
     within `margin`, or within `ratio` of the lowest, is a tie: otherwise a chat template's common
     head would draw every new conversation to one replica.
+
+    A request with an affinity has its ties decided by that instead.
     """
 
     _REMEMBERED = 4096  # replicas come and go
@@ -65,13 +73,19 @@ class Cheapest:
         if 2 * cheapest.cached_tokens < request.prompt_tokens:
             limit += max(self._margin, self._ratio * abs(limit))
         tied = [replica for replica, cost in costs.items() if cost <= limit]
-        choice = min(tied, key=lambda replica: self._last_turn.get(replica.id, 0))
+        choice = min(tied, key=lambda replica: self._preference(request, replica))
         if self._takes_turn(request, choice):
             self._last_turn[choice.id] = next(self._turns)
             self._last_turn.move_to_end(choice.id)
             if len(self._last_turn) > self._REMEMBERED:
                 self._last_turn.popitem(last=False)
         return choice
+
+    def _preference(self, request: Request, replica: Candidate) -> int:
+        if request.affinity:  # the same replica from every gateway, for as long as it lives
+            named = f"{request.tenant} {replica.id} {request.affinity}".encode()
+            return int.from_bytes(sha256(named).digest())
+        return self._last_turn.get(replica.id, 0)
 
     def _takes_turn(self, request: Request, choice: Candidate) -> bool:
         return 2 * choice.cached_tokens < request.prompt_tokens
@@ -82,6 +96,9 @@ class InTurn(Cheapest):
 
     def _takes_turn(self, request: Request, choice: Candidate) -> bool:
         return True
+
+    def _preference(self, request: Request, replica: Candidate) -> int:
+        return self._last_turn.get(replica.id, 0)
 
 
 class Log:

@@ -9,6 +9,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 
 from cache.keys import Key
+from cache.tiers import Match
+from cluster.routing.anchors import SPACING
 from cluster.routing.protocols import Candidate, Request
 
 DIRECTORY_LAG_SECONDS = 1.0
@@ -19,36 +21,43 @@ class Ledger:
         self._replica, self._total_blocks = replica, total_blocks
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
         self._queued_tokens: Counter[str] = Counter()  # by tenant
-        self._elsewhere = 0, 0  # requests and queued tokens from other gateways
+        self.elsewhere = 0, 0  # the other gateways' `load`
+        self._anchors: OrderedDict[int, None] = OrderedDict()
         self._in_flight: Counter[Key] = Counter()
         self._served: OrderedDict[Key, float] = OrderedDict()  # and when; evicted like the pool
 
     @property
     def requests(self) -> int:
-        return len(self._queued)
+        return len(self._queued) + self.elsewhere[0]
 
-    def candidate(self, request: Request, listed: int | None, now: float) -> Candidate:
-        """`listed` is the directory's count of matching blocks, or None if it didn't answer."""
+    @property
+    def load(self) -> tuple[int, int]:
+        """This gateway's requests there, and their queued tokens."""
+        return len(self._queued), self._queued_tokens.total()
+
+    def candidate(self, request: Request, listed: Match | None, now: float) -> Candidate:
+        """`listed` is the directory's answer, or None if it gave none."""
         since = float("-inf") if listed is None else now - DIRECTORY_LAG_SECONDS
-        blocks = max(
-            listed or 0,
-            _leading(request.keys, self._in_flight.__contains__),
-            _leading(request.keys, lambda key: self._served.get(key, since) > since),
-        )
-        # A prompt's last token is always computed.
-        blocks = min(blocks, (request.prompt_tokens - 1) // request.block_size)
-        cached = blocks * request.block_size
+        blocks, in_memory, on_device = listed or (0, 0, 0)
+        served = _leading(request.keys, lambda key: self._served.get(key, since) > since)
+        size = request.block_size
+        most = (request.prompt_tokens - 1) // size  # A prompt's last token is always computed.
+        held = min(max(blocks, served), most) * size
+        cached = max(held, min(_leading(request.keys, self._in_flight.__contains__), most) * size)
         # Tenants take turns, so another's queue delays a request by no more than its own tenant's.
-        own = self._queued_tokens[request.tenant]
-        turn = own + request.prompt_tokens - cached
+        turn = self._queued_tokens[request.tenant] + request.prompt_tokens - cached
         ahead = sum(min(tokens, turn) for tokens in self._queued_tokens.values())
-        requests, queued = self._elsewhere
-        return Candidate(self._replica, cached, ahead + queued, self.requests + requests)
-
-    def hear(self, requests: int, queued_tokens: int) -> None:
-        """Take the replica's own totals. What they exceed ours by came from other gateways."""
-        own = self._queued_tokens.total()
-        self._elsewhere = max(0, requests - self.requests), max(0, queued_tokens - own)
+        familiar = SPACING * sum(anchor in self._anchors for anchor in request.anchors)
+        return Candidate(
+            self._replica,
+            cached,
+            queued_tokens=ahead + self.elsewhere[1],
+            requests=self.requests,
+            coming_tokens=cached - held,
+            host_tokens=(in_memory - on_device) * size,
+            disk_tokens=(blocks - in_memory) * size,
+            movable_tokens=max(0, min(familiar, request.prompt_tokens) - cached),
+        )
 
     def open(self, request: Request, uncached_tokens: int) -> None:
         self._queued[request.id] = uncached_tokens
@@ -67,7 +76,15 @@ class Ledger:
             self._in_flight[key] -= 1
             if not self._in_flight[key]:
                 del self._in_flight[key]
-        for key in reversed(computed):
+        self.remember(computed, now)
+        for anchor in request.anchors if computed else ():
+            self._anchors[anchor] = None
+            self._anchors.move_to_end(anchor)
+        while len(self._anchors) > self._total_blocks:
+            self._anchors.popitem(last=False)
+
+    def remember(self, keys: Sequence[Key], now: float) -> None:
+        for key in reversed(keys):
             self._served[key] = now
             self._served.move_to_end(key)
         while len(self._served) > self._total_blocks:

@@ -15,6 +15,8 @@ class Request:
     max_tokens: int
     block_size: int
     keys: Sequence[Key]
+    affinity: str = ""  # the caller's `prompt_cache_key`
+    anchors: Sequence[int] = ()  # only with chunk reuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,14 @@ class Candidate:
     cached_tokens: int = 0  # of this prompt: held there, or being computed there
     queued_tokens: int = 0  # of other prompts, still to be computed
     requests: int = 0  # in flight
+    coming_tokens: int = 0  # of `cached_tokens`, those that aren't there yet
+    host_tokens: int = 0  # and those in its host and disk tiers
+    disk_tokens: int = 0
+    movable_tokens: int = 0  # beyond them, an estimate of what chunk reuse would find
+
+    @property
+    def held_tokens(self) -> int:
+        return self.cached_tokens - self.coming_tokens
 
 
 @dataclass(frozen=True, slots=True)

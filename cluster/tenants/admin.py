@@ -40,12 +40,14 @@ class TenantAdmin:
         given = _checked(name, fields)
         await self._edit(name, lambda record: _merged(record, given))
 
-    async def scale(self, pool: str, replicas: object) -> None:
-        if replicas is None:
+    async def scale(self, pool: str, fields: Fields) -> None:
+        """Change `replicas` or `prefill_replicas`, of a tenant's pool or the shared one."""
+        sizes = SharedConfig.parse(fields)
+        if not sizes.model_fields_set:
             raise RequestError("is required", param="replicas")
         if pool != SHARED:
-            return await self.patch(pool, {"replicas": replicas})
-        given = SharedConfig.parse({"replicas": replicas}).model_dump(mode="json")
+            return await self.patch(pool, fields)
+        given = sizes.model_dump(mode="json", exclude_unset=True)
         return await self._edit(SHARED, lambda record: _merged(record, given))
 
     async def delete(self, name: str) -> None:

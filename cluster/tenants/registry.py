@@ -7,6 +7,7 @@ from typing import Any
 from redis import WatchError
 from redis.asyncio import Redis
 
+from actors.pool_names import base_of
 from cache.shares import Share
 from cluster.config import SharedConfig
 from cluster.errors import ForbiddenError, NotFoundError
@@ -34,6 +35,7 @@ class Registry:
 
     def shares(self, pool: str) -> dict[str, Share]:
         """The terms of the tenants that a pool may serve."""
+        pool = base_of(pool)
         if pool not in self._shares:
             self._shares[pool] = {
                 name: tenant.share(own_pool=name == pool)

@@ -15,12 +15,13 @@ from pydantic import (
     model_validator,
 )
 
+from actors import pool_names
 from cache.shares import Share
 from cluster.tenants.keys import hash_configured_key
 from cluster.validation import Integer, Listed, Model, Number, field_error
 
 DEFAULT = "default"
-SHARED = "shared"
+SHARED = pool_names.SHARED
 UNLIMITED = 2**53  # exact in Redis's Lua
 
 ServiceTier = Literal["priority", "default", "flex"]
@@ -43,6 +44,11 @@ Limit = Annotated[
     Field(ge=1, le=UNLIMITED),
     WrapValidator(lambda value, parse: UNLIMITED if value == "unlimited" else parse(value)),
     PlainSerializer(lambda value: "unlimited" if value == UNLIMITED else value),
+]
+
+
+ReuseLength = Annotated[
+    int, Field(ge=0, le=2**31), BeforeValidator(lambda value: 256 if value is True else value)
 ]
 
 
@@ -79,11 +85,13 @@ class TenantTerms(Model):
 
     enabled: StrictBool = True
     replicas: Replicas = 0
+    prefill_replicas: Count = 0
     isolated: StrictBool = False
     weight: Annotated[Number, Field(ge=0.001, le=1_000_000)] = 1
     max_service_tier: ServiceTier = "default"
     cache: StrictBool = True
     max_cache_share: Annotated[Number, Field(ge=0, le=1)] = 1
+    cache_reuse: ReuseLength = 0
     requests_per_minute: Limit = UNLIMITED
     tokens_per_minute: Limit = UNLIMITED
     max_concurrent: Limit = UNLIMITED

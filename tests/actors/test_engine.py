@@ -27,7 +27,7 @@ class Troubled(PagedEcho):
 @pytest.fixture
 def rig():
     reports, model = SimpleQueue(), Troubled()
-    engine = Engine(make_scheduler(), model, reports.put)
+    engine = Engine(make_scheduler(), model, reports.put, drain=list)
 
     def run(order):
         engine.submit(order)

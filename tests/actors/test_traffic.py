@@ -94,8 +94,8 @@ class Traffic(RuleBasedStateMachine):
         for request in self.requests:
             self.parents.update(zip(request.keys[1:], request.keys, strict=False))
         for event in self.scheduler.pool.take_events():
-            assert event.stored != (event.key in self.published)
-            self.published ^= {event.key}
+            assert event.stored != (event.entry.key in self.published)
+            self.published ^= {event.entry.key}
         assert all(self.parents.get(key, key) in self.published for key in self.published)
 
     def teardown(self):

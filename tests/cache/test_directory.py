@@ -4,10 +4,10 @@ import subprocess
 import pytest
 from redis import RedisError
 
-from cache.blocks import BlockEvent
 from cache.connection import Breaker, RedisAddress
 from cache.directory import Directory, Publisher
 from cache.keys import block_keys
+from cache.tiers import DISK, HOST, Listing
 from tests.servers import RedisServer, free_port
 
 pytestmark = pytest.mark.anyio
@@ -22,26 +22,28 @@ async def directory(redis_server):
 
 def publisher_of(directory, replica, keys):
     publisher = Publisher(directory, replica)
-    publisher.record(BlockEvent("acme", key, True) for key in keys)
+    publisher.record(Listing("acme", key, 0) for key in keys)
     return publisher
 
 
 async def matched(directory, tenant="acme"):
-    return (await directory.lookup(tenant, ["r"], KEYS))["r"]
+    return (await directory.lookup(tenant, ["r"], KEYS))["r"].blocks
 
 
 async def test_a_lookup_gives_each_replicas_longest_prefix_for_that_tenant_alone(directory):
     lengths = {f"r{n}": n for n in (0, 1, 2, 19, 36, 37)}
     for replica, length in lengths.items():
         await publisher_of(directory, replica, KEYS[:length]).flush()
-    assert await directory.lookup("acme", list(lengths), KEYS) == lengths
-    assert set((await directory.lookup("other", list(lengths), KEYS)).values()) == {0}
+    assert await directory.lookup("acme", list(lengths), KEYS) == {
+        r: (n, n, n) for r, n in lengths.items()
+    }
+    assert set((await directory.lookup("other", list(lengths), KEYS)).values()) == {(0, 0, 0)}
 
 
 async def test_evictions_and_a_leaving_replica_are_withdrawn(directory, redis_server):
     publisher = publisher_of(directory, "r", KEYS)
     await publisher.flush()
-    publisher.record(BlockEvent("acme", key, False) for key in KEYS[10:])
+    publisher.record(Listing("acme", key, None) for key in KEYS[10:])
     await publisher.flush(renew=False)
     assert await matched(directory) == 10
     await publisher.withdraw()
@@ -50,7 +52,7 @@ async def test_evictions_and_a_leaving_replica_are_withdrawn(directory, redis_se
 
 async def test_entries_end_with_their_lease_even_if_written_late(directory, redis_server):
     directory.lease = 0.2
-    await directory.update("acme", "r", KEYS, [])
+    await directory.update("acme", "r", dict.fromkeys(KEYS, 0), [])
     async with asyncio.timeout(30):
         while await matched(directory):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
@@ -70,7 +72,7 @@ async def test_a_failed_batch_is_made_up_for_even_if_the_count_is_unchanged(
 ):
     publisher = publisher_of(directory, "r", [*KEYS[:5], b"other"])
     await publisher.flush()
-    publisher.record([BlockEvent("acme", b"other", False), BlockEvent("acme", KEYS[5], True)])
+    publisher.record([Listing("acme", b"other", None), Listing("acme", KEYS[5], 0)])
     redis_server.client().config_set("min-replicas-to-write", 1)
     with pytest.raises(RedisError):
         await publisher.flush()
@@ -112,3 +114,11 @@ async def test_the_breaker_skips_calls_while_redis_hangs_and_then_tries_again():
     assert (len(calls), await breaker.call(answer)) == (2, None)
     now = 1.5
     assert [await breaker.call(answer) for _ in range(2)] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("counts", [(3, 5, 9), (0, 0, 4), (0, 7, 0), (6, 0, 30), (0, 1, 1)])
+async def test_a_lookup_says_which_part_is_in_which_tier(directory, counts):
+    tiers = [0] * counts[0] + [HOST] * counts[1] + [DISK] * counts[2]
+    await directory.update("acme", "r", dict(zip(KEYS, tiers, strict=False)), [])
+    match = (await directory.lookup("acme", ["r"], KEYS))["r"]
+    assert match == (sum(counts), counts[0] + counts[1], counts[0])

@@ -30,9 +30,7 @@ def install_wheel(folder):
     return home / "bin" / "warmfront"
 
 
-def test_a_wheel_serves_from_an_empty_folder_and_its_state_survives_a_restart(
-    tmp_path, real_model, tiny_model
-):
+def test_a_wheel_serves_from_an_empty_folder_and_leaves_no_process(tmp_path, real_model):
     folder, port = tmp_path / "empty", free_port()
     folder.mkdir()
     with Server([install_wheel(tmp_path), "serve", "--port", str(port)], folder, port) as server:
@@ -40,18 +38,52 @@ def test_a_wheel_serves_from_an_empty_folder_and_its_state_survives_a_restart(
             lambda: [x for x in server.log.read_text().splitlines() if " curl " in x]
         )
         assert b'"finish_reason"' in subprocess.check_output(lines[0], shell=True)
-        server.http.put("/admin/tenants/kept").raise_for_status()
-        server.http.patch("/admin/pools/shared", json={"replicas": 1}).raise_for_status()
-        used = server.complete("Go", "kept")["usage"]
         processes = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         assert server.process.wait(120) == 0
         assert psutil.wait_procs(processes, timeout=60)[1] == []
-    with Server.configured(folder, model=str(tiny_model)) as server:
-        assert server.status()["pools"]["shared"]["target"] == 1
+
+
+def test_tenants_usage_and_warmth_survive_scaling_and_a_restart(tmp_path, tiny_model):
+    engine = {"kv_blocks": 400, "host_cache": "100kB", "disk_cache": "20MB"}
+    config = {"model": str(tiny_model), "engine": engine, "shared": {"replicas": 1}}
+    documents, answers = [[100 + n] * 801 for n in range(6)], []
+
+    def ask(chosen):
+        answers.extend(server.complete(document, "kept") for document in chosen)
+        return answers[-len(chosen) :]
+
+    def scale(replicas):
+        server.http.patch("/admin/pools/shared", json={"replicas": replicas}).raise_for_status()
+        server.wait_until_ready()
+        return server.replicas()
+
+    def assert_all_warm(when):
+        again = ask(documents)
+        share = sum(answer["cached"] for answer in again) / (6 * 801)
+        print(f"{share:.1%} cached {when}")
+        assert (share >= 0.9, [answer["text"] for answer in again]) == (True, cold)
+
+    with Server.configured(tmp_path, **config) as server:
+        server.http.put("/admin/tenants/kept").raise_for_status()
+        ask(documents[:2])
+        both = scale(2)
+        assert [replica["blocks"]["cached"] for replica in both] == [100, 100]
+        assert len({answer["replica"] for answer in ask(documents[2:])}) == 2
+        cold = [answer["text"] for answer in answers]
+        scale(1)
+        eventually(lambda: sum(psutil.pid_exists(replica["pid"]) for replica in both) == 1)
+        assert_all_warm("after scaling 1, 2, 1")
+    with Server.configured(tmp_path, **config) as server:
         usage = server.http.get("/admin/usage").json()["tenants"]["kept"]
-        assert (usage["requests"], usage["completion_tokens"]) == (1, used["completion_tokens"])
-        assert server.complete("Go", "kept")["text"]
+        assert (usage["requests"], usage["cached_tokens"]) == (
+            12,
+            sum(a["cached"] for a in answers),
+        )
+        assert server.replicas()[0]["tiers"]["disk"]["cached"] == 300
+        assert_all_warm("after a restart")
+        server.http.delete("/admin/tenants/kept/cache").raise_for_status()
+        eventually(lambda: not list(tmp_path.glob(".warmfront/blocks/*/*/kept.*/*")))
 
 
 def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, tiny_model):
@@ -95,7 +127,7 @@ def test_a_model_that_cannot_be_served_ends_the_command_with_the_cause(tmp_path,
     shutil.copy(tiny_model / "tokenizer.json", model)
     config = write_config(tmp_path, free_port(), model=str(model), shared={"replicas": 1})
     env = os.environ | {"RAY_ADDRESS": "local"}
-    command = [BIN / "warmfront", "serve", config]
+    command = [BIN / "warmfront", "serve", "--no-ray-dashboard", config]
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert run.returncode == 1
     assert "dynamic" in run.stderr.splitlines()[-1]

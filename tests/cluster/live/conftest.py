@@ -32,6 +32,8 @@ def running(tmp_path_factory, config):
 def server(running):
     """Every test must leave the cluster whole, with no work, held block or recorded load."""
     yield running
+    while running.sockets:
+        running.sockets.pop().close()
     running.wait_until_ready()
     eventually(lambda: not any(running.work().values()) and not running.recorded_load(), 30)
 

@@ -99,11 +99,11 @@ def test_the_response_says_which_tier_served_it(server, new_tenant, highest, ask
 
 def test_queues_are_bounded_in_time_and_length_and_a_higher_tier_passes(server, new_tenant, tokens):
     tenant = new_tenant(max_service_tier="priority", queue_timeout=0.2, max_queued=2)
-    hogs = []
-    while server.work()["running"] < 2:  # One of these leaves no room for a second on its replica.
-        body = ENDLESS | {"prompt": tokens(3300), "max_tokens": 3000, "stream": True}
-        hogs.append(server.send(body, tenant))
+    body, hogs = ENDLESS | {"max_tokens": 3000, "stream": True}, []
+    for _ in range(2):  # Each leaves no room for a second on its replica.
+        hogs.append(server.send(body | {"prompt": tokens(3300)}, tenant))
         assert b"200 OK" in hogs[-1].recv(99)
+        eventually(lambda: all(server.recorded_load() == len(hogs) for _ in range(4)))
     late = post(server, tenant, prompt=tokens(3300))
     assert (late.status_code, "queue_timeout" in late.text) == (429, True)
     assert post(server, tenant, prompt=tokens(3300), service_tier="priority").status_code == 200

@@ -131,7 +131,7 @@ def test_a_frozen_replica_costs_a_bounded_wait(server, tenant, tokens):
         second = server.complete(document, tenant)
     finally:
         process.resume()
-    assert (second["text"], second["cached"]) == (first["text"], 0)
+    assert (second["text"], second["replica"] != first["replica"]) == (first["text"], True)
 
 
 def test_a_new_supervisor_and_a_new_redis_keep_the_pools_and_tenants(server, tenant):

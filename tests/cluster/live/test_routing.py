@@ -29,4 +29,5 @@ def test_a_burst_on_a_new_document_prefills_it_once_per_replica(server, tenant, 
     computed = Counter()
     for answer in answers:
         computed[answer["replica"]] += 1600 - answer["cached"]
-    assert set(computed.values()) == {1600}
+    assert 1600 in computed.values()
+    assert set(computed.values()) <= {0, 1600}, "the second may pull it from the first"

@@ -4,9 +4,11 @@ from itertools import count
 import pytest
 
 from cache.keys import block_keys
+from cache.tiers import Match
 from cluster.config import RoutingConfig
 from cluster.errors import RequestError
 from cluster.routing import Candidate, Outcome, Request
+from cluster.routing.anchors import anchors_of
 from cluster.routing.ledger import Ledger
 from cluster.routing.router import Router
 
@@ -14,8 +16,8 @@ _ids = count()
 OUTCOME = Outcome("a", "stop", 0, 1, 0.1, 0.2)
 
 
-def request_for(tokens):
-    return Request(str(next(_ids)), "acme", len(tokens), 8, 16, block_keys(b"", tokens, 16))
+def request_for(tokens, **more):
+    return Request(str(next(_ids)), "acme", len(tokens), 8, 16, block_keys(b"", tokens, 16), **more)
 
 
 def router_for(profile):
@@ -33,8 +35,8 @@ class Gateway:
         self.router = router_for(profile)
         self.ledgers = {name: Ledger(name, 1000) for name in replicas}
 
-    def send(self, tokens, finish=False):
-        request = request_for(tokens)
+    def send(self, tokens, finish=False, **more):
+        request = request_for(tokens, **more)
         candidates = [ledger.candidate(request, None, 0) for ledger in self.ledgers.values()]
         choice = self.router.on_request(request, candidates)
         self.ledgers[choice.id].open(request, len(tokens) - choice.cached_tokens)
@@ -109,10 +111,12 @@ def test_a_small_burst_on_one_document_stays_together():
 def test_the_directory_overrules_old_placements_and_they_stand_in_for_it():
     ledger, request = Ledger("a", total_blocks=4), request_for(range(100))
     ledger.open(request, 100)
-    assert ledger.candidate(request, 0, now=50) == Candidate("a", 96, 100, 1)
+    nothing = Match(0, 0, 0)
+    assert ledger.candidate(request, nothing, now=50) == Candidate("a", 96, 100, 1, 96)
     ledger.close(request, request.keys, now=50)
-    assert ledger.candidate(request, 0, now=50.1) == Candidate("a", 64, 0, 0)
-    assert ledger.candidate(request, 1, now=60).cached_tokens == 16
+    assert ledger.candidate(request, nothing, now=50.1) == Candidate("a", 64)
+    listed = ledger.candidate(request, Match(3, 2, 1), now=60)
+    assert listed == Candidate("a", 48, host_tokens=16, disk_tokens=16)
     assert ledger.candidate(request, None, now=60).cached_tokens == 64
 
 
@@ -148,3 +152,30 @@ def test_a_faulty_plugin_is_logged_and_skipped(plugin, serve_log):
 def test_a_bad_profile_is_refused(profile, message):
     with pytest.raises(RequestError, match=message):
         router_for(profile)
+
+
+def test_a_faster_tier_wins_and_any_tier_beats_computing():
+    disk, host = Candidate("disk", 992, disk_tokens=992), Candidate("host", 992, host_tokens=992)
+    assert (pick("warmest", disk, host), pick("warmest", Candidate("cold"), disk)) == (
+        "host",
+        "disk",
+    )
+
+
+def test_a_cache_key_keeps_cold_prompts_together_on_every_gateway_and_yields_to_load():
+    def homes(key, count, finish):
+        return {Gateway("abcd").send([n] * 500, finish, affinity=key) for n in range(count)}
+
+    assert all(len(homes(f"user {n}", 5, finish=True)) == 1 for n in range(8))
+    assert len(set.union(*(homes(f"user {n}", 1, finish=True) for n in range(40)))) == 4
+    gateway = Gateway("abcd")
+    assert len({gateway.send([n] * 500, affinity="user") for n in range(8)}) == 4
+
+
+def test_with_chunk_reuse_a_trimmed_chat_goes_back_to_its_replica():
+    gateway, chat = Gateway("abc"), list(range(1000))
+    homes = {
+        gateway.send(tokens, finish=True, anchors=anchors_of(bytes(16), tokens))
+        for tokens in (chat, chat[:20] + chat[301:], chat[:20] + chat[555:])
+    }
+    assert len(homes) == 1

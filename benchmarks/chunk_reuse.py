@@ -1,0 +1,92 @@
+"""What chunk reuse saves, and what it costs in quality, when a chat's first turns are trimmed.
+
+The model writes the chats' answers itself. Each trimmed chat then gets one more answer, cold. It
+is fed that same answer with reuse on, so that the two runs' predictions compare token by token.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoTokenizer
+
+from actors.executor import ModelExecutor
+from actors.loading import load
+from actors.plan import StepPlan
+from actors.request import Order
+from actors.scheduler import Limits, Scheduler
+from actors.settings import EngineSettings
+from benchmarks.harness import Samples, report
+from cache.blocks import BlockPool
+from cache.keys import block_keys
+from cluster.config import Settings
+
+TOPICS = "bridges", "bread", "volcanoes", "chess", "bees", "the printing press"
+QUESTIONS = [
+    "Give me a short introduction to {}.",
+    "What is a common mistake that people make about it?",
+    "How has it changed over the last century?",
+    "Explain it to a child.",
+    "What should I read to learn more?",
+    "Why does it matter today?",
+    "Name three terms that an expert would use.",
+    "Sum up what you told me in your last few answers.",
+]
+ANSWER_TOKENS, TRIMMED_TURNS, LEAST_RUN = 48, 2, 256
+
+
+def answer(
+    scheduler: Scheduler, executor: ModelExecutor, prompt: list[int], forced: Sequence[int] = ()
+) -> tuple[list[int], torch.Tensor, float, int]:
+    """The tokens, their log-probabilities, the seconds to the first, and the cached tokens."""
+    keys = block_keys(b"", prompt, scheduler.limits.block_size)
+    request = scheduler.add(Order("", "", prompt, b"", keys, ANSWER_TOKENS, cache_reuse=LEAST_RUN))
+    rows, began, first = list[torch.Tensor](), time.perf_counter(), 0.0
+    while scheduler.requests:
+        plan: StepPlan = scheduler.schedule()
+        logits = executor.logits(plan)
+        sampled = [forced[len(rows)] if forced else int(row.argmax()) for row in logits]
+        rows += logits.log_softmax(dim=1)
+        first = first or (time.perf_counter() - began if rows else 0.0)
+        scheduler.commit(plan, sampled)
+    return request.tokens[len(prompt) :], torch.stack(rows), first, request.cached_tokens
+
+
+def main() -> None:
+    folder = Settings().source().fetch()
+    executor, card = load(folder, EngineSettings(kv_blocks=256))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
+
+    def fresh() -> Scheduler:
+        return Scheduler(BlockPool(card.kv_blocks), Limits.of(card))
+
+    def tokens(chat: list[dict[str, str]]) -> list[int]:
+        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        return list(tokenizer.encode(str(text), add_special_tokens=False))
+
+    for topic in TOPICS:
+        scheduler, chat = fresh(), []
+        for question in QUESTIONS[:-1]:
+            chat.append({"role": "user", "content": question.format(topic)})
+            said, *_ = answer(scheduler, executor, tokens(chat))
+            text = str(tokenizer.decode(said, skip_special_tokens=True))
+            chat.append({"role": "assistant", "content": text})
+        trimmed = tokens([*chat[2 * TRIMMED_TURNS :], {"role": "user", "content": QUESTIONS[-1]}])
+        said, exact, cold_seconds, _ = answer(fresh(), executor, trimmed)
+        scheduler = fresh()  # The cold run wrote over the pages, so cache the whole chat again.
+        answer(scheduler, executor, tokens(chat))
+        _, shifted, seconds, cached = answer(scheduler, executor, trimmed, said)
+        results["first token (ms)"]["cold"].append(1000 * cold_seconds)
+        results["first token (ms)"]["reuse"].append(1000 * seconds)
+        results["prompt reused (%)"]["reuse"].append(100 * cached / len(trimmed))
+        divergence = (exact.exp() * (exact - shifted)).sum(dim=1).mean()
+        results["KL from cold (nats per token)"]["reuse"].append(float(divergence))
+        agreement = (exact.argmax(dim=1) == shifted.argmax(dim=1)).float().mean()
+        results["top-1 agreement (%)"]["reuse"].append(100 * float(agreement))
+    report("chunk_reuse", results, threads=card.threads)
+
+
+if __name__ == "__main__":
+    main()

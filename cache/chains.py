@@ -1,0 +1,54 @@
+"""Prefixes as chains of keys, and the one way in which they are copied from place to place."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from cache.blocks import Entry
+from cache.keys import Key
+
+
+class Chain(NamedTuple):
+    """A prefix, from its first block."""
+
+    tenant: str
+    generation: str
+    keys: list[Key]
+    priority: float | None = None  # None: it is wanted now
+
+
+class Holder(Protocol):
+    """A replica's blocks, here or behind a call."""
+
+    async def export(self, keys: Sequence[Key], start: int) -> list[bytes]:
+        """One batch of sealed blocks from `keys[start]` on, from whichever tier has them."""
+
+    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
+        """Cache blocks from `start` on, as far as they fit. Returns how many of `chain` it has."""
+
+    async def hottest(self, tenant: str | None, blocks: int) -> list[Chain]:
+        """The prefixes that the device would keep longest, of one tenant or of all, best first."""
+
+
+async def copy_chain(chain: Chain, source: Holder, target: Holder, start: int | None = None) -> int:
+    """Copy what `target` lacks, which begins at `start` if that is known. Returns the count."""
+    first = held = await target.insert(chain, 0, []) if start is None else start
+    while held < len(chain.keys) and (sealed := await source.export(chain.keys, held)):
+        if (reached := await target.insert(chain, held, sealed)) <= held:
+            break
+        held = reached
+    return held - first
+
+
+def hottest_chains(entries: Iterable[Entry], blocks: int) -> list[Chain]:
+    """The best `blocks` of `entries`, as one chain for each leaf among them."""
+    best = {entry.key: entry for entry in heapq.nlargest(blocks, entries, key=lambda e: e.rank)}
+    parents, chains = {entry.parent for entry in best.values()}, []
+    for leaf in (entry for entry in best.values() if entry.key not in parents):
+        path = [leaf]
+        while path[-1].parent in best:
+            path.append(best[path[-1].parent])
+        if not path[-1].depth:
+            keys = [entry.key for entry in reversed(path)]
+            chains.append(Chain(leaf.tenant, leaf.generation, keys, leaf.priority))
+    return chains

@@ -1,0 +1,66 @@
+"""Copies blocks between the pages and host memory, with as little as possible on the step loop.
+
+The loop only gathers blocks into a buffer, or scatters them from one, which on a GPU it merely
+enqueues. Crossing the bus happens on a stream of its own, through pinned memory.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+_BUFFERS_IN_FLIGHT = 2  # on a GPU, where the pages leave little memory for them
+
+
+class PageCopier:
+    """Implements `actors.keeper.Copier`, which documents the methods."""
+
+    def __init__(self, pages: torch.Tensor) -> None:
+        self._blocks = pages.view(torch.uint8).transpose(0, 1)
+        self.block_bytes = self._blocks[0].numel()
+        self._stream = torch.cuda.Stream() if pages.is_cuda else None
+        self._in_flight: deque[torch.cuda.Event] = deque(maxlen=_BUFFERS_IN_FLIGHT)
+
+    def snapshot(self, blocks: Sequence[int]) -> Callable[[], list[memoryview]]:
+        if len(self._in_flight) == _BUFFERS_IN_FLIGHT:
+            self._in_flight[0].synchronize()
+        host = buffer = self._blocks.index_select(0, self._indices(blocks)).contiguous()
+        copied = None
+        if self._stream:
+            host = torch.empty(buffer.shape, dtype=torch.uint8, pin_memory=True)
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                host.copy_(buffer, non_blocking=True)
+            buffer.record_stream(self._stream)
+            self._in_flight.append(copied := self._stream.record_event())
+
+        def payloads() -> list[memoryview]:
+            if copied:
+                copied.synchronize()
+            return [row.data for row in host.numpy().reshape(len(host), -1)]
+
+        return payloads
+
+    def stage(self, payloads: Sequence[memoryview]) -> torch.Tensor:
+        shape = len(payloads), *self._blocks.shape[1:]
+        host = torch.empty(shape, dtype=torch.uint8, pin_memory=bool(self._stream))
+        for row, payload in zip(host.numpy().reshape(len(host), -1), payloads, strict=True):
+            row[:] = np.frombuffer(payload, np.uint8)
+        if not self._stream:
+            return host
+        with torch.cuda.stream(self._stream):
+            buffer = host.to(self._blocks.device, non_blocking=True)
+        self._stream.synchronize()
+        return buffer
+
+    def write(self, blocks: Sequence[int], staged: torch.Tensor, skip: int) -> None:
+        rows = staged[skip : skip + len(blocks)]
+        if self._stream:
+            staged.record_stream(torch.cuda.current_stream())
+            self._blocks.index_copy_(0, self._indices(blocks), rows)
+        else:  # numpy moves whole runs of bytes, where torch would index each
+            self._blocks.numpy()[list(blocks)] = rows.numpy()
+
+    def _indices(self, blocks: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(blocks).to(self._blocks.device, non_blocking=True)

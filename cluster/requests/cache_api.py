@@ -1,0 +1,157 @@
+"""A tenant's view of its own cache. These calls ask the replicas, which are the truth."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypedDict, TypeVar
+
+from actors.remote import TRANSFER_ERRORS, Remote
+from cache.chains import Chain
+from cache.keys import NO_PARENT, Key, block_keys, root_key
+from cache.sealing import BadBlockError, seal, unseal
+from cache.tiers import TIER_NAMES
+from cluster.errors import RequestError, UnavailableError
+from cluster.pools.fleet import Fleet, Member, ServedModel
+from cluster.requests.cache_tree import Node, build_tree
+from cluster.requests.options import Prompt
+from cluster.requests.orders import tenant_root, tokenize
+from cluster.tenants.settings import Tenant
+
+T = TypeVar("T")
+WRITE_BYTES = 64 << 20  # in one call to a replica
+
+
+class Holding(TypedDict):
+    replica: str
+    cached_tokens: int
+    tiers: dict[str, int]  # tokens in each
+
+
+class Found(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int
+    replicas: list[Holding]  # those that have any of it, best first
+
+
+class Prefix(TypedDict):
+    tokens: list[int]
+    payloads: list[bytes]  # one per block
+
+
+class CacheApi:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    async def query(self, tenant: Tenant, prompts: Sequence[Prompt], salt: str) -> list[Found]:
+        model, hashed = await self._hash(tenant, prompts, salt)
+        chains, size = [keys for _, keys in hashed], model.card.block_size
+        located = await self._ask_all(tenant, model, lambda remote: remote.locate(chains))
+        answers = []
+        for index, (tokens, _) in enumerate(hashed):
+            holdings = [_holding(id, tiers[index], size) for id, tiers in located.items()]
+            holdings.sort(key=lambda holding: -holding["cached_tokens"])
+            holdings = [holding for holding in holdings if holding["cached_tokens"]]
+            cached = holdings[0]["cached_tokens"] if holdings else 0
+            answers.append(
+                Found(prompt_tokens=len(tokens), cached_tokens=cached, replicas=holdings)
+            )
+        return answers
+
+    async def tree(self, tenant: Tenant) -> list[Node]:
+        model = (await self._fleet.wait_for_pool(tenant.name)).model()
+        entries = await self._ask_all(tenant, model, lambda remote: remote.entries(tenant.name))
+        return await asyncio.to_thread(build_tree, entries, model.card.block_size)
+
+    async def read(self, tenant: Tenant, prompt: Prompt, salt: str) -> Prefix:
+        model, ((tokens, keys),) = await self._hash(tenant, [prompt], salt)
+        sealed: list[bytes] = []
+        if holder := await self._warmest(
+            tenant, model, keys, self._fleet.holders(tenant.name, model.card)
+        ):
+            with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
+                while batch := await holder.remote.export(keys, len(sealed)):
+                    sealed += batch
+        payloads = await asyncio.to_thread(_reseal, model, sealed, keys, _portable(model, tokens))
+        return Prefix(tokens=tokens[: len(sealed) * model.card.block_size], payloads=payloads)
+
+    async def write(self, tenant: Tenant, prompt: Prompt, payloads: object, salt: str) -> Holding:
+        model, ((tokens, keys),) = await self._hash(tenant, [prompt], salt)
+        if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
+            raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
+        if len(payloads) > len(keys):
+            message = f"there are {len(payloads)}, and the tokens fill {len(keys)} blocks"
+            raise RequestError(message, param="payloads")
+        sealed = await asyncio.to_thread(_reseal, model, payloads, _portable(model, tokens), keys)
+        pool = await self._fleet.wait_for_pool(tenant.name)
+        if not (target := await self._warmest(tenant, model, keys, pool.members())):
+            raise UnavailableError("no replica answered")
+        chain, held = Chain(tenant.name, tenant.generation, keys), 0
+        step = max(1, WRITE_BYTES // _block_bytes(model))
+        try:
+            for start in range(0, len(sealed), step):
+                held = await target.remote.insert(chain, start, sealed[start : start + step])
+        except TRANSFER_ERRORS as error:
+            raise UnavailableError(f"the replica didn't take the blocks: {error}") from None
+        target.ledger.remember(keys[:held], time.monotonic())
+        return _holding(target.card.id, [0] * held, model.card.block_size)
+
+    async def _hash(
+        self, tenant: Tenant, prompts: Sequence[Prompt], salt: str
+    ) -> tuple[ServedModel, list[tuple[list[int], list[Key]]]]:
+        model = (await self._fleet.wait_for_pool(tenant.name)).model()
+        root, card = tenant_root(model, tenant, salt), model.card
+
+        def hash_one(prompt: Prompt) -> tuple[list[int], list[Key]]:
+            tokens = tokenize(model, prompt, card.max_model_len + 1)
+            return tokens, block_keys(root, tokens, card.block_size)
+
+        return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))
+
+    async def _warmest(
+        self, tenant: Tenant, model: ServedModel, keys: list[Key], among: dict[str, Member]
+    ) -> Member | None:
+        located = await self._ask_all(tenant, model, lambda remote: remote.locate([keys]))
+        ranks = {
+            id: (len(located[id][0]), -among[id].ledger.requests) for id in located.keys() & among
+        }
+        return among[max(ranks, key=ranks.__getitem__)] if ranks else None
+
+    async def _ask_all(
+        self, tenant: Tenant, model: ServedModel, ask: Callable[[Remote], Awaitable[T]]
+    ) -> dict[str, T]:
+        """The answers of the replicas that give one."""
+        answers: dict[str, T] = {}
+
+        async def ask_one(member: Member) -> None:
+            with contextlib.suppress(*TRANSFER_ERRORS):
+                answers[member.card.id] = await ask(member.remote)
+
+        await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.card).values()))
+        return answers
+
+
+def _holding(replica: str, tiers: list[int], block_size: int) -> Holding:
+    tokens = {name: tiers.count(tier) * block_size for tier, name in enumerate(TIER_NAMES)}
+    return Holding(replica=replica, cached_tokens=len(tiers) * block_size, tiers=tokens)
+
+
+def _portable(model: ServedModel, tokens: list[int]) -> list[Key]:
+    """Keys that commit to the model and the tokens alone, and so are equal in every cluster."""
+    root = root_key(fingerprint=model.card.fingerprint, tenant="", generation="")
+    return block_keys(root, tokens, model.card.block_size)
+
+
+def _block_bytes(model: ServedModel) -> int:
+    return model.card.kv_cache // model.card.kv_blocks
+
+
+def _reseal(model: ServedModel, blocks: list[bytes], old: list[Key], new: list[Key]) -> list[bytes]:
+    resealed = []
+    for index, block in enumerate(blocks):
+        try:
+            payload = unseal(block, old[index], _block_bytes(model))
+        except BadBlockError as error:
+            raise RequestError(str(error), param=f"payloads.{index}") from None
+        resealed.append(seal(new[index], new[index - 1] if index else NO_PARENT, index, payload))
+    return resealed

@@ -1,0 +1,99 @@
+"""Chooses an order's replica, and the peer from which that replica could fetch more of it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from actors.pool_names import prefill_of
+from actors.request import Order, Peer
+from actors.settings import ModelCard
+from cache.connection import Breaker
+from cache.directory import Directory
+from cache.tiers import Match
+from cluster.config import RoutingConfig
+from cluster.errors import UnavailableError
+from cluster.pools.fleet import Fleet, Member
+from cluster.requests.placement import Placement
+from cluster.routing.anchors import anchors_of
+from cluster.routing.protocols import Candidate, Request
+from cluster.routing.roles import needs_prefill
+from cluster.routing.router import Router
+
+LEAST_PULL_BLOCKS = 3  # Fewer, such as a chat template's head, aren't worth a call.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Every replica that may hold the tenant's blocks, as it stands for one request."""
+
+    request: Request
+    pool: str  # that serves the tenant now
+    members: Mapping[str, Member]
+    listed: Mapping[str, Match]  # empty while Redis is away
+
+    def candidates(self, pool: str) -> list[Candidate]:
+        now, members = time.monotonic(), self.members.items()
+        return [
+            member.ledger.candidate(self.request, self.listed.get(id), now)
+            for id, member in members
+            if member.pool.name == pool
+        ]
+
+
+class Placer:
+    def __init__(self, fleet: Fleet, directory: Directory, routing: RoutingConfig) -> None:
+        self._fleet, self._directory, self._routing = fleet, directory, routing
+        self._router, self._breaker = Router(routing.profile), Breaker()
+
+    async def survey(self, order: Order, model: ModelCard) -> Survey:
+        """Act on it without awaiting, so that the next request of a burst sees this one."""
+        anchors = anchors_of(order.root, order.prompt) if order.cache_reuse else ()
+        length, size = len(order.prompt), model.block_size
+        request = Request(
+            order.id,
+            order.tenant,
+            length,
+            order.max_tokens,
+            size,
+            order.keys,
+            order.affinity,
+            anchors,
+        )
+        while True:
+            pool = await self._fleet.wait_for_pool(order.tenant)
+            if all(m.model.card.fingerprint != model.fingerprint for m in pool.members().values()):
+                raise UnavailableError("the model was replaced during this request; try again")
+            listed = await self._lookup(request, list(self._fleet.holders(order.tenant, model)))
+            members = self._fleet.holders(order.tenant, model)
+            if any(member.pool is pool for member in members.values()):  # or they all just left
+                return Survey(request, pool.name, members, listed)
+
+    def place(self, order: Order, survey: Survey, pool: str) -> Placement:
+        choice = self._router.on_request(survey.request, survey.candidates(pool))
+        member, peer = survey.members[choice.id], self._peer(survey, choice)
+        return Placement(order, survey.request, choice, member, peer, self._router.on_response)
+
+    def splits(self, survey: Survey, decoder: Placement) -> bool:
+        """Whether a prefill replica should compute the prompt for `decoder`."""
+        helpers = survey.candidates(prefill_of(survey.pool))
+        return needs_prefill(
+            survey.request, decoder.choice, helpers, self._routing.prefill_threshold
+        )
+
+    def _peer(self, survey: Survey, choice: Candidate) -> Peer | None:
+        pools = {member.pool.name for member in survey.members.values()}
+        others = [each for pool in pools for each in survey.candidates(pool)]
+        best = max(others, key=lambda each: (each.held_tokens, -each.requests))
+        size = survey.request.block_size
+        gain = (best.held_tokens - choice.held_tokens) // size
+        if not self._routing.pull_from_peers or gain < LEAST_PULL_BLOCKS or best.id == choice.id:
+            return None
+        return Peer(survey.members[best.id].pool.name, best.id, best.held_tokens // size)
+
+    async def _lookup(self, request: Request, replicas: list[str]) -> dict[str, Match]:
+        if not request.keys:
+            return {}
+        found = await self._breaker.call(
+            lambda: self._directory.lookup(request.tenant, replicas, request.keys)
+        )
+        return found or {}
