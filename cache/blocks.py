@@ -183,10 +183,9 @@ class BlockPool:
 
     def _vacant(self, tenant: str) -> int:
         accounts = self.accounts
-        if accounts.evictable(tenant) and accounts.usage(tenant) >= accounts.cap(tenant):
-            self._withdraw(accounts.first(tenant))
-        elif not self._free:
-            victim = accounts.first(accounts.furthest_over())
+        at_cap = accounts.evictable(tenant) and accounts.usage(tenant) >= accounts.cap(tenant)
+        if at_cap or not self._free:
+            victim = accounts.first(tenant if at_cap else accounts.furthest_over())
             if victim not in self._returned:
                 age = max(0.0, self._clock() - self._published[victim].priority)
                 self._lifetime += (age - self._lifetime) / 16

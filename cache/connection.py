@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -21,13 +21,11 @@ class RedisAddress:
     url: str = field(repr=False)  # may hold a password
     prefix: str
 
-    def connect(self) -> Redis:
+    def connect(self, name: str | None = None) -> Redis:
         """A client that connects on first use, and waits at most two seconds for anything."""
-        return Redis.from_pool(
-            BlockingConnectionPool.from_url(
-                self.url, max_connections=32, timeout=2, socket_timeout=2, socket_connect_timeout=2
-            )
-        )
+        timeouts = {"timeout": 2, "socket_timeout": 2, "socket_connect_timeout": 2}
+        options: dict[str, Any] = {"max_connections": 32, "client_name": name, **timeouts}
+        return Redis.from_pool(BlockingConnectionPool.from_url(self.url, **options))
 
 
 class Breaker:

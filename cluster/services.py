@@ -9,7 +9,7 @@ from cache.directory import Directory
 from cluster.chores import start_chores
 from cluster.config import Settings
 from cluster.pools.demand import Demand
-from cluster.pools.embedded_redis import redis_address
+from cluster.pools.embedded_redis import GATEWAY, redis_address
 from cluster.pools.fleet import Fleet
 from cluster.pools.sizing import Hardware, pool_ranges, pool_targets
 from cluster.requests.admission import Admission
@@ -31,7 +31,7 @@ TENANTS_SECONDS = 0.2  # between two looks at the registry
 class Services:
     def __init__(self, settings: Settings, source: ModelSource, records: Records) -> None:
         address, gateways = redis_address(settings), settings.gateway.replicas
-        redis, prefix = address.connect(), address.prefix
+        redis, prefix = address.connect(None if settings.redis_url else GATEWAY), address.prefix
         self.settings, self._name = settings, secrets.token_hex(8)
         self.registry = Registry(redis, prefix, records, settings.default_fields())
         self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread)

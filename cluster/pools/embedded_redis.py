@@ -19,6 +19,7 @@ from cluster.pools import control
 
 APP = "warmfront-redis"
 DEPLOYMENT = "EmbeddedRedis"
+GATEWAY = "gateway"  # the name of its connections
 LINGER_SECONDS = 20
 INSTALL_HINT = (
     "neither redis-server nor valkey-server is on PATH: install one (apt install redis-server, "
@@ -92,17 +93,17 @@ class EmbeddedRedis:
 
     async def __del__(self) -> None:
         if hasattr(self, "_process"):
-            await self._outlive_clients()
+            await self._outlive_gateways()
             self._process.terminate()  # It writes its log to disk first.
             await asyncio.to_thread(self._process.wait)
             shutil.rmtree(self._socket.parent, ignore_errors=True)
             self._lock.close()
 
-    async def _outlive_clients(self) -> None:
-        """Serve stops everything at once, and a draining gateway still has usage to write."""
+    async def _outlive_gateways(self) -> None:
+        """Serve stops us with the gateways, which have usage to write until they have drained."""
         with contextlib.suppress(*REDIS_ERRORS):
             async with asyncio.timeout(LINGER_SECONDS), self._client() as redis:
-                while (await redis.info("clients"))["connected_clients"] > 1:  # noqa: ASYNC110
+                while any(each["name"] == GATEWAY for each in await redis.client_list()):  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
 
     def _client(self) -> Redis:

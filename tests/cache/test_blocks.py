@@ -73,7 +73,7 @@ class TestRetention:
         self.use(b"twice")
         self.use(b"once")
         assert (self.survives(b"once", 4), self.survives(b"twice", 0)) == (False, True)
-        assert not self.survives(b"twice", 40), self.pool._lifetime
+        assert not self.survives(b"twice", 40)
 
     def test_a_ttl_is_a_priority_that_expires(self):
         self.use(b"kept", keep_seconds=100)

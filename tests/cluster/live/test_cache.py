@@ -86,7 +86,7 @@ def test_a_tenant_can_turn_chunk_reuse_on(server, new_tenant, tokens):
 def test_a_prefill_replica_computes_long_prompts_and_its_death_loses_nothing(
     server, new_tenant, tokens
 ):
-    tenant, short, long, doomed = new_tenant(), tokens(100), tokens(1000), tokens(3000)
+    tenant, short, long, doomed = new_tenant(), tokens(100), tokens(1000), tokens(5000)
     expected = [server.complete(prompt, new_tenant())["text"] for prompt in (long, doomed)]
     server.http.patch("/admin/pools/shared", json={"prefill_replicas": 1}).raise_for_status()
     try:
@@ -107,13 +107,14 @@ def test_a_prefill_replica_computes_long_prompts_and_its_death_loses_nothing(
         )
         assert server.complete(long, tenant)["cached"] == 992
 
-        helper = psutil.Process(next(r["pid"] for r in server.replicas() if r["role"] == "prefill"))
-        helper.suspend()
+        def helper():
+            return next(replica for replica in server.replicas() if replica["role"] == "prefill")
+
         with ThreadPoolExecutor() as threads:
-            answer = threads.submit(server.complete, doomed, tenant)
-            time.sleep(1)  # for it to be routed, which the log confirms below
-            helper.kill()
-            assert (answer.result()["text"], answer.result()["cached"]) == (expected[1], 0)
-        eventually(lambda: "lost its prefill replica" in server.log.read_text())
+            asked = [threads.submit(server.complete, doomed, tenant, cache_salt=s) for s in "abc"]
+            psutil.Process(eventually(lambda: (now := helper())["running"] and now["pid"])).kill()
+            answers = [answer.result() for answer in asked]
+        assert {(answer["text"], answer["cached"]) for answer in answers} == {(expected[1], 0)}
+        eventually(lambda: "lost its prefill replica" in server.log.read_text(), 10)
     finally:
         server.http.patch("/admin/pools/shared", json={"prefill_replicas": 0})
