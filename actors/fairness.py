@@ -1,13 +1,13 @@
 """Weighted fair shares: higher tiers first, then the tenant that has been served the least.
 
 A tenant's level is the tokens computed for it, over its weight. The replica's clock follows the
-lowest level among the tenants that have a queue. A tenant that wants less than its share is carried
-along a little behind the clock, so it goes first when it returns, and banks nothing more.
+lowest level among the tenants that a step left wanting. Any other tenant is carried along a little
+behind the clock, so it goes first when it returns, and banks nothing more.
 """
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from actors.policy import Rank
 from actors.request import Request
@@ -25,6 +25,7 @@ class FairShare:
     def __init__(self, weight: Callable[[str], float]) -> None:
         self._weight = weight
         self._clock = 0.0
+        self._laggard: float | None = None
         self._levels: dict[str, float] = {}
         self._computed: Counter[str] = Counter()
         self._remote: dict[str, float] = {}
@@ -79,10 +80,16 @@ class FairShare:
         richer = [victim for victim in reversed(candidates) if left_with(victim) >= ours]
         return max(richer, key=left_with, default=None)
 
+    def left_wanting(self, running: Iterable[Request], blocked: Collection[str]) -> None:
+        wanting = [(request.order.tier, request.order.tenant) for request in running]
+        wanting += [(tier, tenant) for tier, tenant in self._queues if tenant not in blocked]
+        # A lower tier that isn't being served says nothing about how far service has come.
+        self._laggard = min(map(self._turn, wanting))[1] if wanting else None
+
     def charge(self, computed: Mapping[str, int]) -> None:
         before = {tenant: self._level(tenant) for tenant in computed}
         leader = max(before.values(), default=0.0)
-        laggard = min((self._level(tenant) for _, tenant in self._queues), default=leader)
+        laggard = leader if self._laggard is None else self._laggard
         self._clock = max(self._clock, laggard, leader - MAX_LAG)
         self._computed.update(computed)
         for tenant, tokens in computed.items():

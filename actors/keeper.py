@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from actors.engine import Engine
+from actors.request import Request
 from actors.scheduler import Scheduler
 from cache.blocks import BlockEvent, Entry
 from cache.chains import Chain, hottest_chains
@@ -96,14 +97,30 @@ class Keeper:
         return await asyncio.wrap_future(await self._ask(on_engine))
 
     async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
-        def stage() -> Any:
-            keys, size = chain.keys[start:], self._copier.block_bytes
-            return self._copier.stage(
-                [unseal(s, k, size) for s, k in zip(sealed, keys, strict=False)]
-            )
-
-        staged = await asyncio.to_thread(stage) if sealed else None
+        staged = await self._stage(chain.keys[start:], sealed) if sealed else None
         return await self._ask(partial(self._insert, chain, start, start + len(sealed), staged))
+
+    async def fill(
+        self, request: Request, keys: list[Key], start: int, sealed: list[bytes], came_back: bool
+    ) -> bool:
+        """Put the blocks of `keys` from `start` on into a request's own, if it awaits them."""
+        stop, size = start + len(sealed), self._scheduler.limits.block_size
+        staged = await self._stage(keys[start:], sealed)
+
+        def on_engine() -> bool:
+            waits = request.parked and request.blocks and request.computed == start * size
+            if not (waits and request.publishes):
+                return False
+            self.drain()
+            self._copier.write(request.blocks[start:stop], staged, 0)
+            for index, key in enumerate(keys[start:stop], start):
+                priority = self.tiers.priority(key)
+                self._pool.publish(request.order.tenant, request.blocks, index, key, priority)
+            self._pool.came_back(request.blocks[start:stop] if came_back else ())
+            request.start_from(stop * size)
+            return True
+
+        return await self._ask(on_engine)
 
     async def locate(self, chains: Sequence[Sequence[Key]]) -> list[list[int]]:
         """The tier of each leading block that is here, for each chain of keys."""
@@ -140,6 +157,12 @@ class Keeper:
             await asyncio.wrap_future(await self._ask(partial(on_engine, batch)))
         await asyncio.wrap_future(self._submit(self.tiers.persist_host))
 
+    async def _stage(self, keys: Sequence[Key], sealed: Sequence[bytes]) -> Any:
+        pairs, size = list(zip(sealed, keys, strict=False)), self._copier.block_bytes
+        return await asyncio.to_thread(
+            lambda: self._copier.stage([unseal(block, key, size) for block, key in pairs])
+        )
+
     def _insert(self, chain: Chain, start: int, stop: int, staged: Any) -> int:
         pool, tenant, table = self._pool, chain.tenant, list[int]()
         if not self._briefed:  # A new replica warms up before it hears of its tenants.
@@ -147,7 +170,8 @@ class Keeper:
         if tenant not in pool.shares or pool.shares[tenant].generation != chain.generation:
             return 0
         matched = pool.match(chain.keys)
-        room = pool.total - pool.held - pool.cost(table, len(matched), matched)
+        revived = pool.cost(table, len(matched), matched)
+        room = pool.free + pool.accounts.spare(tenant, stop - len(matched), revived)
         if chain.priority is not None and chain.priority <= pool.coldest():
             room = min(room, pool.free)
         stop = min(stop, len(chain.keys), len(matched) + room)

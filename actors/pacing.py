@@ -34,7 +34,7 @@ class Pacer:
         if tokens <= MIN_TOKENS:
             self._fastest = min(self._fastest or seconds, seconds)
         work = sum(self.work(chunk.start, chunk.stop) for chunk in plan.chunks)
-        if work >= self._budget / 2:
-            # Where just reading the weights nears the limit, smaller steps would only be wasteful.
-            limit = max(self._step_seconds, 2 * self._fastest)
+        # Where just reading the weights nears the limit, smaller steps would only be wasteful.
+        limit = max(self._step_seconds, 2 * self._fastest)
+        if work >= self._budget / 2 or (seconds > limit and tokens >= FULL_STEP_TOKENS):
             self._budget = max(MIN_TOKENS, (self._budget + work * limit / seconds) / 2)

@@ -50,7 +50,7 @@ class Parts:
     pacer: Pacer
     reuse: ChunkReuse
     may_pause: bool
-    fetch: Fetch  # what a request that is about to start should wait for, if anything
+    fetch: Fetch  # what a request that has just started should wait for, if anything
 
 
 class Planner:
@@ -92,6 +92,9 @@ class Planner:
             policy.dequeue(request)
         for request in self._paused:
             policy.enqueue(request)
+        running = (r for r in self._holdings.running if not r.parked)
+        unsated = (r for r in running if r.computed + r.in_flight < len(r.tokens))
+        policy.left_wanting(unsated, self._blocked)
         return StepPlan(chunks)
 
     def _take(self, request: Request, tokens: int, work: float, least: int) -> Chunk:
@@ -107,20 +110,16 @@ class Planner:
             return False
         if self._coming.get(self._blocks.next_key(request), order.tier + 1) <= order.tier:
             return False  # Another request is computing its next block, which will then be free.
-        request.parked_on = self._parts.fetch(request)
-        if request.parked_on:
-            return False
         self._reclaim_share(request)
         while short := self._holdings.acquire(request):
             if not self._displace(request, short):
                 self._close(request, short)
                 return False
-        may_reuse = order.cache_reuse and request.publishes and not request.started
-        request.runs = self._parts.reuse.find(request) if may_reuse else []
-        request.started, request.fetched = True, False
+        request.parked_on = self._parts.fetch(request)
+        request.started = True
         self._admitted.append(request)
         self._announce(request)
-        return True
+        return not request.parked_on
 
     def _keep(self, request: Request) -> bool:
         """Make room for a running request to grow, by pausing the last in rank: maybe itself."""
@@ -157,6 +156,7 @@ class Planner:
     def _pause(self, request: Request) -> None:
         self._holdings.release(request)
         self._unplanned.remove(request)
+        request.runs = request.runs and []  # They were found for where it then stood.
         self._paused.append(request)
 
     def _close(self, request: Request, short: Resource) -> None:

@@ -1,7 +1,7 @@
 """Who goes first. The scheduler serves requests in rank order, and pauses from the other end."""
 
 from bisect import insort
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from actors.request import Request
@@ -34,6 +34,9 @@ class Policy(Protocol):
         The candidates are running and rank after it, in order. `size` measures what is short.
         """
 
+    def left_wanting(self, running: Iterable[Request], blocked: Collection[str]) -> None:
+        """A step was planned without all that `running` wanted. `blocked` hit their own limits."""
+
     def charge(self, computed: Mapping[str, int]) -> None:
         """Each tenant's tokens in a step that has ended."""
 
@@ -61,6 +64,9 @@ class FirstComeFirstServed:
 
     def displace(self, request: Request, *_: object, **__: object) -> None:
         return None
+
+    def left_wanting(self, running: Iterable[Request], blocked: Collection[str]) -> None:
+        pass
 
     def charge(self, computed: Mapping[str, int]) -> None:
         pass

@@ -1,6 +1,7 @@
 """One replica as a Serve deployment: an engine, and the publisher of what it has cached."""
 
 import asyncio
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -33,6 +34,7 @@ from cache.directory import Directory, Publisher
 from cache.stores import DiskStore, MemoryStore, Store
 from cache.tiers import DISK, HOST, TIER_NAMES, Tiers
 
+logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 _RAY_NICENESS = 15
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
@@ -157,7 +159,11 @@ class Replica:
         return executor, PageCopier(executor.pages)
 
     def _open_tiers(self, settings: EngineSettings, root: Path | None, block_bytes: int) -> Tiers:
-        self._disk = DiskStore(root, self._pool) if root else None
+        try:
+            self._disk = DiskStore(root, self._pool) if root else None
+        except OSError as error:
+            logger.error("Running without a disk tier: %s", error)
+            self._disk = None
         stores: dict[int, tuple[Store, int]] = {}
         if settings.host_cache:
             stores[HOST] = MemoryStore(), settings.host_cache

@@ -74,11 +74,11 @@ class Request:
     tokens: list[int] = field(init=False)
     keys: list[Key] = field(init=False)
     cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
+    cached_before: int = field(init=False)  # the same, when it was last paused
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
     started: bool = False
-    fetched: bool = False  # since it last ran
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Run] | None = None  # for chunk reuse, once it has been looked for
     publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)
     computed: int = 0
@@ -89,7 +89,11 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = [*self.order.prompt, *self.order.output]
         self.keys = list(self.order.keys)
-        self.cached_tokens = len(self.order.prompt)
+        self.cached_tokens = self.cached_before = len(self.order.prompt)
+
+    def start_from(self, position: int) -> None:
+        """Its blocks already hold this many tokens."""
+        self.computed, self.cached_tokens = position, min(position, self.cached_before)
 
     @property
     def generated(self) -> int:

@@ -76,13 +76,12 @@ class Blocks:
             return False
         if fresh:
             self.pool.came_back(() if request.started else matched)
-            request.computed = len(matched) * self._size
-            request.cached_tokens = min(request.cached_tokens, request.computed)
+            request.start_from(len(matched) * self._size)
         return True
 
     def release(self, request: Request) -> None:
         self.pool.release(request.order.tenant, request.blocks, request.order.keep_seconds)
-        request.computed = 0
+        request.computed, request.cached_before = 0, request.cached_tokens
 
     def uncached(self, request: Request) -> int:
         """The tokens that the request has yet to compute, if it started now."""
@@ -132,7 +131,6 @@ class Allowance:
         self._blocks, self._clock, self._on_growth = blocks, clock, on_growth
         self._holders: set[Request] = set()
         self._by_tenant: Counter[str] = Counter()
-        self._by_tier: Counter[int] = Counter()
 
     def size(self, request: Request) -> int:
         return self._blocks.size(request)
@@ -145,22 +143,17 @@ class Allowance:
             return False
         if not holds:
             self._holders.add(request)
-            self._count(request, 1)
+            self._by_tenant[tenant] += 1
         return True
 
     def release(self, request: Request) -> None:
         if request in self._holders:
             self._holders.remove(request)
-            self._count(request, -1)
+            self._by_tenant[request.order.tenant] -= 1
 
     def _allows(self, request: Request, cost: int) -> bool:
         pool, tenant = self._blocks.pool, request.order.tenant
         wanted = pool.accounts.held[tenant] + cost
         if 0 < pool.accounts.cap(tenant) < wanted:  # A cap of 0 is about keeping, not running.
             return False
-        outranks = any(tier > request.order.tier for tier in +self._by_tier)
-        return outranks or not self._blocks.crowded(request)  # It may pause a lower tier instead.
-
-    def _count(self, request: Request, change: int) -> None:
-        self._by_tenant[request.order.tenant] += change
-        self._by_tier[request.order.tier] += change
+        return not self._blocks.crowded(request)

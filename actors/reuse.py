@@ -31,7 +31,7 @@ class ChunkReuse:
         while len(self._by_content) > 2 * self._pool.total:
             self._by_content.popitem(last=False)
 
-    def find(self, request: Request) -> list[Run]:
+    def _find(self, request: Request) -> list[Run]:
         """The runs in what is left of the prompt. A token is computed after each."""
         size, root, prompt = self._size, request.order.root, request.order.prompt[:-1]
         data, position, runs = np.asarray(prompt, "<u4").tobytes(), request.computed, []
@@ -49,6 +49,10 @@ class ChunkReuse:
 
     def skip(self, request: Request) -> Shift | None:
         """If the request has reached a run that is still cached, count it as computed."""
+        if request.runs is None:
+            request.runs = (
+                self._find(request) if request.order.cache_reuse and request.publishes else []
+            )
         if not request.runs or request.runs[0].position != request.computed:
             return None
         blocks = self._pool.match(request.runs.pop(0).keys)

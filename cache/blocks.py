@@ -115,14 +115,16 @@ class BlockPool:
         table += [self._hold(tenant, self._vacant(tenant)) for _ in range(size - len(table))]
         return True
 
-    def publish(self, tenant: str, table: BlockTable, index: int, key: Key) -> None:
+    def publish(
+        self, tenant: str, table: BlockTable, index: int, key: Key, priority: float = 0
+    ) -> None:
         """Make the full, computed block `table[index]` matchable. Its parent already is."""
         block = table[index]
         twin = self._by_key.setdefault(key, block)
         if twin == block:
             parent = self._published[table[index - 1]].key if index else NO_PARENT
             generation = self.shares.get(tenant, Share()).generation
-            self._published[block] = entry = Entry(tenant, generation, key, parent, index, 0.0)
+            self._published[block] = entry = Entry(tenant, generation, key, parent, index, priority)
             self._events.append(BlockEvent(entry, stored=True))
         else:  # Hold the published twin instead, or it could be evicted before our later blocks.
             table[index] = self._hold(tenant, twin)

@@ -1,6 +1,7 @@
 """Prefixes as chains of keys, and the one way in which they are copied from place to place."""
 
 import heapq
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -30,9 +31,9 @@ class Holder(Protocol):
         """The prefixes that the device would keep longest, of one tenant or of all, best first."""
 
 
-async def copy_chain(chain: Chain, source: Holder, target: Holder, start: int | None = None) -> int:
-    """Copy what `target` lacks, which begins at `start` if that is known. Returns the count."""
-    first = held = await target.insert(chain, 0, []) if start is None else start
+async def copy_chain(chain: Chain, source: Holder, target: Holder) -> int:
+    """Copy the blocks that `target` lacks, and return how many it took."""
+    first = held = await target.insert(chain, 0, [])
     while held < len(chain.keys) and (sealed := await source.export(chain.keys, held)):
         if (reached := await target.insert(chain, held, sealed)) <= held:
             break
@@ -41,10 +42,13 @@ async def copy_chain(chain: Chain, source: Holder, target: Holder, start: int | 
 
 
 def hottest_chains(entries: Iterable[Entry], blocks: int) -> list[Chain]:
-    """The best `blocks` of `entries`, as one chain for each leaf among them."""
+    """The best `blocks` of `entries`, best first, as a chain to each that outranks its children."""
     best = {entry.key: entry for entry in heapq.nlargest(blocks, entries, key=lambda e: e.rank)}
-    parents, chains = {entry.parent for entry in best.values()}, []
-    for leaf in (entry for entry in best.values() if entry.key not in parents):
+    heirs: dict[Key, float] = {}  # the best priority among each block's children
+    for entry in best.values():
+        heirs.setdefault(entry.parent, entry.priority)
+    chains = []
+    for leaf in (e for e in best.values() if e.priority > heirs.get(e.key, -math.inf)):
         path = [leaf]
         while path[-1].parent in best:
             path.append(best[path[-1].parent])

@@ -106,6 +106,11 @@ class Tiers:
             blocks.append(sealed)
         return blocks
 
+    def priority(self, key: Key) -> float:
+        """That with which the block left the device. Other threads may call this."""
+        entry = self._entries.get(key)
+        return entry.priority if entry else 0.0
+
     def entries(self, tenant: str) -> list[tuple[Entry, int]]:
         return [(e, self.best[key]) for key, e in self._entries.items() if e.tenant == tenant]
 

@@ -31,7 +31,7 @@ class Autoscaler:
     def decide(self, limits: Autoscale, posts: Collection[Post], active: bool, now: float) -> int:
         """`posts` are the ready replicas', and `active` says that the pool has callers."""
         active = active or any(post.requests for post in posts)
-        if len(posts) != self.target:  # What a pool in flux measures says little.
+        if len(posts) < self.target:  # Wait for the replicas that are starting.
             self._samples.clear()
             self._steady_since = now
         wait, utilization = sum(p.wait_seconds for p in posts), sum(p.utilization for p in posts)

@@ -102,9 +102,10 @@ class Fleet:
 
     def pool_names(self, tenant: str) -> list[str]:
         """The pools that may serve a tenant, best first."""
-        known = self._registry.tenants.get(tenant)
+        if not (known := self._registry.tenants.get(tenant)):
+            return []
         own = [tenant] if tenant in self.targets else []
-        return own if known and known.settings.isolated else [*own, SHARED]
+        return own if known.settings.isolated else [*own, SHARED]
 
     def holders(self, tenant: str, model: ModelCard) -> dict[str, Member]:
         """The replicas, of either role, that may have the tenant's blocks."""

@@ -18,6 +18,7 @@ from cluster.tenants.usage import Meter
 class Ticket:
     call: Call
     pieces: list[Piece] = field(default_factory=list)
+    begun: set[int] = field(default_factory=set)  # the choices that have a piece
     reservation: Reservation | None = None
     finished: bool = False
 
@@ -26,27 +27,30 @@ class Admission:
     def __init__(self, limiter: Limiter, meter: Meter, gateways: int) -> None:
         self._limiter, self._meter, self._gateways = limiter, meter, gateways
         self._open: dict[str, set[Ticket]] = defaultdict(set)
-        self._queued: Counter[str] = Counter()  # choices of requests that have no token yet
+        self._queued: Counter[str] = Counter()  # choices that have no token yet
         self._seen: set[str] = set()
 
     @asynccontextmanager
     async def ticket(self, call: Call) -> AsyncIterator[Ticket]:
         """Covers the whole request, and settles it however it ends."""
         name, limit = call.tenant.name, call.tenant.settings.max_queued
-        if self._queued[name] >= math.ceil(limit / self._gateways):
-            raise RateLimitError(f"tenant {name!r} is at its max_queued of {limit}")
+        queued = self._queued[name]
+        if queued and queued + call.choices > math.ceil(limit / self._gateways):
+            message = f"tenant {name!r} is at its max_queued of {limit}"
+            raise RateLimitError(message, headers=self._limiter.last_headers(call.tenant))
         ticket, refused = Ticket(call), False
         self._open[name].add(ticket)
         self._seen.add(name)
         self._queued[name] += call.choices
         try:
             yield ticket
-        except RequestError:
+        except RequestError as error:
+            error.headers = call.headers | error.headers
             refused = not ticket.pieces
             raise
         finally:
             self._open[name].remove(ticket)
-            self._queued[name] -= 0 if ticket.pieces else call.choices
+            self._queued[name] -= call.choices - len(ticket.begun)
             tokens = count_tokens(join(ticket.pieces), call.options.n)
             if not refused:
                 self._meter.count(name, call.key, tokens, finished=ticket.finished)
@@ -64,8 +68,8 @@ class Admission:
             raise
 
     def record(self, ticket: Ticket, piece: Piece) -> None:
-        if not ticket.pieces:
-            self._queued[ticket.call.tenant.name] -= ticket.call.choices
+        self._queued[ticket.call.tenant.name] -= piece["index"] not in ticket.begun
+        ticket.begun.add(piece["index"])
         ticket.pieces.append(piece)
 
     def take_active(self) -> set[str]:

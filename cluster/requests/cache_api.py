@@ -76,6 +76,8 @@ class CacheApi:
         return Prefix(tokens=tokens[: len(sealed) * model.card.block_size], payloads=payloads)
 
     async def write(self, tenant: Tenant, prompt: Prompt, payloads: object, salt: str) -> Holding:
+        if prompt == [] == payloads:  # what `read` gives on a miss
+            return _holding("", [], 0)
         model, ((tokens, keys),) = await self._hash(tenant, [prompt], salt)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")

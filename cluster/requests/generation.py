@@ -76,7 +76,8 @@ class Generator:
         stops = call.options.stop
         output = Output(model.tokenizer.backend, order.prompt, stops, order.stop_ids)
         eager = call.streamed or bool(stops)
-        may_split = call.tenant.settings.cache  # or a prefill replica would keep nothing to fetch
+        # A prefill replica must be allowed to keep the prompt until it is fetched.
+        may_split = len(order.keys) <= call.tenant.share(own_pool=False).cap * model.card.kv_blocks
         messages = self._dispatcher.run(order, model.card, output, eager=eager, may_split=may_split)
         async with aclosing(messages):
             async for text, message in messages:

@@ -73,6 +73,7 @@ class LocalBuckets:
     requests: float = 0
     tokens: float = 0
     running: set[str] = field(default_factory=set)
+    headers: dict[str, str] = field(default_factory=dict)
 
     def check(self, caps: Caps, tokens: float, now: float) -> Verdict:
         minutes, self.at = (now - self.at) / 60, now
@@ -119,7 +120,11 @@ class Limiter:
         local.requests += 1
         local.tokens += tokens
         local.running.add(reservation.id)
-        return _headers(caps, verdict)
+        local.headers = _headers(caps, verdict)
+        return local.headers
+
+    def last_headers(self, tenant: Tenant) -> dict[str, str]:
+        return self._local[tenant.name].headers if tenant.name in self._local else {}
 
     async def settle(self, reservation: Reservation, used_tokens: int) -> None:
         local = self._local.get(reservation.tenant.name)

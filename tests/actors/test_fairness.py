@@ -83,6 +83,23 @@ def test_an_idle_or_light_tenant_banks_no_credit(trickles):
     assert abs(served["a"] - served["b"]) <= 256
 
 
+@pytest.mark.parametrize("reason", ["tier", "cap"])
+def test_a_queue_that_cannot_be_served_earns_a_newcomer_no_credit(reason):
+    scheduler = make_scheduler(999, shares={"stuck": Share(cap=0.01 if reason == "cap" else 1)})
+    for _ in range(3):
+        scheduler.add(cold("stuck", max_tokens=3000, tier=FLEX if reason == "tier" else 1))
+    run(scheduler, {"a": 5}, 400)
+    served = run(scheduler, {"a": 5, "b": 5}, 40)
+    assert abs(served["a"] - served["b"]) <= 256
+
+
+def test_a_long_prefill_under_way_is_a_backlog_too():
+    scheduler = make_scheduler(999, shares={"a": Share(9)})
+    scheduler.add(cold("a", 4000))
+    served = run(scheduler, {"b": 3}, 60)
+    assert served["a"] / served["b"] == pytest.approx(9, rel=0.1)
+
+
 def test_a_cache_hit_is_cheap():
     scheduler = make_scheduler(999)
     run_all(scheduler, Instant(), make_order("first", range(801), 1, "a"))
@@ -175,6 +192,8 @@ class TestCacheShares:
     def test_a_tenant_within_its_share_keeps_its_hits(self, flooders, max_tokens):
         scheduler = make_scheduler(130)
         self.hits(scheduler)
+        scheduler.add(cold("x", 5, max_tokens=99, tier=FLEX))
+        step(scheduler, Instant())
         served = run(
             scheduler,
             dict.fromkeys(flooders, 32),

@@ -245,3 +245,29 @@ def test_fetching_is_chosen_by_its_measured_rate_and_is_tried_again_later():
     rate.observe(10, seconds=1.0)
     assert (rate.beats(10, seconds=2), rate.beats(10, seconds=0.5)) == (True, False)
     assert any(rate.beats(10, seconds=0.5) for _ in range(10))
+
+
+async def test_a_request_that_waits_for_room_still_gets_its_blocks_and_their_ttl(start):
+    replica = await start(host=30)
+    cold, _ = await replica.run(document(0), keep_seconds=10**9)
+    await replica.run(document(1, 7))
+    replica.keeper.engine.submit(make_order("hog", document(1, 7), 8))
+    replica.keeper.engine.submit(make_order("late", document(0), 8, sampling=Sampling(0)))
+    updates = [
+        u for u in [await replica.updates.get() for _ in range(16)] if u.request_id == "late"
+    ]
+    assert ([update.token for update in updates], updates[0].cached_tokens) == (cold, 96)
+    assert (await replica.keeper.hottest(None, 8))[0].priority > 10**9
+
+
+async def test_a_document_is_handed_over_at_its_own_priority_and_past_a_dead_heir(start):
+    class Dead:
+        async def insert(self, *_):
+            raise TimeoutError
+
+    leaving, heir = await start(), await start()
+    await leaving.run(document(0, 5), keep_seconds=10**9)
+    await leaving.run(document(0, 5) + [7] * 16)
+    await heir.run(document(1, 7))
+    await hand_over(leaving.keeper, [Dead(), Dead(), heir.keeper, Dead()], 8)
+    assert len(await heir.tiers(document(0, 5))) == 5
