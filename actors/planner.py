@@ -58,12 +58,8 @@ class Planner:
 
     def __init__(self, parts: Parts) -> None:
         holdings, policy = parts.holdings, parts.policy
-        self._parts, self._holdings, self._blocks, self._policy = (
-            parts,
-            holdings,
-            parts.blocks,
-            policy,
-        )
+        self._parts, self._blocks = parts, parts.blocks
+        self._holdings, self._policy = holdings, policy
         self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
         self._admitted: list[Request] = []
         self._paused: list[Request] = []

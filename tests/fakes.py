@@ -49,8 +49,8 @@ def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, c
     return scheduler
 
 
-def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, **more):
-    root = root_key(fingerprint="model", tenant=tenant, generation="1")
+def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, model="model", **more):
+    root = root_key(fingerprint=model, tenant=tenant, generation="1")
     keys = block_keys(root, prompt, block_size)
     return Order(name, tenant, list(prompt), root, keys, max_tokens, **more)
 

@@ -104,7 +104,8 @@ class TenantAdmin:
             if record.deleted and not create:
                 raise NotFoundError(f"no tenant {name!r}", param="tenant", code="tenant_not_found")
             edited = edit(record)
-            self._check_new_keys({*edited.keys} - {*record.keys}, records)
+            before, after = (each.fields.get("api_keys", []) for each in (record, edited))
+            self._check_new_keys({*after} - {*before}, records)
             if name != SHARED and not edited.deleted and self._registry.settings(edited).unservable:
                 raise RequestError(UNSERVABLE, param="isolated")
             return records | {name: edited}

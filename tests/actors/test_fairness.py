@@ -95,7 +95,8 @@ def test_a_queue_that_cannot_be_served_earns_a_newcomer_no_credit(reason):
 
 def test_a_long_prefill_under_way_is_a_backlog_too():
     scheduler = make_scheduler(999, shares={"a": Share(9)})
-    scheduler.add(cold("a", 4000))
+    scheduler.add(cold("a", 4090))
+    run(scheduler, {"b": 3}, 10)  # past the head start
     served = run(scheduler, {"b": 3}, 60)
     assert served["a"] / served["b"] == pytest.approx(9, rel=0.1)
 

@@ -42,7 +42,7 @@ class Replica:
 
     def __init__(self, model, device, folder, host=0, disk=0, blocks=8):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
-        executor, _ = load(model, settings)
+        executor, self.card = load(model, settings)
         self.copier, loop = PageCopier(executor.pages), asyncio.get_running_loop()
         self.disk, sealed = (
             DiskStore(folder, "pool") if disk else None,
@@ -90,7 +90,7 @@ async def start(request, model, tmp_path, monkeypatch):
     monkeypatch.setattr(Rate, "beats", lambda *_: True)  # A tiny model computes too fast to lose.
     replicas = []
 
-    async def start(**sizes):
+    async def start(model=model, **sizes):
         replicas.append(Replica(model, request.param, tmp_path / "blocks", **sizes))
         await replicas[-1].keeper.set_shares(SHARES)
         return replicas[-1]
@@ -271,3 +271,14 @@ async def test_a_document_is_handed_over_at_its_own_priority_and_past_a_dead_hei
     await heir.run(document(1, 7))
     await hand_over(leaving.keeper, [Dead(), Dead(), heir.keeper, Dead()], 8)
     assert len(await heir.tiers(document(0, 5))) == 5
+
+
+async def test_a_model_replaced_under_the_same_name_hits_nothing_on_the_kept_disk(start, tmp_path):
+    answers = []
+    for seed in 1, 2, 1:
+        replica = await start(save_tiny_model(tmp_path / "model", seed=seed), disk=30)
+        answers.append(await replica.run(document(0), model=replica.card.fingerprint))
+        await replica.keeper.persist()
+        replica.stop()
+    assert [cached for _, cached in answers] == [0, 0, 96]
+    assert answers[0][0] == answers[2][0] != answers[1][0]

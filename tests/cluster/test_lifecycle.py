@@ -33,7 +33,9 @@ def install_wheel(folder):
 def test_a_wheel_serves_from_an_empty_folder_and_leaves_no_process(tmp_path, real_model):
     folder, port = tmp_path / "empty", free_port()
     folder.mkdir()
-    with Server([install_wheel(tmp_path), "serve", "--port", str(port)], folder, port) as server:
+    with Server(
+        [install_wheel(tmp_path), "serve", "--no-ray-dashboard", f"--port={port}"], folder, port
+    ) as server:
         lines = eventually(
             lambda: [x for x in server.log.read_text().splitlines() if " curl " in x]
         )

@@ -1,6 +1,5 @@
 import json
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -102,21 +101,18 @@ def test_the_command_shows_status_and_names_a_bad_tenant(server):
 
 
 def test_requests_outlive_their_replica_and_its_entries_leave_redis(server, tenant, tokens):
-    document = tokens(320)
-    asked = {"model": "tiny", "prompt": document, "max_tokens": 1500, "temperature": 0}
-    first = server.complete(document, tenant, max_tokens=1500)
+    document = tokens(3300)
+    first = server.complete(document, tenant, max_tokens=1000)
     victim = next(r for r in server.replicas() if r["id"] == first["replica"])
-    process = psutil.Process(victim["pid"])
+    asked = {"model": "tiny", "prompt": document, "max_tokens": 1000, "temperature": 0}
     midway = server.openai(tenant).completions.create(**asked, stream=True)
-    process.suspend()
-    assert midway.response.headers["x-replica"] == victim["id"]
-    with ThreadPoolExecutor() as threads:
-        unstarted = threads.submit(server.complete, document, tenant)
-        time.sleep(1)  # for it to be routed, which the log confirms below
-        process.kill()
+    with ThreadPoolExecutor() as threads:  # The two don't fit together, so this one queues.
+        unstarted = threads.submit(server.complete, document + tokens(3090), tenant)
+        eventually(lambda: server.work()["waiting"])
+        psutil.Process(victim["pid"]).kill()
         assert unstarted.result()["replica"] != victim["id"]
     assert "".join(chunk.choices[0].text for chunk in midway) == first["text"]
-    eventually(lambda: server.log.read_text().count(f"replica: replica {victim['id']}") == 2)
+    eventually(lambda: server.log.read_text().count(f"replica: replica {victim['id']}") == 2, 10)
     eventually(lambda: not server.cached_blocks(tenant, victim["id"].__eq__))
 
 

@@ -1,0 +1,118 @@
+"""Makes Serve's applications match what is wanted: one for each pool, and the embedded Redis."""
+
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from hashlib import sha256
+
+from ray import serve
+from ray.autoscaler.sdk import request_resources
+
+from actors.pool_names import POOL_APP_PREFIX
+from actors.replica import Replica
+from actors.source import ModelSource
+from cluster.config import Settings
+from cluster.pools import control, embedded_redis
+from cluster.pools.pin_router import PinRouter
+from cluster.pools.pinning import DEPLOYMENT, PinnedCalls
+from cluster.pools.sizing import Hardware, allot, pool_targets
+from cluster.tenants.settings import Autoscale
+
+NOTICE_SECONDS = 2.0  # for gateways to stop using a pool, before it is deleted
+RETRY_SECONDS = 30.0
+
+
+class Reconciler:
+    def __init__(self, settings: Settings, source: ModelSource) -> None:
+        self.stopping = False  # whether Serve is deleting our own application
+        self._settings, self._source = settings, source
+        self._address = embedded_redis.redis_address(settings)
+        self._app = serve.get_replica_context().app_name
+        self._demand = 0
+        self._since: dict[tuple[str, str], float] = {}
+
+    def reconcile(
+        self, ranges: Mapping[str, Autoscale], autoscaled: Mapping[str, int] | None
+    ) -> None:
+        """Blocks. `autoscaled` is None until Redis has been read.
+
+        Until then `ranges` are only the config's, and so must not undo run-time scaling.
+        """
+        deployed = control.survey()
+        self.stopping = (self._app, "Supervisor") not in deployed
+        if self.stopping:
+            return
+        self._reconcile_redis(deployed.get((embedded_redis.APP, embedded_redis.DEPLOYMENT)))
+        hardware = Hardware.detect(self._settings.engine)
+        targets = pool_targets(ranges, autoscaled or {}, hardware)
+        pools = {
+            app.removeprefix(POOL_APP_PREFIX): state
+            for (app, _), state in deployed.items()
+            if app.startswith(POOL_APP_PREFIX)
+        }
+        current = {pool: state.target for pool, state in pools.items()}
+        minimums = {pool: bounds.min for pool, bounds in ranges.items()}
+        if autoscaled is None:
+            targets, minimums = targets | current, {}
+        sizes = allot(targets, minimums, current, hardware.room)
+        for pool in {**sizes, **pools}:
+            app = POOL_APP_PREFIX + pool
+            self._reconcile_pool(app, pools.get(pool), sizes.get(pool, 0), hardware)
+        demand = sum(targets.values()) if hardware.shortage(targets) else 0
+        if demand != self._demand:  # A cluster that can grow adds nodes for it.
+            request_resources(bundles=[dict(hardware.needs)] * demand)
+            self._demand = demand
+
+    def _reconcile_redis(self, state: control.Deployed | None) -> None:
+        app, state_dir = embedded_redis.APP, self._settings.state_dir
+        if not self._settings.redis_url:
+            self._ensure(app, state, str(state_dir), partial(embedded_redis.application, state_dir))
+        elif state:
+            control.delete(app)
+
+    def _reconcile_pool(
+        self, app: str, state: control.Deployed | None, target: int, hardware: Hardware
+    ) -> None:
+        if self._has_lasted(app, "unwanted", bool(state and not target), NOTICE_SECONDS):
+            control.delete(app)
+        if not target:
+            return
+        engine = self._settings.engine.settings(hardware.device)
+        disk_root = self._settings.disk_root if engine.disk_cache else None
+        arguments = self._source, engine, self._address, disk_root, PinnedCalls
+        stamp = sha256(repr((arguments, self._address.url)).encode()).hexdigest()
+
+        def application() -> serve.Application:
+            cpus, gpus = hardware.needs["CPU"], hardware.needs.get("GPU", 0)
+            deployment = serve.deployment(Replica).options(
+                num_replicas=target,
+                request_router_config={"request_router_class": PinRouter},
+                max_constructor_retry_count=3,
+                **control.options(num_cpus=cpus, num_gpus=gpus, stamp=stamp),
+            )
+            return deployment.bind(*arguments)
+
+        if not self._ensure(app, state, stamp, application) and state and state.target != target:
+            control.scale(app, DEPLOYMENT, target)
+
+    def _ensure(
+        self,
+        app: str,
+        state: control.Deployed | None,
+        stamp: str,
+        application: Callable[[], serve.Application],
+    ) -> bool:
+        """Deploy, which replaces every replica, only if what runs can't be adopted."""
+        dead = bool(state and state.failed and not state.pids)
+        retry = self._has_lasted(app, "dead", dead, RETRY_SECONDS)
+        if state and state.stamp == stamp and not retry:
+            return False
+        control.deploy(app, application())
+        return True
+
+    def _has_lasted(self, app: str, condition: str, holds: bool, seconds: float) -> bool:
+        since = self._since.pop((app, condition), time.monotonic())
+        lasted = holds and time.monotonic() - since >= seconds
+        if holds and not lasted:
+            self._since[app, condition] = since
+        return lasted
