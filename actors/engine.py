@@ -46,12 +46,8 @@ class Engine:
 
         `drain` takes the pool's events, always before a step writes over blocks that it evicted.
         """
-        self._scheduler, self._executor, self._report, self._drain = (
-            scheduler,
-            executor,
-            report,
-            drain,
-        )
+        self._scheduler, self._executor = scheduler, executor
+        self._report, self._drain = report, drain
         self._busy_seconds = 0.0
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._step_began: float | None = None

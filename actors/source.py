@@ -18,6 +18,7 @@ class ModelSource:
     def fetch(self) -> Path:
         """The model's folder on this node, downloaded with progress bars if need be."""
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import IncompleteSnapshotError
 
         folder = Path(self.model)
         if not folder.is_absolute():
@@ -30,6 +31,8 @@ class ModelSource:
                         ignore_patterns=_UNWANTED,
                     )
                 )
+            except IncompleteSnapshotError as error:  # Offline, and what is missing may not matter.
+                folder = Path(error.snapshot_path)
             except Exception as error:  # The hub's errors share no narrower base.
                 raise UnsupportedModelError(
                     f"model {self.model!r} is not a folder, and can't be fetched from the hub: "

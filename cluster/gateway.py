@@ -19,7 +19,7 @@ from cluster.requests.options import CacheOptions, Namespace, Options, Queries, 
 from cluster.requests.results import Piece, Prewarmed, Result, join
 from cluster.services import Services
 from cluster.status import PoolState, Status
-from cluster.tenants.settings import DEFAULT
+from cluster.tenants.settings import DEFAULT, Tenant
 
 SUPERVISOR_WAIT_SECONDS = 60.0
 
@@ -57,8 +57,8 @@ class Gateway:
         """For each prompt, how many of its tokens are cached, and where."""
         with builtin_errors():
             asked = Queries.parse({"prompts": prompts, **options})
-            caller = self._services.registry.active(tenant)
-            return await self._services.cache.query(caller, asked.parsed(), asked.cache_salt)
+            caller, salt = self._namespace(tenant, asked)
+            return await self._services.cache.query(caller, asked.parsed(), salt)
 
     async def prewarm(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Prewarmed:
         """Compute and cache a prompt without generating."""
@@ -70,10 +70,7 @@ class Gateway:
     async def read_cache(self, tokens: object, tenant: str = DEFAULT, **options: object) -> Prefix:
         """Experimental. The longest cached prefix of `tokens`, with a payload for each block."""
         with builtin_errors():
-            caller, salt = (
-                self._services.registry.active(tenant),
-                Namespace.parse(options).cache_salt,
-            )
+            caller, salt = self._namespace(tenant, Namespace.parse(options))
             return await self._services.cache.read(caller, parse_prompt(tokens, "tokens"), salt)
 
     async def write_cache(
@@ -81,10 +78,7 @@ class Gateway:
     ) -> Holding:
         """Experimental. Cache what `read_cache` gave, here or in a cluster of the same model."""
         with builtin_errors():
-            caller, salt = (
-                self._services.registry.active(tenant),
-                Namespace.parse(options).cache_salt,
-            )
+            caller, salt = self._namespace(tenant, Namespace.parse(options))
             prompt = parse_prompt(tokens, "tokens")
             return await self._services.cache.write(caller, prompt, payloads, salt)
 
@@ -99,6 +93,10 @@ class Gateway:
     async def __del__(self) -> None:
         if hasattr(self, "_services"):
             await self._services.close()
+
+    def _namespace(self, tenant: str, asked: Namespace) -> tuple[Tenant, str]:
+        self._services.generator.check_model(asked.model)
+        return self._services.registry.active(tenant), asked.cache_salt
 
     def _call(
         self, prompt: object, tenant: str, options: dict[str, object], *, streamed: bool

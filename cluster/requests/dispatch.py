@@ -66,10 +66,8 @@ class Dispatcher:
 
         Returns the tokens that were cached before. If it fails, the decoder computes them itself.
         """
-        pool, brief = (
-            prefill_of(survey.pool),
-            replace(order, max_tokens=1, output=(), cache_reuse=0),
-        )
+        pool = prefill_of(survey.pool)
+        brief = replace(order, max_tokens=1, output=(), cache_reuse=0)
         decoder.prefilled_elsewhere()
         try:
             with self._placer.place(brief, survey, pool) as placement:

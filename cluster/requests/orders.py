@@ -22,10 +22,8 @@ def make_orders(call: Call, model: ServedModel) -> list[Order]:
     if call.choices > MAX_CHOICES:
         raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
     tenant, options, card = call.tenant, call.options, model.card
-    sampling, context = (
-        _sampling(model, options),
-        min(card.max_model_len, tenant.settings.max_context),
-    )
+    sampling = _sampling(model, options)
+    context = min(card.max_model_len, tenant.settings.max_context)
     root, reuse = tenant_root(model, tenant, options.cache_salt), tenant.settings.cache_reuse
     orders: list[Order] = []
     for prompt in call.prompts:

@@ -70,10 +70,8 @@ class TenantAdmin:
     async def create_key(self, name: str, label: str | None) -> Fields:
         """The only time that the key itself is known."""
         _checked(name, {})
-        key, note = (
-            "wf-" + secrets.token_urlsafe(32),
-            KeyNote(label=label, created=int(time.time())),
-        )
+        key = "wf-" + secrets.token_urlsafe(32)
+        note = KeyNote(label=label, created=int(time.time()))
         hashed = hash_key(key)
 
         def edit(record: Record) -> Record:
