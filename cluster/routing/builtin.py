@@ -51,7 +51,7 @@ class InFlight:
 
 
 class Cheapest:
-    """Picks the lowest cost. Ties go to the replica least recently given a cold prompt.
+    """The lowest cost. Ties go to the least busy, then the least recently given a cold prompt.
 
     A prompt is cold if under half of it is cached on the cheapest replica. For those, any cost
     within `margin`, or within `ratio` of the lowest, is a tie: otherwise a chat template's common
@@ -81,11 +81,12 @@ class Cheapest:
                 self._last_turn.popitem(last=False)
         return choice
 
-    def _preference(self, request: Request, replica: Candidate) -> int:
+    def _preference(self, request: Request, replica: Candidate) -> tuple[int, ...]:
         if request.affinity:  # the same replica from every gateway, for as long as it lives
             named = f"{request.tenant} {replica.id} {request.affinity}".encode()
-            return int.from_bytes(sha256(named).digest())
-        return self._last_turn.get(replica.id, 0)
+            return tuple(sha256(named).digest())
+        # Load first, since each gateway knows only its own turns.
+        return replica.requests, self._last_turn.get(replica.id, 0)
 
     def _takes_turn(self, request: Request, choice: Candidate) -> bool:
         return 2 * choice.cached_tokens < request.prompt_tokens
@@ -97,8 +98,8 @@ class InTurn(Cheapest):
     def _takes_turn(self, request: Request, choice: Candidate) -> bool:
         return True
 
-    def _preference(self, request: Request, replica: Candidate) -> int:
-        return self._last_turn.get(replica.id, 0)
+    def _preference(self, request: Request, replica: Candidate) -> tuple[int, ...]:
+        return (self._last_turn.get(replica.id, 0),)
 
 
 class Log:

@@ -179,3 +179,7 @@ def test_with_chunk_reuse_a_trimmed_chat_goes_back_to_its_replica():
         for tokens in (chat, chat[:20] + chat[301:], chat[:20] + chat[555:])
     }
     assert len(homes) == 1
+
+
+def test_a_near_tie_goes_to_the_replica_that_other_gateways_have_loaded_less():
+    assert pick("warmest", Candidate("busy", requests=1), Candidate("idle"), length=3000) == "idle"
