@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from actors.plan import Executor, StepPlan
-from actors.request import Order, Update
+from actors.request import Equipment, Order, Update
 from actors.scheduler import Scheduler
 
 logger = logging.getLogger("ray.serve")
@@ -56,9 +56,9 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, order: Order) -> None:
+    def submit(self, order: Order, equipment: Equipment | None = None) -> None:
         self._scheduler.check(order)
-        self._commands.put(partial(self._scheduler.add, order))
+        self._commands.put(partial(self._scheduler.add, order, equipment))
 
     def cancel(self, request_id: str) -> None:
         self._commands.put(partial(self._scheduler.cancel, request_id))
@@ -113,7 +113,7 @@ class Engine:
     def _step(self, plan: StepPlan) -> list[Update]:
         self._step_began = began = time.monotonic()
         try:
-            sampled = self._executor.run(plan)
+            result = self._executor.run(plan)
         except Exception:
             logger.exception("A step failed, and with it %d requests.", len(plan.chunks))
             self._failed_steps += 1
@@ -123,4 +123,4 @@ class Engine:
             self._step_began = None
         self._failed_steps = 0
         self._scheduler.pacer.observe(plan, time.monotonic() - began)
-        return self._scheduler.commit(plan, sampled)
+        return self._scheduler.commit(plan, result)

@@ -4,10 +4,12 @@ import threading
 
 import torch
 
+from actors.adapters.lora import DeviceAdapters
 from actors.kernels.interface import AnyKernels, Batch
 from actors.models.interface import Model
-from actors.plan import StepPlan
+from actors.plan import StepPlan, StepResult
 from actors.sampling import sample
+from actors.scoring import Scorer
 from actors.shifting import shift_kv
 
 
@@ -24,12 +26,13 @@ class ModelExecutor:
         self._model = model
         self._kernels = kernels
         self._layers = [kernels.array(layer) for layer in pages]
+        self._adapters = DeviceAdapters(kernels.device)
         self._threads = threads
         self._caller: threading.Thread | None = None
 
     @torch.inference_mode()
     def logits(self, plan: StepPlan) -> torch.Tensor:
-        """Compute every chunk. Returns float32 `[chunks that sample, vocab]`, on the device."""
+        """Compute every chunk. Returns float32 `[wanted positions, vocab]`, on the device."""
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
@@ -38,10 +41,13 @@ class ModelExecutor:
                 layout, turn = self._kernels.layout, self._model.rope.turn
                 shift_kv(self.pages, layout, chunk, chunk.shift, turn)
         batch = Batch.pack(plan.chunks, block_size=self.pages.shape[-2])
-        return self._model.forward(batch, self._layers).float()
+        lora = self._adapters.for_step(plan.chunks, batch)
+        return self._model.forward(batch, self._layers, lora).float()
 
     @torch.inference_mode()
-    def run(self, plan: StepPlan) -> list[int]:
+    def run(self, plan: StepPlan) -> StepResult:
         if not plan.chunks:
-            return []
-        return sample(self.logits(plan), [chunk for chunk in plan.chunks if chunk.samples])
+            return StepResult()
+        scorer = Scorer(self.logits(plan), plan.chunks)
+        tokens = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
+        return StepResult(tokens, scorer.scores(tokens))

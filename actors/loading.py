@@ -72,7 +72,9 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
         scratch.run(plan)
     del scratch
 
-    blocks = _kv_blocks(settings, shape.block_bytes, on_gpu)
+    per_rank = sum(map(sum, model.linears.values())) * dtype.itemsize
+    adapter_bytes = settings.max_adapters * settings.max_adapter_rank * per_rank
+    blocks = _kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
     card = ModelCard(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
@@ -94,6 +96,9 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
         can_shift=model.rope is not None,
         scheduling=settings.scheduling,
         capacity_policy=settings.capacity_policy,
+        max_adapters=settings.max_adapters,
+        max_adapter_rank=settings.max_adapter_rank,
+        linears=dict(model.linears),
     )
     return ModelExecutor(model, kernels, allocate_pages(shape, blocks, device), threads), card
 
@@ -142,13 +147,14 @@ def _warm_up_plans(rows: int, requests: int, longest: int) -> list[StepPlan]:
     return [StepPlan(chunks), StepPlan([chunk(length - 1, length)])]
 
 
-def _kv_blocks(settings: EngineSettings, block_bytes: int, on_gpu: bool) -> int:
+def _kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on_gpu: bool) -> int:
     if settings.kv_blocks is not None:
         size = settings.kv_blocks * block_bytes
     elif settings.kv_cache is not None:
         size = settings.kv_cache
     elif on_gpu:
-        size = min(MAX_BLOCKS["cuda"] * block_bytes, _spare_gpu_memory(settings.gpu_fraction))
+        spare = _spare_gpu_memory(settings.gpu_fraction) - adapter_bytes
+        size = min(MAX_BLOCKS["cuda"] * block_bytes, spare)
     else:
         size = min(MAX_BLOCKS["cpu"] * block_bytes, CPU_KV_CACHE, _spare_host_memory())
     if size < block_bytes:

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from actors.messages import HEARTBEAT_SECONDS, Progress
+from actors.plan import Score
 from actors.request import Update
+
+MOST_SCORES = 4096  # in a bundle, since gRPC stops at 4 MB
 
 
 class Outbox:
@@ -13,18 +17,17 @@ class Outbox:
 
     def __init__(self, replica: str, interval: Callable[[], float]) -> None:
         self._interval = interval
-        self._unsent = Progress(replica, [], None, None)
+        self._replica = replica
+        self._unsent: deque[Update] = deque()
         self._ready = asyncio.Event()
         self._quiet_until = 0.0
 
     def put(self, update: Update) -> None:
-        if update.token is not None:
-            self._unsent.tokens.append(update.token)
-        self._unsent = self._unsent._replace(
-            cached_tokens=update.cached_tokens, finish_reason=update.finish_reason
-        )
+        self._unsent.append(update)
         now = asyncio.get_running_loop().time()
-        if update.finish_reason or now >= self._quiet_until:
+        if update.token is None or update.finish_reason:
+            self._ready.set()
+        elif now >= self._quiet_until:
             self._quiet_until = now + self._interval()
             self._ready.set()
 
@@ -33,8 +36,16 @@ class Outbox:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._ready.wait()
-            self._ready.clear()
-            message, self._unsent = self._unsent, self._unsent._replace(tokens=[])
-            yield message
+            yield (message := self._bundle())
             if message.finish_reason:
                 return
+
+    def _bundle(self) -> Progress:
+        tokens, scores, cached, reason = list[int](), list[Score](), None, None
+        while self._unsent and len(scores) < MOST_SCORES:
+            _, token, reason, cached, more = self._unsent.popleft()
+            tokens += [] if token is None else [token]
+            scores += more
+        if not self._unsent:
+            self._ready.clear()
+        return Progress(self._replica, tokens, cached, reason, scores)

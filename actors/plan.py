@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,33 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0  # any integer, negative ones too
     choice: int = 0
+    logprobs: int | None = None  # how many of the likeliest tokens to report; None scores nothing
+
+
+class Score(NamedTuple):
+    """By the model's own distribution, before any penalty, mask or temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Guide(Protocol):
+    """One request's grammar."""
+
+    error: str  # set once it can't go on
+
+    def allowed(self, output: Sequence[int]) -> bytes:
+        """A bit for each token that may follow `output`, which only ever grows."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """An adapter, and the slot on the device where it is or is to be put."""
+
+    slot: int
+    digest: str
+    weights: object  # on the host
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +73,19 @@ class Chunk:
     blocks: Sequence[int]
     sampling: Sampling
     shift: Shift | None = None  # fills the positions just before `start`, before any chunk runs
+    scored: range = range(0)  # the positions whose logits score the prompt's next token
+    guide: Guide | None = None
+    mount: Mount | None = None
 
     @property
     def samples(self) -> bool:
         """Whether the chunk reaches the request's last token, and so yields the next one."""
         return self.stop == len(self.tokens)
+
+    @property
+    def wanted(self) -> list[int]:
+        """The positions whose logits are needed."""
+        return [*self.scored, self.stop - 1] if self.samples else [*self.scored]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +95,12 @@ class StepPlan:
     chunks: Sequence[Chunk]
 
 
+class StepResult(NamedTuple):
+    tokens: Sequence[int] = ()  # one for each chunk that samples, in plan order
+    # By request: of its `scored` positions, and then of its sampled token.
+    scores: Mapping[str, list[Score]] = {}
+
+
 class Executor(Protocol):
-    def run(self, plan: StepPlan) -> list[int]:
-        """Compute every chunk. Returns one token for each chunk that samples, in plan order."""
+    def run(self, plan: StepPlan) -> StepResult:
+        """Compute every chunk."""

@@ -14,6 +14,8 @@ from actors.resources import Blocks, Resource
 from actors.reuse import ChunkReuse
 from cache.keys import Key
 
+SCORED_ROWS = 256  # in a step: each is as many floats as the vocabulary has tokens
+
 
 class Holdings:
     """The running requests, and the one path by which they take and give up resources."""
@@ -66,6 +68,8 @@ class Planner:
         # Once a request can't start, none behind it may, or small ones would pass it forever.
         self._admitting = True
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
+        self._exhausted: set[Resource] = set()  # the same, for those who need an optional resource
+        self._scorable = SCORED_ROWS
         self._coming: dict[Key | None, int] = {}  # blocks next to be computed, and at what tier
         for request in holdings.running:
             self._announce(request)
@@ -76,7 +80,7 @@ class Planner:
         for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
             if tokens < 1 or work < 1:
                 break
-            if request.parked or request in self._paused:
+            if request.parked or request in self._paused or self._must_wait_to_score(request):
                 continue
             prepare = self._keep if request in self._holdings.running else self._admit
             if prepare(request):
@@ -97,8 +101,17 @@ class Planner:
         shift, start = self._parts.reuse.skip(request), request.computed
         stop = request.runs[0].position if request.runs else len(request.tokens)
         affordable = max(least, work / self._parts.pacer.work(start, start + 1))
+        if len(request.unscored) > self._scorable:
+            stop = request.scored + self._scorable
         request.in_flight = int(min(stop - start, tokens, affordable))
-        return request.chunk(shift)
+        chunk = request.chunk(shift)
+        self._scorable -= len(chunk.scored)
+        return chunk
+
+    def _must_wait_to_score(self, request: Request) -> bool:
+        if waits := bool(request.unscored) and not self._scorable:
+            self._blocked.add(request.order.tenant)
+        return waits
 
     def _admit(self, request: Request) -> bool:
         order = request.order
@@ -106,6 +119,9 @@ class Planner:
             return False
         if self._coming.get(self._blocks.next_key(request), order.tier + 1) <= order.tier:
             return False  # Another request is computing its next block, which will then be free.
+        if any(resource.size(request) for resource in self._exhausted):
+            self._blocked.add(order.tenant)
+            return False
         self._reclaim_share(request)
         while short := self._holdings.acquire(request):
             if not self._displace(request, short):
@@ -146,6 +162,7 @@ class Planner:
             for other in self._unplanned
             if not other.in_flight
             and rank(other) >= own
+            and short.size(other)
             and (other.order.tenant == tenant or not short.per_tenant)
         ]
 
@@ -156,7 +173,9 @@ class Planner:
         self._paused.append(request)
 
     def _close(self, request: Request, short: Resource) -> None:
-        if short.per_tenant:
+        if short.optional:
+            self._exhausted.add(short)
+        if short.per_tenant or short.optional:
             self._blocked.add(request.order.tenant)
         else:
             self._admitting = False

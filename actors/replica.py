@@ -14,9 +14,10 @@ import ray
 from ray import serve
 
 from actors.engine import Engine, Load, Report
+from actors.equipping import Outfitter
 from actors.handover import hand_over, warm_up
 from actors.keeper import Copier, Keeper
-from actors.messages import Progress, ReplicaCard, WrongReplicaError
+from actors.messages import HEARTBEAT_SECONDS, Progress, ReplicaCard, WrongReplicaError
 from actors.outbox import Outbox
 from actors.peers import Gauge, keep_in_touch
 from actors.plan import Executor
@@ -96,8 +97,9 @@ class Replica:
             TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
             for tier in self._keeper.tiers.lower
         }
+        adapters = self._scheduler.adapters.loaded
         return ReplicaCard(
-            self._id, node, os.getpid(), self._source, self._model, self._load, tiers
+            self._id, node, os.getpid(), self._source, self._model, self._load, tiers, adapters
         )
 
     async def tokenizer(self, fingerprint: str) -> dict[str, bytes]:
@@ -114,7 +116,13 @@ class Replica:
         self._expect(fingerprint)
         if order.peer:
             self._calls_to(order.peer.pool)  # here, since a handle belongs to the event loop
-        self._engine.submit(order)
+        equipment = None
+        if order.grammar or order.adapter:
+            equipping = asyncio.ensure_future(self._outfitter.equip(order))
+            while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
+                yield Progress(self._id, [], None, None)  # An adapter may be downloading.
+            equipment = equipping.result()
+        self._engine.submit(order, equipment)
         interval = self._bundle_seconds if prompt_delivery else lambda: _LAZY_BUNDLE_SECONDS
         outbox = self._outboxes[order.id] = Outbox(self._id, interval)
         expiry = asyncio.create_task(self._expire(order, outbox))
@@ -156,6 +164,7 @@ class Replica:
         if settings.threads is None:
             settings = replace(settings, threads=_share_of_cores())
         executor, self._model = load(folder, settings)
+        self._outfitter = Outfitter(self._model, self._tokenizer, settings.adapter_cache)
         return executor, PageCopier(executor.pages)
 
     def _open_tiers(self, settings: EngineSettings, root: Path | None, block_bytes: int) -> Tiers:

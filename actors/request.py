@@ -1,15 +1,16 @@
 """A request as the engine sees it: what was asked, how far it is, and what it reports."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from actors.plan import Chunk, Sampling, Shift
+from actors.plan import Chunk, Guide, Mount, Sampling, Score, Shift
 from cache.blocks import BlockTable
 from cache.keys import Key
 
-FinishReason = Literal["stop", "length", "cancelled", "expired", "error"]
+FinishReason = Literal["stop", "length", "cancelled", "expired", "grammar", "error"]
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 
 
@@ -20,6 +21,11 @@ class Peer(NamedTuple):
     replica: str
     blocks: int
     prefilled: bool = False  # for this very request, so fetch whatever the rates say
+
+
+class Adapter(NamedTuple):
+    source: str  # an absolute path, or a hub id with its commit after an @
+    digest: str  # of its files
 
 
 class Run(NamedTuple):
@@ -49,6 +55,16 @@ class Order:
     cache_reuse: int = 0  # the shortest run that may be reused at another position; 0 for none
     affinity: str = ""  # for the router
     peer: Peer | None = None
+    scores_prompt: bool = False
+    grammar: str = ""  # in llguidance's Lark
+    adapter: Adapter | None = None
+
+
+class Equipment(NamedTuple):
+    """What a replica builds for an order before the step loop sees it."""
+
+    guide: Guide | None = None
+    weights: object = None  # of its adapter
 
 
 class Update(NamedTuple):
@@ -58,6 +74,7 @@ class Update(NamedTuple):
     token: int | None
     finish_reason: FinishReason | None
     cached_tokens: int
+    scores: Sequence[Score] = ()  # of prompt tokens, in order, and then of `token`
 
 
 class RefusedError(ValueError):
@@ -71,6 +88,7 @@ class Request:
     order: Order
     arrival: int  # counts up
     arrived_at: float
+    equipment: Equipment = field(default_factory=Equipment)
     tokens: list[int] = field(init=False)
     keys: list[Key] = field(init=False)
     cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
@@ -81,7 +99,9 @@ class Request:
     runs: list[Run] | None = None  # for chunk reuse, once it has been looked for
     publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)
+    mount: Mount | None = None
     computed: int = 0
+    scored: int = 0  # positions of the prompt
     in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
     parked_on: Future[None] | None = None  # the request isn't scheduled until this is done
     finish_reason: FinishReason | None = None
@@ -98,6 +118,15 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.order.prompt)
+
+    @property
+    def unscored(self) -> range:
+        return range(self.scored, len(self.order.prompt) - 1 if self.order.scores_prompt else 0)
+
+    @property
+    def reusable(self) -> int:
+        """The tokens whose KV may come from a cache: it holds no logits."""
+        return self.scored if self.unscored else len(self.tokens) - 1
 
     @property
     def parked(self) -> bool:
@@ -119,4 +148,7 @@ class Request:
             self.blocks,
             order.sampling,
             shift,
+            range(self.scored, min(stop, self.unscored.stop)),
+            self.equipment.guide,
+            self.mount,
         )

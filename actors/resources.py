@@ -12,6 +12,7 @@ from cache.keys import Key, block_keys
 
 class Resource(Protocol):
     per_tenant: bool  # whether only the tenant's own requests can free it
+    optional: bool  # whether some requests take none of it
 
     def size(self, request: Request) -> int:
         """How much of it the request takes."""
@@ -26,7 +27,7 @@ class Resource(Protocol):
 class Units:
     """A counted resource, of which a request takes a fixed amount: slots, or reservations."""
 
-    per_tenant = False
+    per_tenant = optional = False
 
     def __init__(self, total: int, size: Callable[[Request], int]) -> None:
         self.left, self._size = total, size
@@ -50,7 +51,7 @@ class Units:
 class Blocks:
     """KV blocks, starting with those that are already cached."""
 
-    per_tenant = False
+    per_tenant = optional = False
 
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self.pool, self._size = pool, block_size
@@ -102,8 +103,7 @@ class Blocks:
         return self._keys(request)[: self._reusable(request)]
 
     def _reusable(self, request: Request) -> int:
-        # The last token is always computed, for its logits, and never into a shared block.
-        return (len(request.tokens) - 1) // self._size
+        return request.reusable // self._size  # so nothing is computed into a shared block
 
     def _match(self, request: Request) -> list[int]:
         if request.blocks:
@@ -125,7 +125,7 @@ class Allowance:
     only request is always let through.
     """
 
-    per_tenant = True
+    per_tenant, optional = True, False
 
     def __init__(self, blocks: Blocks, clock: Callable[[], float], *, on_growth: bool) -> None:
         self._blocks, self._clock, self._on_growth = blocks, clock, on_growth

@@ -39,7 +39,20 @@ def add_bias(logits: Tensor, chunk: Chunk) -> None:
     _add(logits, dict(chunk.sampling.logit_bias))
 
 
-PROCESSORS: Sequence[LogitsProcessor] = (penalize_repetition, penalize_output, add_bias)
+def follow_guide(logits: Tensor, chunk: Chunk) -> None:
+    if chunk.guide:
+        mask = np.frombuffer(chunk.guide.allowed(chunk.tokens[chunk.prompt_length :]), np.uint8)
+        barred = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
+        logits.clamp_(min=-LARGEST_LOGIT / 2)  # A penalty must not sink a token to the barred.
+        logits.masked_fill_(torch.from_numpy(barred).to(logits.device), -math.inf)
+
+
+PROCESSORS: Sequence[LogitsProcessor] = (
+    penalize_repetition,
+    penalize_output,
+    add_bias,
+    follow_guide,
+)
 
 
 def sample(

@@ -3,16 +3,17 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 
+from actors.adapters.slots import AdapterSlots
 from actors.fairness import FairShare
 from actors.pacing import Pacer
-from actors.plan import StepPlan
+from actors.plan import StepPlan, StepResult
 from actors.planner import Fetch, Holdings, Parts, Planner
 from actors.policy import FirstComeFirstServed, Policy
-from actors.request import FinishReason, Order, RefusedError, Request, Update
+from actors.request import Equipment, FinishReason, Order, RefusedError, Request, Update
 from actors.resources import Allowance, Blocks, Resource, Units
 from actors.reuse import ChunkReuse
 from actors.settings import ModelCard
@@ -30,6 +31,7 @@ class Limits:
     double_cost_context: int = 4096
     scheduling: str = "fair"
     capacity_policy: str = "max_utilization"
+    max_adapters: int = 4
 
     @classmethod
     def of(cls, card: ModelCard) -> "Limits":
@@ -44,6 +46,7 @@ class Scheduler:
         self.requests: dict[str, Request] = {}
         self.computed: Counter[str] = Counter()  # tokens, by tenant, until someone clears it
         self.blocks = Blocks(pool, limits.block_size)
+        self.adapters = AdapterSlots(limits.max_adapters)
         self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
         self.pacer.enabled = False
         self._fair = limits.scheduling == "fair"
@@ -68,9 +71,10 @@ class Scheduler:
                 f"{self._max_length - 1} (see engine.max_model_len and engine.kv_blocks)"
             )
 
-    def add(self, order: Order) -> Request:
+    def add(self, order: Order, equipment: Equipment | None = None) -> Request:
         self.check(order)
-        request = self.requests[order.id] = Request(order, next(self._arrivals), self.clock())
+        request = Request(order, next(self._arrivals), self.clock(), equipment or Equipment())
+        self.requests[order.id] = request
         share = self.pool.shares.setdefault(order.tenant, Share(generation=order.generation))
         request.publishes = order.generation == share.generation
         request.uncached = self.blocks.uncached(request)
@@ -108,9 +112,9 @@ class Scheduler:
         parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._may_pause
         return Planner(Parts(*parts, self.fetch)).plan(self.limits.max_step_tokens)
 
-    def commit(self, plan: StepPlan, sampled: Sequence[int]) -> list[Update]:
+    def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
         """Apply a step that ran. Only now are its blocks published."""
-        tokens, updates, computed = iter(sampled), [], Counter[str]()
+        tokens, updates, computed = iter(result.tokens), [], Counter[str]()
         for chunk in plan.chunks:
             request = self.requests[chunk.request_id]
             computed[request.order.tenant] += request.in_flight
@@ -119,13 +123,15 @@ class Scheduler:
             self.blocks.publish(request, chunk.start - shifted, chunk.stop)
             if request.order.cache_reuse and request.publishes:
                 self._reuse.index(request, chunk.start - shifted, chunk.stop)
+            request.scored += len(chunk.scored)
             token = next(tokens) if chunk.samples else None
-            if token is not None and not request.finish_reason:
-                request.tokens.append(token)
-                request.finish_reason = self._finish_reason(request)
-                updates.append(
-                    Update(chunk.request_id, token, request.finish_reason, request.cached_tokens)
-                )
+            scores = result.scores.get(chunk.request_id, ())
+            if (token is not None or scores) and not request.finish_reason:
+                if token is not None:
+                    request.tokens.append(token)
+                    request.finish_reason = self._finish_reason(request)
+                reason, cached = request.finish_reason, request.cached_tokens
+                updates.append(Update(chunk.request_id, token, reason, cached, scores))
             if request.finish_reason:
                 self._remove(request)
         self.policy.charge(computed)
@@ -139,7 +145,7 @@ class Scheduler:
         return [Update(chunk.request_id, None, "error", 0) for chunk in plan.chunks]
 
     def _resources(self) -> list[Resource]:
-        resources: list[Resource] = [Units(self.limits.max_running, lambda _: 1)]
+        resources: list[Resource] = [Units(self.limits.max_running, lambda _: 1), self.adapters]
         if not self._may_pause:
             resources.append(Units(self.pool.total, self._blocks_at_end))
         if self._fair:
@@ -151,6 +157,8 @@ class Scheduler:
         return -(-(length - 1) // self.limits.block_size)
 
     def _finish_reason(self, request: Request) -> FinishReason | None:
+        if (guide := request.equipment.guide) and guide.error:
+            return "grammar"
         if request.tokens[-1] in request.order.stop_ids:
             return "stop"
         if request.generated >= request.order.max_tokens or len(request.tokens) >= self._max_length:

@@ -1,7 +1,7 @@
 """What a replica's engine is asked for, and what it turned out to be."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class EngineSettings:
     max_step_ms: float | None = None
     scheduling: str = "fair"  # fcfs
     capacity_policy: str = "max_utilization"  # guaranteed_no_evict
+    max_adapters: int = 4  # on the device at once
+    max_adapter_rank: int = 64
+    adapter_cache: int = 2 << 30  # bytes of host memory
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class ModelCard:
     scheduling: str
     capacity_policy: str
     can_shift: bool = False  # whether chunk reuse works with this model
+    max_adapters: int = 4
+    max_adapter_rank: int = 64
+    linears: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
 
 
 class UnsupportedModelError(ValueError):

@@ -10,6 +10,11 @@ _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "merge
 _UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
 
 
+def is_path(source: str) -> bool:
+    """Looks at the disk: a folder of that name wins over a hub id."""
+    return source.startswith((".", "/", "~")) or Path(source).exists()
+
+
 @dataclass(frozen=True)
 class ModelSource:
     model: str  # an absolute path or a hub id
@@ -55,4 +60,5 @@ def export_tokenizer(folder: Path) -> dict[str, bytes]:
 
     with tempfile.TemporaryDirectory() as target:
         AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(target)
-        return {file.name: file.read_bytes() for file in Path(target).iterdir() if file.is_file()}
+        files = (file for file in Path(target).rglob("*") if file.is_file())
+        return {str(file.relative_to(target)): file.read_bytes() for file in files}

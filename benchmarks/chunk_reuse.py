@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from actors.executor import ModelExecutor
 from actors.loading import load
-from actors.plan import StepPlan
+from actors.plan import StepPlan, StepResult
 from actors.request import Order
 from actors.scheduler import Limits, Scheduler
 from actors.settings import EngineSettings
@@ -49,7 +49,7 @@ def answer(
         sampled = [forced[len(rows)] if forced else int(row.argmax()) for row in logits]
         rows += logits.log_softmax(dim=1)
         first = first or (time.perf_counter() - began if rows else 0.0)
-        scheduler.commit(plan, sampled)
+        scheduler.commit(plan, StepResult(sampled))
     return request.tokens[len(prompt) :], torch.stack(rows), first, request.cached_tokens
 
 

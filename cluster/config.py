@@ -1,13 +1,15 @@
 """The application's settings, and the one place that fills their defaults."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+from jinja2 import Environment, TemplateSyntaxError
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, model_validator
 
 from actors.settings import EngineSettings
-from actors.source import ModelSource
+from actors.source import ModelSource, is_path
 from cache.connection import RedisAddress
 from cluster.routing.profiles import Profile
 from cluster.tenants.keys import hash_configured_key
@@ -23,6 +25,8 @@ from cluster.tenants.settings import (
 from cluster.validation import Integer, Listed, Model, Name, Number, Positive, field_error
 
 APP_NAME = "warmfront"
+SHIPPED = Path(__file__).parents[1] / "configs"
+_GENERATION = r"{%[-+ ]*(end)?generation[-+ ]*%}"  # transformers' own tags
 
 
 def _from_environment(value: object) -> object:
@@ -44,6 +48,22 @@ def _redis_url(url: str) -> str:
     except Exception:  # whose text could show part of a password
         raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
     return url
+
+
+def _template_text(template: str) -> str:
+    """A template itself, its file, or the name of one that comes with Warmfront."""
+    try:
+        if not re.search("{[{%]", template):
+            path = Path(template).expanduser()
+            shipped = SHIPPED / template.removeprefix("configs/")
+            path = shipped if shipped.is_file() and not path.exists() else path
+            template = path.read_text("utf-8-sig")
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(re.sub(_GENERATION, "", template))
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"should be a Jinja template, or its file in UTF-8: {error}") from None
+    except TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
+    return template
 
 
 FromEnvironment = BeforeValidator(_from_environment)
@@ -72,6 +92,9 @@ class EngineConfig(Model):
     max_step_ms: Annotated[Annotated[Number, Field(gt=0)] | None, Auto] = None
     scheduling: Literal["fair", "fcfs"] = "fair"
     capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
+    max_adapters: Annotated[Positive, Field(le=1024)] = EngineSettings.max_adapters
+    max_adapter_rank: Annotated[Positive, Field(le=4096)] = EngineSettings.max_adapter_rank
+    adapter_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(EngineSettings.adapter_cache)
 
     @model_validator(mode="before")
     @classmethod
@@ -122,6 +145,7 @@ class Settings(Model):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: Name | None = None
     served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
+    chat_template: Annotated[Name, AfterValidator(_template_text)] | None = None
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
         default=Path(".warmfront"), validate_default=True
     )
@@ -169,10 +193,8 @@ class Settings(Model):
         return self.served_model_name or [self.model]
 
     def source(self) -> ModelSource:
-        """Looks at the disk: a folder of that name wins over a hub id."""
-        path = Path(self.model).expanduser()
-        is_path = path.exists() or self.model.startswith((".", "/", "~"))
-        return ModelSource(str(path.resolve()) if is_path else self.model, self.revision)
+        path = Path(self.model).expanduser().resolve()
+        return ModelSource(str(path) if is_path(self.model) else self.model, self.revision)
 
     def declared(self) -> dict[str, dict[str, Any]]:
         """The fields that the config sets, for each tenant and for the shared pool."""

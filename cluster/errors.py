@@ -16,9 +16,12 @@ class RequestError(Exception):
     default_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(f"{param}: {message}" if param else message)
+        super().__init__(message)
         self.param, self.code = param, code
         self.headers = dict(self.default_headers)
+
+    def __str__(self) -> str:
+        return f"{self.param}: {self.args[0]}" if self.param else str(self.args[0])
 
 
 class UnauthorizedError(RequestError):

@@ -15,7 +15,8 @@ from cluster.config import Settings
 from cluster.errors import builtin_errors
 from cluster.requests.cache_api import Found, Holding, Prefix
 from cluster.requests.call import Call
-from cluster.requests.options import CacheOptions, Namespace, Options, Queries, parse_prompt
+from cluster.requests.messages import parse_prompt
+from cluster.requests.options import CacheOptions, Namespace, Options, Queries
 from cluster.requests.results import Piece, Prewarmed, Result, join
 from cluster.services import Services
 from cluster.status import PoolState, Status
@@ -57,8 +58,8 @@ class Gateway:
         """For each prompt, how many of its tokens are cached, and where."""
         with builtin_errors():
             asked = Queries.parse({"prompts": prompts, **options})
-            caller, salt = self._namespace(tenant, asked)
-            return await self._services.cache.query(caller, asked.parsed(), salt)
+            caller = self._caller(tenant, asked)
+            return await self._services.cache.query(caller, asked.parsed(), asked)
 
     async def prewarm(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Prewarmed:
         """Compute and cache a prompt without generating."""
@@ -70,17 +71,17 @@ class Gateway:
     async def read_cache(self, tokens: object, tenant: str = DEFAULT, **options: object) -> Prefix:
         """Experimental. The longest cached prefix of `tokens`, with a payload for each block."""
         with builtin_errors():
-            caller, salt = self._namespace(tenant, Namespace.parse(options))
-            return await self._services.cache.read(caller, parse_prompt(tokens, "tokens"), salt)
+            caller = self._caller(tenant, asked := Namespace.parse(options))
+            return await self._services.cache.read(caller, parse_prompt(tokens, "tokens"), asked)
 
     async def write_cache(
         self, tokens: object, payloads: object, tenant: str = DEFAULT, **options: object
     ) -> Holding:
         """Experimental. Cache what `read_cache` gave, here or in a cluster of the same model."""
         with builtin_errors():
-            caller, salt = self._namespace(tenant, Namespace.parse(options))
+            caller = self._caller(tenant, asked := Namespace.parse(options))
             prompt = parse_prompt(tokens, "tokens")
-            return await self._services.cache.write(caller, prompt, payloads, salt)
+            return await self._services.cache.write(caller, prompt, payloads, asked)
 
     async def scale(self, tenant: str, replicas: int | dict[str, float]) -> PoolState:
         """Set the size of a tenant's pool, or of `shared`. Returns at once."""
@@ -94,9 +95,10 @@ class Gateway:
         if hasattr(self, "_services"):
             await self._services.close()
 
-    def _namespace(self, tenant: str, asked: Namespace) -> tuple[Tenant, str]:
-        self._services.generator.check_model(asked.model)
-        return self._services.registry.active(tenant), asked.cache_salt
+    def _caller(self, tenant: str, asked: Namespace) -> Tenant:
+        caller = self._services.registry.active(tenant)
+        self._services.generator.check_model(caller, asked.model)
+        return caller
 
     def _call(
         self, prompt: object, tenant: str, options: dict[str, object], *, streamed: bool

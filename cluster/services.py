@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Mapping
 
 from actors.source import ModelSource
 from cache.board import Board
@@ -18,6 +19,7 @@ from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
 from cluster.requests.placer import Placer
 from cluster.status import Inspector, PoolState, Status
+from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
 from cluster.tenants.records import Fields, Records
@@ -34,8 +36,8 @@ class Services:
         redis, prefix = address.connect(None if settings.redis_url else GATEWAY), address.prefix
         self.settings, self._name = settings, secrets.token_hex(8)
         self.registry = Registry(redis, prefix, records, settings.default_fields())
-        self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread)
-        self.fleet = Fleet(source, self.registry)
+        self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread, self._vet)
+        self.fleet = Fleet(source, self.registry, settings.chat_template)
         self.meter = Meter(redis, prefix)
         limiter = Limiter(redis, prefix, gateways)
         self._admission = Admission(limiter, self.meter, gateways)
@@ -83,6 +85,11 @@ class Services:
         others = 1.5 * TENANTS_SECONDS if self.settings.gateway.replicas > 1 else 0
         await asyncio.gather(self.fleet.briefed(), asyncio.sleep(others))
 
+    async def _vet(self, adapters: Mapping[str, str]) -> None:
+        for name, source in adapters.items():
+            model, param = self.fleet.any_model(), f"adapters.{name}"
+            await asyncio.to_thread(identify, name, source, model, param)
+
     async def _refresh_pools(self) -> None:
         self.follow_pools()
 
@@ -99,12 +106,14 @@ class Services:
         }
         posts = {}
         try:
-            own = {id: member.ledger.load for id, member in members.items()}
-            posts = await self._board.exchange("gateways", self._name, own)
+            own = {id: (*m.ledger.load, m.ledger.adapters) for id, m in members.items()}
+            posts = await self._board.exchange("routed", self._name, own)
         finally:
             for id, member in members.items():
-                loads = [post.get(id, (0, 0)) for who, post in posts.items() if who != self._name]
-                member.ledger.elsewhere = sum(n for n, _ in loads), sum(n for _, n in loads)
+                told = [post[id] for who, post in posts.items() if who != self._name and id in post]
+                member.ledger.elsewhere = sum(t[0] for t in told), sum(t[1] for t in told)
+                for _, _, adapters in told:
+                    member.ledger.note_adapters(adapters)
 
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(Hardware.detect, self.settings.engine)

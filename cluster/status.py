@@ -87,6 +87,7 @@ class Inspector:
                 "cached": load.cached_blocks,
             },
             "tiers": card.tiers,
+            "adapters": {"total": card.model.max_adapters, "loaded": card.adapters},
             "settings": {
                 name: {"value": getattr(card.model, name, value), "from": engine.origin(name)}
                 for name, value in engine

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -58,6 +59,11 @@ def request_error(path: Sequence[str | int], problem: str) -> RequestError:
     return RequestError(problem, param=".".join(map(str, path)) or None)
 
 
+@cache
+def _keys_of(model: type[BaseModel]) -> set[str]:
+    return {field.alias or name for name, field in model.model_fields.items()}
+
+
 class Model(BaseModel):
     """Refuses unknown keys. A null is the same as leaving the key out."""
 
@@ -68,14 +74,15 @@ class Model(BaseModel):
     def _known_keys(cls, data: object) -> object:
         if not isinstance(data, dict):
             return {} if data is None else data
+        known = _keys_of(cls)
         for key, value in data.items():
-            if key not in cls.model_fields:
+            if key not in known:
                 cls.unknown_key(key, value)
-        return {k: v for k, v in data.items() if k in cls.model_fields and v is not None}
+        return {k: v for k, v in data.items() if k in known and v is not None}
 
     @classmethod
     def unknown_key(cls, key: str, value: object) -> None:
-        raise field_error(key, "unknown key" + suggest(key, cls.model_fields))
+        raise field_error(key, "unknown key" + suggest(key, _keys_of(cls)))
 
     @classmethod
     def parse(cls, data: object) -> Self:

@@ -8,6 +8,7 @@ applications:
     import_path: cluster.app:build
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
+      chat_template: chatml-tools.jinja  # SmolLM2's own has no tools. Remove it for other models.
       state_dir: .warmfront
       routing:
         profile: warmest

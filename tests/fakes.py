@@ -3,6 +3,7 @@
 import zlib
 from itertools import count
 
+from actors.plan import StepResult
 from actors.request import Order
 from actors.scheduler import Limits, Scheduler
 from cache.blocks import BlockPool
@@ -34,7 +35,7 @@ class PagedEcho:
         for chunk in plan.chunks:
             for position in range(chunk.stop):
                 assert self.pages[self._slot(chunk, position)] == chunk.tokens[: position + 1]
-        return [next_token(chunk.tokens) for chunk in plan.chunks if chunk.samples]
+        return StepResult([next_token(chunk.tokens) for chunk in plan.chunks if chunk.samples])
 
     def _slot(self, chunk, position):
         return chunk.blocks[position // self.size], position % self.size
@@ -57,7 +58,7 @@ def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, model="
 
 def step(scheduler, executor):
     plan = scheduler.schedule()
-    return scheduler.commit(plan, executor.run(plan) if plan.chunks else [])
+    return scheduler.commit(plan, executor.run(plan) if plan.chunks else StepResult())
 
 
 def run_all(scheduler, executor, *orders):

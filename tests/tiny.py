@@ -36,3 +36,15 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
         parameter.data.copy_(noise)
     model.save_pretrained(folder)
     return Path(folder)
+
+
+def save_tiny_adapter(folder, model_folder, seed=0, **config):
+    """Save a LoRA adapter that changes the output. Returns PEFT's model with it."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    fields = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | config
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    model = get_peft_model(base, LoraConfig(**fields)).eval()
+    model.save_pretrained(folder)
+    return model

@@ -33,7 +33,7 @@ class Batch:
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], block_size: int) -> Self:
-        """Lay out one or more chunks. The outputs are the last rows of those that sample."""
+        """Lay out one or more chunks. The outputs are their `wanted` positions."""
         lengths = np.array([chunk.stop for chunk in chunks], np.int64)
         counts = np.array([chunk.stop - chunk.start for chunk in chunks], np.int64)
         starts = np.concatenate([[0], counts.cumsum()])
@@ -45,7 +45,9 @@ class Batch:
         positions = np.arange(starts[-1]) + (lengths - starts[1:])[owners]
         slots = tables[owners, positions // block_size] * block_size + positions % block_size
         tokens = np.array([t for c in chunks for t in c.tokens[c.start : c.stop]], np.int64)
-        outputs = starts[1:][[chunk.samples for chunk in chunks]] - 1
+        shifts = (starts[1:] - lengths).tolist()
+        rows = [p + shift for c, shift in zip(chunks, shifts, strict=True) for p in c.wanted]
+        outputs = np.array(rows, np.int64)
         return cls(tokens, positions, slots, starts, lengths, tables, outputs)
 
 

@@ -1,10 +1,11 @@
 """What the executor asks of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from actors.adapters.lora import Lora
 from actors.kernels.interface import Batch
 from actors.models.rope import Rope
 
@@ -20,10 +21,14 @@ class Model(Protocol):
     shape: AttentionShape
 
     @property
+    def linears(self) -> Mapping[str, tuple[int, int]]:
+        """The projections that an adapter may change, by transformers' names: (out, in)."""
+
+    @property
     def rope(self) -> Rope | None:
         """The rotation of its keys, if we know it. Without it, cached KV can't change position."""
 
-    def forward(self, batch: Batch, pages: Sequence[Any]) -> torch.Tensor:
+    def forward(self, batch: Batch, pages: Sequence[Any], lora: Lora | None = None) -> torch.Tensor:
         """Write the batch's KV to `pages`, and return new `[len(batch.outputs), vocab]` logits.
 
         `pages` has one array for each layer, of the type that the model's kernels use.

@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 import torch
 
+from actors.adapters.lora import Lora
 from actors.kernels.interface import Array, Batch, Kernels, Step, Weight
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
@@ -25,15 +26,23 @@ def in_family(config: Any) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
+class Fused(Generic[Weight]):
+    """Projections of one input, stacked so that one product computes them all."""
+
+    weight: Weight
+    columns: dict[str, slice]  # of the result, by each projection's name
+
+
+@dataclass(frozen=True, slots=True)
 class Layer(Generic[Array, Weight]):
     attention_gain: Array
-    qkv: Weight
+    qkv: Fused[Weight]
     head_gains: Array | None
     window: int | None
-    out: Weight
+    out: Fused[Weight]
     mlp_gain: Array
-    gate_up: Weight
-    down: Weight
+    gate_up: Fused[Weight]
+    down: Fused[Weight]
 
 
 class Llama(Generic[Array, Weight, Step]):
@@ -47,6 +56,7 @@ class Llama(Generic[Array, Weight, Step]):
             config.num_hidden_layers, heads, config.num_key_value_heads, head_dim
         )
         self._kernels = kernels
+        self.linears: dict[str, tuple[int, int]] = {}
         self._eps = float(config.rms_norm_eps)
         self._vocab_size = config.vocab_size
         self.rope = Rope(config, head_dim, kernels.device)
@@ -55,16 +65,17 @@ class Llama(Generic[Array, Weight, Step]):
         self._layers = [self._load_layer(checkpoint, index) for index in range(self.shape.layers)]
         self._final_gain = self._gain(checkpoint.read("model.norm.weight", hidden))
 
-    def forward(self, batch: Batch, pages: Sequence[Array]) -> torch.Tensor:
+    def forward(
+        self, batch: Batch, pages: Sequence[Array], lora: Lora | None = None
+    ) -> torch.Tensor:
         kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
         step = kernels.prepare(batch)
         rotation = kernels.array(self.rope.rotation(torch.from_numpy(batch.positions)))
         outputs = kernels.tensor(kernels.array(torch.from_numpy(batch.outputs)))
         residual, x = kernels.embed(self._embedding, step), None
         for layer, kv in zip(self._layers, pages, strict=True):
-            qkv = kernels.linear(
-                kernels.add_norm(residual, x, layer.attention_gain, eps), layer.qkv
-            )
+            x = kernels.add_norm(residual, x, layer.attention_gain, eps)
+            qkv = self._project(x, layer.qkv, lora)
             if layer.head_gains is not None:
                 kernels.norm_heads(qkv, layer.head_gains, eps)
             queries = kernels.rope_store(qkv, rotation, kv, step)
@@ -74,10 +85,18 @@ class Llama(Generic[Array, Weight, Step]):
             x = kernels.attend(queries, kv, step, scale, layer.window)
             if last:  # all KV is stored, so only the rows that sample still matter
                 x, residual = (kernels.array(kernels.tensor(a)[outputs]) for a in (x, residual))
-            x = kernels.add_norm(residual, kernels.linear(x, layer.out), layer.mlp_gain, eps)
-            x = kernels.linear(kernels.swiglu(kernels.linear(x, layer.gate_up)), layer.down)
+                lora = lora.only(batch.outputs) if lora else None
+            x = kernels.add_norm(residual, self._project(x, layer.out, lora), layer.mlp_gain, eps)
+            x = kernels.swiglu(self._project(x, layer.gate_up, lora))
+            x = self._project(x, layer.down, lora)
         x = kernels.add_norm(residual, x, self._final_gain, eps)
         return kernels.tensor(kernels.linear(x, self._head))
+
+    def _project(self, x: Array, fused: Fused[Weight], lora: Lora | None) -> Array:
+        y = self._kernels.linear(x, fused.weight)
+        if lora:
+            lora.add(self._kernels.tensor(x), self._kernels.tensor(y), fused.columns)
+        return y
 
     def _gain(self, tensor: torch.Tensor) -> Array:
         return self._kernels.array(tensor.to(self._kernels.dtype))
@@ -105,14 +124,15 @@ class Llama(Generic[Array, Weight, Step]):
         def read(name: str, *shape: int) -> torch.Tensor:
             return checkpoint.read(f"model.layers.{index}.{name}", *shape)
 
-        def fuse(module: str, inputs: int, biased: bool, **parts: int) -> Weight:
-            """Projections of one input, stacked so that one product computes them all."""
+        def fuse(module: str, inputs: int, biased: bool, **parts: int) -> Fused[Weight]:
             widths = {f"{module}.{part}_proj": width for part, width in parts.items()}
             matrix = torch.cat([read(f"{name}.weight", n, inputs) for name, n in widths.items()])
-            if not biased:
-                return self._kernels.pack(matrix)
-            bias = torch.cat([read(f"{name}.bias", n) for name, n in widths.items()])
-            return self._kernels.pack(matrix, bias)
+            biases = [read(f"{name}.bias", n) for name, n in widths.items() if biased]
+            columns, start = {}, 0
+            for name, width in widths.items():
+                self.linears[f"model.layers.{index}.{name}"] = width, inputs
+                columns[f"model.layers.{index}.{name}"] = slice(start, start := start + width)
+            return Fused(self._kernels.pack(matrix, torch.cat(biases) if biased else None), columns)
 
         head_gains = None
         if family == "qwen3":

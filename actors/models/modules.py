@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
+from actors.adapters.lora import Lora
 from actors.kernels.check import relative_error
 from actors.kernels.interface import AnyKernels, Batch
 from actors.models.checkpoint import Checkpoint
@@ -41,16 +44,18 @@ class ModuleModel:
 
     def __init__(self, checkpoint: Checkpoint, kernels: AnyKernels) -> None:
         self._config, self._kernels = checkpoint.config, kernels
+        self._lora: Lora | None = None
         try:
             self._modules = _load_modules(checkpoint, kernels)
+            self.linears = self._open_to_adapters()
             self._switch_attention()
         except UnsupportedModelError:
             raise
         except Exception as error:  # hundreds of architectures, each failing in its own way
             raise unsupported(self._config, f"a trial run raised {error!r}") from error
 
-    def forward(self, batch: Batch, pages: Sequence[Any]) -> Tensor:
-        kernels, layers = self._kernels, count()
+    def forward(self, batch: Batch, pages: Sequence[Any], lora: Lora | None = None) -> Tensor:
+        kernels, layers, self._lora = self._kernels, count(), lora
         step = kernels.prepare(batch)
 
         def attend(
@@ -83,6 +88,21 @@ class ModuleModel:
         finally:
             _attention.reset(previous)
         return logits if len(logits) == len(outputs) else logits[outputs]
+
+    def _open_to_adapters(self) -> dict[str, tuple[int, int]]:
+        def adapt(name: str, _: Any, inputs: tuple[Tensor, ...], result: Tensor) -> None:
+            if self._lora:
+                x, y = inputs[0].flatten(0, -2), result.view(-1, result.shape[-1])
+                self._lora.add(x, y, {name: slice(None)})
+
+        linears, head = {}, self._modules.get_output_embeddings()
+        for name, module in self._modules.named_modules():
+            # The head and an expert see only some rows, so which adapter each has isn't known.
+            if type(module) in (nn.Linear, Conv1D) and module is not head and "experts" not in name:
+                matrix = module.weight.T if isinstance(module, Conv1D) else module.weight
+                linears[name] = matrix.shape[0], matrix.shape[1]
+                module.register_forward_hook(partial(adapt, name))
+        return linears
 
     @torch.inference_mode()
     def _switch_attention(self) -> None:

@@ -8,13 +8,17 @@ from pydantic import Field
 from cluster.api.access import Cluster
 from cluster.api.envelope import json_response
 from cluster.tenants.records import Fields
-from cluster.validation import Model, Text
+from cluster.validation import Model, Name, Text
 
 routes = APIRouter(prefix="/admin")
 
 
 class KeyBody(Model):
     label: Annotated[Text, Field(max_length=200)] | None = None
+
+
+class AdapterBody(Model):
+    source: Name
 
 
 @routes.get("/status")
@@ -59,6 +63,18 @@ async def delete_tenant(name: str, cluster: Cluster) -> Fields:
 async def purge(name: str, cluster: Cluster) -> Fields:
     await cluster.admin.purge(name)
     return {"name": name, "purged": True}
+
+
+@routes.put("/tenants/{name}/adapters/{adapter:path}")
+async def put_adapter(name: str, adapter: str, body: AdapterBody, cluster: Cluster) -> Fields:
+    await cluster.admin.set_adapter(name, adapter, body.source)
+    return cluster.admin.describe(name)
+
+
+@routes.delete("/tenants/{name}/adapters/{adapter:path}")
+async def delete_adapter(name: str, adapter: str, cluster: Cluster) -> Fields:
+    await cluster.admin.set_adapter(name, adapter, None)
+    return cluster.admin.describe(name)
 
 
 @routes.get("/tenants/{name}/keys")

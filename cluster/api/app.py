@@ -4,7 +4,7 @@ from typing import Literal
 
 from fastapi import FastAPI, Response
 
-from cluster.api import admin, cache, openai, usage
+from cluster.api import admin, cache, openai, tokens, usage
 from cluster.api.access import Gate
 from cluster.api.envelope import add_error_handlers, json_response
 from cluster.services import Services
@@ -17,6 +17,7 @@ def create_api(services: Services) -> FastAPI:
     api.add_middleware(Gate, services=services)
     add_error_handlers(api)
     api.include_router(openai.routes)
+    api.include_router(tokens.routes)
     api.include_router(admin.routes)
     api.include_router(cache.routes)
     api.include_router(usage.routes)

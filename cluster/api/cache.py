@@ -8,7 +8,8 @@ from pydantic import model_validator
 from cluster.api.access import CallingKey, CallingTenant, Cluster
 from cluster.api.envelope import json_response
 from cluster.requests.call import Call
-from cluster.requests.options import CacheOptions, Chat, Messages, Queries, parse_prompt
+from cluster.requests.messages import Chat, Messages, parse_prompt
+from cluster.requests.options import CacheOptions, Queries
 from cluster.validation import field_error
 
 routes = APIRouter(prefix="/v1/cache")
@@ -27,10 +28,8 @@ class PrewarmBody(CacheOptions):
 
 @routes.post("/query")
 async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Response:
-    cluster.generator.check_model(body.model)
-    return json_response(
-        {"results": await cluster.cache.query(tenant, body.parsed(), body.cache_salt)}
-    )
+    cluster.generator.check_model(tenant, body.model)
+    return json_response({"results": await cluster.cache.query(tenant, body.parsed(), body)})
 
 
 @routes.post("/prewarm")

@@ -21,9 +21,14 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
     def __init__(
-        self, events: AsyncIterator[object], source: AsyncGenerator[Any], headers: Mapping[str, str]
+        self,
+        events: AsyncIterator[dict[str, Any]],
+        source: AsyncGenerator[Any],
+        headers: Mapping[str, str],
+        ends_with_done: bool,
     ) -> None:
-        super().__init__(_encode(events), headers={"cache-control": "no-cache", **headers})
+        content = _encode(events, ends_with_done)
+        super().__init__(content, headers={"cache-control": "no-cache", **headers})
         self._source = source
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -31,7 +36,9 @@ class EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _encode(events: AsyncIterator[object]) -> AsyncIterator[str]:
+async def _encode(
+    events: AsyncIterator[dict[str, Any]], ends_with_done: bool
+) -> AsyncIterator[str]:
     try:
         async for event in events:
             yield _line(event)
@@ -40,8 +47,10 @@ async def _encode(events: AsyncIterator[object]) -> AsyncIterator[str]:
     except Exception:
         logger.exception("A stream failed.")
         yield _line(envelope(ServerError("an internal error; see the gateway's log")))
-    yield "data: [DONE]\n\n"
+    if ends_with_done:
+        yield "data: [DONE]\n\n"
 
 
-def _line(event: object) -> str:
-    return f"data: {json.dumps(event, allow_nan=False, separators=(',', ':'))}\n\n"
+def _line(event: dict[str, Any]) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event, allow_nan=False, separators=(',', ':'))}\n\n"

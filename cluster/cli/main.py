@@ -47,14 +47,21 @@ def serve(
 @main.command()
 def check(config: Path) -> None:
     """Check a config without starting or downloading anything."""
+    from actors.source import is_path
     from cluster.cli.configfile import read_config
+    from cluster.errors import RequestError
+    from cluster.tenants.adapters import identify
 
     sys.path.append(str(Path.cwd()))
     try:
         settings = read_config(config).settings
         if Path((source := settings.source()).model).is_absolute():
             source.fetch()
-    except ValueError as error:
+        for terms in settings.tenant_defaults, *settings.tenants.values():
+            for name, origin in terms.adapters.items():
+                if is_path(origin):
+                    identify(name, origin, None, "adapters")
+    except (ValueError, RequestError) as error:
         fail(error)
     names = ", ".join(sorted({"default", *settings.tenants}))
     print(f"The config is valid. Model: {settings.model}. Tenants: {names}.")

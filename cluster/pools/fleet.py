@@ -71,10 +71,10 @@ class Pool:
 
 
 class Fleet:
-    def __init__(self, source: ModelSource, registry: Registry) -> None:
+    def __init__(self, source: ModelSource, registry: Registry, chat_template: str | None) -> None:
         self.targets: dict[str, int] = {}
         self.pools: dict[str, Pool] = {}
-        self._source, self._registry = source, registry
+        self._source, self._registry, self._chat_template = source, registry, chat_template
         self._tokenizers: dict[str, Tokenizer] = {}  # by model fingerprint
         self._loading = asyncio.Lock()
         self._errands: dict[str, asyncio.Task[None]] = {}  # at most one per replica
@@ -119,6 +119,10 @@ class Fleet:
     def serving(self, tenant: str) -> Pool | None:
         return next((self.pools[n] for n in self.pool_names(tenant) if self.members(n)), None)
 
+    def any_model(self) -> ModelCard | None:
+        members = (member for pool in self.targets for member in self.members(pool).values())
+        return next((member.model.card for member in members), None)
+
     async def wait_for_pool(self, tenant: str) -> Pool:
         began = time.monotonic()
         while not (pool := self.serving(tenant)):
@@ -156,14 +160,17 @@ class Fleet:
         if not card or card.source != self._source:  # The old model's replicas linger for a moment.
             return None
         model = ServedModel(card.model, await self._tokenizer(pool.calls, card))
-        return Member(card, model, Ledger(replica, card.model.kv_blocks), pool, {})
+        ledger = Ledger(replica, card.model.kv_blocks, card.model.max_adapters)
+        return Member(card, model, ledger, pool, {})
 
     async def _tokenizer(self, calls: PinnedCalls, card: ReplicaCard) -> Tokenizer:
         fingerprint = card.model.fingerprint
         async with self._loading:
             if fingerprint not in self._tokenizers:
                 files = await calls.call(card.id, "tokenizer", fingerprint, timeout=30)
-                self._tokenizers[fingerprint] = await asyncio.to_thread(Tokenizer, files)
+                self._tokenizers[fingerprint] = await asyncio.to_thread(
+                    Tokenizer, files, self._chat_template
+                )
         return self._tokenizers[fingerprint]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cluster.errors import RateLimitError, RequestError
 from cluster.requests.call import Call
-from cluster.requests.results import Piece, count_tokens, join
+from cluster.requests.results import Piece, Tally
 from cluster.tenants.limits import Limiter, Reservation
 from cluster.tenants.usage import Meter
 
@@ -17,7 +17,7 @@ from cluster.tenants.usage import Meter
 @dataclass(eq=False)
 class Ticket:
     call: Call
-    pieces: list[Piece] = field(default_factory=list)
+    tally: Tally
     begun: set[int] = field(default_factory=set)  # the choices that have a piece
     reservation: Reservation | None = None
     finished: bool = False
@@ -38,20 +38,21 @@ class Admission:
         if queued and queued + call.choices > math.ceil(limit / self._gateways):
             message = f"tenant {name!r} is at its max_queued of {limit}"
             raise RateLimitError(message, headers=self._limiter.last_headers(call.tenant))
-        ticket, refused = Ticket(call), False
+        ticket, refused = Ticket(call, Tally(call.options.n)), False
         self._open[name].add(ticket)
         self._seen.add(name)
         self._queued[name] += call.choices
         try:
             yield ticket
         except RequestError as error:
+            error.param = call.fields.get(error.param or "", error.param)
             error.headers = call.headers | error.headers
-            refused = not ticket.pieces
+            refused = not ticket.begun
             raise
         finally:
             self._open[name].remove(ticket)
             self._queued[name] -= call.choices - len(ticket.begun)
-            tokens = count_tokens(join(ticket.pieces), call.options.n)
+            tokens = ticket.tally.tokens
             if not refused:
                 self._meter.count(name, call.key, tokens, finished=ticket.finished)
             await asyncio.shield(self._settle(ticket, tokens.computed))
@@ -70,7 +71,7 @@ class Admission:
     def record(self, ticket: Ticket, piece: Piece) -> None:
         self._queued[ticket.call.tenant.name] -= piece["index"] not in ticket.begun
         ticket.begun.add(piece["index"])
-        ticket.pieces.append(piece)
+        ticket.tally.add(piece)
 
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypedDict, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
 from actors.remote import TRANSFER_ERRORS, Remote
 from cache.chains import Chain
@@ -14,8 +14,10 @@ from cache.tiers import TIER_NAMES
 from cluster.errors import RequestError, UnavailableError
 from cluster.pools.fleet import Fleet, Member, ServedModel
 from cluster.requests.cache_tree import Node, build_tree
-from cluster.requests.options import Prompt
-from cluster.requests.orders import tenant_root, tokenize
+from cluster.requests.messages import Prompt
+from cluster.requests.options import Namespace
+from cluster.requests.orders import adapter_of, tenant_root
+from cluster.requests.prompts import tokenize
 from cluster.tenants.settings import Tenant
 
 T = TypeVar("T")
@@ -39,16 +41,24 @@ class Prefix(TypedDict):
     payloads: list[bytes]  # one per block
 
 
+class Hashed(NamedTuple):
+    tokens: list[int]
+    keys: list[Key]
+    portable_root: Key  # commits to the model and adapter alone, and so is equal in every cluster
+
+
 class CacheApi:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 
-    async def query(self, tenant: Tenant, prompts: Sequence[Prompt], salt: str) -> list[Found]:
-        model, hashed = await self._hash(tenant, prompts, salt)
-        chains, size = [keys for _, keys in hashed], model.card.block_size
+    async def query(
+        self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
+    ) -> list[Found]:
+        model, hashed = await self._hash(tenant, prompts, asked)
+        chains, size = [each.keys for each in hashed], model.card.block_size
         located = await self._ask_all(tenant, model, lambda remote: remote.locate(chains))
         answers = []
-        for index, (tokens, _) in enumerate(hashed):
+        for index, (tokens, *_) in enumerate(hashed):
             holdings = [_holding(id, tiers[index], size) for id, tiers in located.items()]
             holdings.sort(key=lambda holding: -holding["cached_tokens"])
             holdings = [holding for holding in holdings if holding["cached_tokens"]]
@@ -63,8 +73,9 @@ class CacheApi:
         entries = await self._ask_all(tenant, model, lambda remote: remote.entries(tenant.name))
         return await asyncio.to_thread(build_tree, entries, model.card.block_size)
 
-    async def read(self, tenant: Tenant, prompt: Prompt, salt: str) -> Prefix:
-        model, ((tokens, keys),) = await self._hash(tenant, [prompt], salt)
+    async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
+        model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
+        portable = block_keys(root, tokens, model.card.block_size)
         sealed: list[bytes] = []
         if holder := await self._warmest(
             tenant, model, keys, self._fleet.holders(tenant.name, model.card)
@@ -72,19 +83,22 @@ class CacheApi:
             with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
                 while batch := await holder.remote.export(keys, len(sealed)):
                     sealed += batch
-        payloads = await asyncio.to_thread(_reseal, model, sealed, keys, _portable(model, tokens))
+        payloads = await asyncio.to_thread(_reseal, model, sealed, keys, portable)
         return Prefix(tokens=tokens[: len(sealed) * model.card.block_size], payloads=payloads)
 
-    async def write(self, tenant: Tenant, prompt: Prompt, payloads: object, salt: str) -> Holding:
+    async def write(
+        self, tenant: Tenant, prompt: Prompt, payloads: object, asked: Namespace
+    ) -> Holding:
         if prompt == [] == payloads:  # what `read` gives on a miss
             return _holding("", [], 0)
-        model, ((tokens, keys),) = await self._hash(tenant, [prompt], salt)
+        model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
+        portable = block_keys(root, tokens, model.card.block_size)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
         if len(payloads) > len(keys):
             message = f"there are {len(payloads)}, and the tokens fill {len(keys)} blocks"
             raise RequestError(message, param="payloads")
-        sealed = await asyncio.to_thread(_reseal, model, payloads, _portable(model, tokens), keys)
+        sealed = await asyncio.to_thread(_reseal, model, payloads, portable, keys)
         pool = await self._fleet.wait_for_pool(tenant.name)
         if not (target := await self._warmest(tenant, model, keys, pool.members())):
             raise UnavailableError("no replica answered")
@@ -99,14 +113,21 @@ class CacheApi:
         return _holding(target.card.id, [0] * held, model.card.block_size)
 
     async def _hash(
-        self, tenant: Tenant, prompts: Sequence[Prompt], salt: str
-    ) -> tuple[ServedModel, list[tuple[list[int], list[Key]]]]:
+        self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
+    ) -> tuple[ServedModel, list[Hashed]]:
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
-        root, card = tenant_root(model, tenant, salt), model.card
+        adapter, card = await asyncio.to_thread(adapter_of, model, tenant, asked), model.card
+        root, digest = (
+            tenant_root(model, tenant, asked.cache_salt, adapter),
+            adapter and adapter.digest,
+        )
+        portable = root_key(
+            fingerprint=card.fingerprint, tenant="", generation="", adapter=digest or ""
+        )
 
-        def hash_one(prompt: Prompt) -> tuple[list[int], list[Key]]:
-            tokens = tokenize(model, prompt, card.max_model_len + 1)
-            return tokens, block_keys(root, tokens, card.block_size)
+        def hash_one(prompt: Prompt) -> Hashed:
+            tokens = tokenize(model, prompt, asked, card.max_model_len + 1)
+            return Hashed(tokens, block_keys(root, tokens, card.block_size), portable)
 
         return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))
 
@@ -136,12 +157,6 @@ class CacheApi:
 def _holding(replica: str, tiers: list[int], block_size: int) -> Holding:
     tokens = {name: tiers.count(tier) * block_size for tier, name in enumerate(TIER_NAMES)}
     return Holding(replica=replica, cached_tokens=len(tiers) * block_size, tiers=tokens)
-
-
-def _portable(model: ServedModel, tokens: list[int]) -> list[Key]:
-    """Keys that commit to the model and the tokens alone, and so are equal in every cluster."""
-    root = root_key(fingerprint=model.card.fingerprint, tenant="", generation="")
-    return block_keys(root, tokens, model.card.block_size)
 
 
 def _block_bytes(model: ServedModel) -> int:

@@ -1,11 +1,13 @@
 """One request, as it stands after its door has checked it."""
 
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from cluster.requests.options import CacheOptions, Options, Prompt
+from cluster.requests.messages import Chat, Prompt
+from cluster.requests.options import CacheOptions, Options
 from cluster.tenants.settings import ServiceTier, Tenant
 
 TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
@@ -22,13 +24,21 @@ class Call:
     default_max_tokens: int | None = None  # None: the rest of the context
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
-    generates: bool = True
+    created: int = field(default_factory=lambda: int(time.time()))
+    fields: Mapping[str, str] = field(default_factory=dict)  # that its door names otherwise
 
     @classmethod
     def to_prewarm(cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions) -> "Call":
-        """The engine samples one token after any prefill. Here it is dropped, and not billed."""
-        given = options.model_dump(include=set(CacheOptions.model_fields))
-        return cls(tenant, key, [prompt], Options(**given, max_tokens=1), False, generates=False)
+        given = {name: getattr(options, name) for name in CacheOptions.model_fields}
+        return cls(tenant, key, [prompt], Options.model_construct(**given, max_tokens=0), False)
+
+    @property
+    def generates(self) -> bool:
+        return self.options.max_tokens != 0
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompts[0], Chat)
 
     @property
     def choices(self) -> int:

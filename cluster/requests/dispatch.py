@@ -7,13 +7,15 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from actors.messages import Progress, ReplicaLostError
+from actors.plan import Score
 from actors.pool_names import prefill_of
 from actors.request import Order, Peer
 from actors.settings import ModelCard
 from cluster.errors import ServerError, UnavailableError
+from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement
 from cluster.requests.placer import Placer, Survey
-from cluster.text.output import Output
+from cluster.requests.results import Piece
 
 logger = logging.getLogger("ray.serve")
 
@@ -24,32 +26,30 @@ class Dispatcher:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
 
-    async def run(
-        self, order: Order, model: ModelCard, output: Output, *, eager: bool, may_split: bool
-    ) -> AsyncGenerator[tuple[str, Progress]]:
-        """Messages with at least one token, and their text. Closing this cancels the work."""
-        tokens, cached = list[int](), len(order.prompt)
+    async def run(self, choice: Choice, model: ModelCard) -> AsyncGenerator[Piece]:
+        """Closing this cancels the work."""
+        order, call = choice.order, choice.call
+        eager = call.streamed or bool(call.options.stop)
+        # A prefill replica must be allowed to keep the prompt until it is fetched.
+        may_split = len(order.keys) <= call.tenant.share(own_pool=False).cap * model.kv_blocks
+        tokens, cached = list(order.output), len(order.prompt)
         for attempt in range(ATTEMPTS):
-            resumed = replace(order, id=f"{order.id}-{attempt}")
+            resumed = replace(order, id=f"{order.id}-{attempt}", output=tuple(tokens))
             if tokens:
-                resumed = replace(resumed, output=tuple(tokens), queue_seconds=math.inf)
+                resumed = replace(resumed, queue_seconds=math.inf, scores_prompt=False)
             survey = await self._placer.survey(resumed, model)
             try:
                 with self._placer.place(resumed, survey, survey.pool) as placement:
-                    if may_split and self._placer.splits(survey, placement):
+                    if may_split and self._placer.splits(resumed, survey, placement):
                         cached = min(cached, await self._prefill(resumed, survey, placement))
-                    async with aclosing(placement.messages(eager)) as messages:
-                        async for received in messages:
-                            if not received.tokens:
-                                continue
-                            cached = min(cached, received.cached_tokens or 0)
-                            text, kept, reason = output.write(
-                                received.tokens, received.finish_reason
-                            )
-                            message = Progress(received.replica, kept, cached, reason)
-                            placement.record(message)
+                    async with aclosing(_with_tokens(placement.messages(eager))) as messages:
+                        async for message in messages:
+                            cached = min(cached, message.cached_tokens or 0)
+                            piece = choice.write(message._replace(cached_tokens=cached))
+                            kept, reason = piece["token_ids"], piece["finish_reason"]
+                            placement.record(Progress(message.replica, kept, cached, reason))
                             tokens += kept
-                            yield text, message
+                            yield piece
                             if reason:
                                 return
             except ReplicaLostError as error:
@@ -67,7 +67,7 @@ class Dispatcher:
         Returns the tokens that were cached before. If it fails, the decoder computes them itself.
         """
         pool = prefill_of(survey.pool)
-        brief = replace(order, max_tokens=1, output=(), cache_reuse=0)
+        brief = replace(order, max_tokens=1, output=(), cache_reuse=0, grammar="")
         decoder.prefilled_elsewhere()
         try:
             with self._placer.place(brief, survey, pool) as placement:
@@ -80,3 +80,14 @@ class Dispatcher:
         except (ReplicaLostError, ServerError) as error:
             logger.warning("Request %s lost its prefill replica: %s", order.id, error)
         return len(order.prompt)
+
+
+async def _with_tokens(messages: AsyncGenerator[Progress]) -> AsyncGenerator[Progress]:
+    """Those that have any. The prompt's scores, which come earlier, join the first."""
+    scores: list[Score] = []
+    async with aclosing(messages):
+        async for message in messages:
+            scores += message.scores
+            if message.tokens:
+                yield message._replace(scores=scores)
+                scores = []

@@ -10,10 +10,9 @@ from cluster.pools.fleet import Fleet, ServedModel
 from cluster.requests.admission import Admission
 from cluster.requests.call import Call
 from cluster.requests.dispatch import Dispatcher
-from cluster.requests.orders import make_orders
+from cluster.requests.orders import make_choices
 from cluster.requests.results import Piece, Prewarmed
-from cluster.tenants.settings import UNLIMITED
-from cluster.text.output import Output
+from cluster.tenants.settings import UNLIMITED, Tenant
 
 USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
 
@@ -25,22 +24,30 @@ class Generator:
         self._fleet, self._admission, self._dispatcher = fleet, admission, dispatcher
         self._model_names = model_names
 
-    def check_model(self, name: str | None) -> str:
-        if name is not None and name not in self._model_names:
-            message = f"{name!r:.200} is not served here; there is {', '.join(self._model_names)}"
+    def model_names(self, tenant: Tenant) -> list[str]:
+        return list(dict.fromkeys([*self._model_names, *tenant.settings.adapters]))
+
+    def check_model(self, tenant: Tenant, name: str | None) -> str:
+        if name is not None and name not in (names := self.model_names(tenant)):
+            message = f"{name!r:.200} is not served here; there is {', '.join(names):.1000}"
             raise NotFoundError(message, param="model", code="model_not_found")
         return name or self._model_names[0]
 
+    async def model_for(self, tenant: Tenant, name: str | None) -> ServedModel:
+        self.check_model(tenant, name)
+        return (await self._fleet.wait_for_pool(tenant.name)).model()
+
     async def pieces(self, call: Call) -> AsyncGenerator[Piece]:
         """The pieces of all choices, as they come. Closing the generator cancels the work."""
-        self.check_model(call.options.model)
+        self.check_model(call.tenant, call.options.model)
         async with self._admission.ticket(call) as ticket:
             model = (await self._fleet.wait_for_pool(call.tenant.name)).model()
-            orders = await asyncio.to_thread(make_orders, call, model)
+            choices = await asyncio.to_thread(make_choices, call, model)
+            orders = [choice.order for choice in choices]
             await self._admission.reserve(ticket, await self._estimate(call, model, orders))
             unfinished = len(orders)
-            choices = [self._choice(call, model, order, i) for i, order in enumerate(orders)]
-            async with aclosing(_interleave(choices)) as pieces:
+            runs = [self._dispatcher.run(choice, model.card) for choice in choices]
+            async with aclosing(_interleave(runs)) as pieces:
                 async for piece in pieces:
                     self._admission.record(ticket, piece)
                     unfinished -= piece["finish_reason"] is not None
@@ -69,28 +76,6 @@ class Generator:
             return prompt + sum(order.max_tokens for order in orders)
         usual = sum(min(order.max_tokens, USUAL_OUTPUT_TOKENS) for order in orders)
         return prompt + min(usual, max(0, limit - prompt) // 2)
-
-    async def _choice(
-        self, call: Call, model: ServedModel, order: Order, index: int
-    ) -> AsyncGenerator[Piece]:
-        stops = call.options.stop
-        output = Output(model.tokenizer.backend, order.prompt, stops, order.stop_ids)
-        eager = call.streamed or bool(stops)
-        # A prefill replica must be allowed to keep the prompt until it is fetched.
-        may_split = len(order.keys) <= call.tenant.share(own_pool=False).cap * model.card.kv_blocks
-        messages = self._dispatcher.run(order, model.card, output, eager=eager, may_split=may_split)
-        async with aclosing(messages):
-            async for text, message in messages:
-                yield Piece(
-                    index=index,
-                    text=text,
-                    token_ids=message.tokens if call.generates else [],
-                    finish_reason=message.finish_reason,
-                    prompt_tokens=len(order.prompt),
-                    cached_tokens=message.cached_tokens or 0,
-                    replica=message.replica,
-                    service_tier=call.service_tier,
-                )
 
 
 async def _interleave(sources: Sequence[AsyncGenerator[Piece]]) -> AsyncGenerator[Piece]:

@@ -1,17 +1,16 @@
 """What a caller may ask for. HTTP and the handle share these models, so they share their limits."""
 
-import contextlib
-import json
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
 
-from cluster.errors import RequestError
+from cluster.requests.messages import Prompt, parse_prompt
+from cluster.requests.tools import ResponseFormat, ToolChoice, Tools
 from cluster.validation import Integer, Listed, Model, Name, Number, Positive, Text, field_error
 
 MAX_CHOICES = 128  # prompts x n
-MAX_MESSAGES = 10_000
+MAX_LOGPROBS = 20
 MAX_QUERIES = 1024
 MAX_KEEP_SECONDS = 86_400
 MAX_STOPS = 32
@@ -19,69 +18,8 @@ MAX_STOP_LENGTH = 256
 
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 Probability = Annotated[Number, Field(ge=0, le=1)]
+Alternatives = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[Name, Field(max_length=MAX_STOP_LENGTH)]
-
-
-def _content_text(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"only text parts are supported, not {kind!r:.40}")
-    return "\n".join(part[part["type"]] for part in content)
-
-
-def _parsed_arguments(arguments: object) -> object:
-    """Templates expect an object, where OpenAI's clients send its JSON."""
-    if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(arguments)
-    return arguments
-
-
-class FunctionCall(BaseModel):
-    name: Text
-    arguments: Annotated[Any, AfterValidator(_parsed_arguments)] = Field(default_factory=dict)
-
-
-class ToolCall(BaseModel):
-    id: Text | None = None
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Model):
-    role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool"],
-        AfterValidator(lambda role: "system" if role == "developer" else role),
-    ]
-    content: Annotated[Text, BeforeValidator(_content_text)] = ""
-    name: Text | None = None
-    tool_calls: Annotated[list[ToolCall] | None, AfterValidator(lambda calls: calls or None)] = None
-    tool_call_id: Text | None = None
-
-    @classmethod
-    def unknown_key(cls, key: str, value: object) -> None:
-        """Clients send whole messages back as they got them, with notes and empty fields."""
-        if value and key not in ("annotations", "parsed", "id", "cache_control"):
-            super().unknown_key(key, value)
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise field_error("content", "is required")
-        return self
-
-
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-
-
-class Chat(Model):
-    messages: Messages
-
-
-Prompt = str | list[int] | Chat
 
 
 def _seconds(duration: object) -> object:
@@ -97,9 +35,47 @@ class PromptCacheOptions(Model):
     ttl: Annotated[Number, Field(ge=0, le=MAX_KEEP_SECONDS), BeforeValidator(_seconds)] = 0
 
 
+# transformers would take these as its own arguments, and one of them is a program to run.
+_RESERVED = re.compile(
+    "self|conversations?|messages|tools|chat_template|tokenize|tokenizer_kwargs|padding|truncation"
+    "|max_length|return_.*"
+)
+
+
+def _template_values(values: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if reserved := next(filter(_RESERVED.fullmatch, values), None):
+        raise field_error(reserved, "is not a template's own variable")
+    return values
+
+
 class Namespace(Model):
+    """Those that decide a prompt's tokens and their keys."""
+
     model: Text | None = None
     cache_salt: Annotated[Text, Field(max_length=1024)] = ""
+    tools: Tools = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    chat_template_kwargs: Annotated[dict[str, JsonValue], AfterValidator(_template_values)] = Field(
+        default_factory=dict
+    )
+    reasoning_effort: Literal["none"] | None = None
+
+    @property
+    def offered_tools(self) -> Tools:
+        return [] if self.tool_choice.mode == "none" else self.tools
+
+    @property
+    def template_values(self) -> dict[str, JsonValue]:
+        thinking: dict[str, JsonValue] = {"enable_thinking": False} if self.reasoning_effort else {}
+        return thinking | self.chat_template_kwargs
+
+    @model_validator(mode="after")
+    def _chooses_among_its_tools(self) -> Self:
+        if self.tool_choice.mode == "required" and not self.tools:
+            raise field_error("tool_choice", "needs tools")
+        if unknown := set(self.tool_choice.names or ()) - {t.function.name for t in self.tools}:
+            raise field_error("tool_choice", f"{min(unknown)!r:.80} is not among the tools")
+        return self
 
 
 class Queries(Namespace):
@@ -123,10 +99,15 @@ class CacheOptions(Namespace):
         return MAX_KEEP_SECONDS if longest else self.prompt_cache_options.ttl
 
 
+def _flag_as_count(logprobs: object) -> object:
+    """Chat says whether, and completions say how many alternatives."""
+    return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
+
 class Options(CacheOptions):
     """Sampling fields left as None take the model's generation config, then `Sampling`'s."""
 
-    max_tokens: Positive | None = None
+    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
     max_completion_tokens: Positive | None = None
     n: Annotated[Positive, Field(le=MAX_CHOICES)] = 1
     stop: Annotated[list[Stop], Listed, Field(max_length=MAX_STOPS)] = Field(default_factory=list)
@@ -140,32 +121,24 @@ class Options(CacheOptions):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    parallel_tool_calls: StrictBool = True
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_flag_as_count)] = None
+    top_logprobs: Alternatives = 0
+    echo: StrictBool = False
 
     # OpenAI's fields that can't change the output.
-    IGNORED: ClassVar = {
-        "user",
-        "safety_identifier",
-        "metadata",
-        "prediction",
-        "parallel_tool_calls",
-    }
+    IGNORED: ClassVar = {"user", "safety_identifier", "metadata", "prediction"}
     # Those that can, with the values at which they don't.
     UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
         "audio": [],
         "best_of": [1],
-        "echo": [False],
         "function_call": ["none"],
         "functions": [[]],
-        "logprobs": [False],
         "modalities": [["text"]],
         "moderation": [],
-        "reasoning_effort": ["none"],
-        "response_format": [{"type": "text"}],
         "store": [False],
         "suffix": [""],
-        "tool_choice": ["none", "auto"],
-        "tools": [[]],
-        "top_logprobs": [0],
         "verbosity": ["medium"],
         "web_search_options": [],
     }
@@ -179,13 +152,14 @@ class Options(CacheOptions):
         elif key not in cls.IGNORED:
             super().unknown_key(key, value)
 
+    @property
+    def alternatives(self) -> int | None:
+        return None if self.logprobs is None else max(self.logprobs, self.top_logprobs)
 
-def parse_prompt(prompt: object, param: str = "prompt") -> Prompt:
-    """A string, a list of token ids or a list of chat messages."""
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-        return Chat.parse({"messages": prompt})
-    if isinstance(prompt, str):
-        return prompt
-    if isinstance(prompt, list) and all(type(token) is int for token in prompt):
-        return prompt
-    raise RequestError("should be a string, token ids or chat messages", param=param)
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.top_logprobs and self.logprobs is None:
+            raise field_error("top_logprobs", "needs logprobs to be true")
+        if self.max_tokens == 0 and (not self.echo or self.max_completion_tokens):
+            raise field_error("max_tokens", "should be at least 1, or 0 with echo")
+        return self

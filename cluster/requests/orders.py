@@ -1,112 +1,146 @@
-"""From a prompt and options to the orders that replicas take: tokenized, checked and hashed."""
+"""From a call to its choices, with the orders that replicas take: tokenized, checked and hashed."""
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from actors.plan import Sampling
-from actors.request import Order
+from actors.request import Adapter, Order
 from cache.keys import Key, block_keys, root_key
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
 from cluster.requests.call import TIERS, Call
-from cluster.requests.options import MAX_CHOICES, Chat, Options, Prompt
+from cluster.requests.choices import Choice
+from cluster.requests.grammars import build_grammar
+from cluster.requests.messages import Prompt
+from cluster.requests.options import MAX_CHOICES, Namespace, Options
+from cluster.requests.prompts import check_ids, param_of, tokenize, too_long
+from cluster.tenants.adapters import identify
 from cluster.tenants.settings import Tenant
+from cluster.text.logprobs import Logprobs
+from cluster.text.output import Output
+from cluster.text.reasoning import THINK, THINK_END, Stage
+from cluster.text.tool_calls import HERMES, CallFormat, CallParser
 
-_SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
+MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
+_SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - {"logprobs"}
 
 
-def make_orders(call: Call, model: ServedModel) -> list[Order]:
-    """`n` orders for each prompt, in the order of their choices. Slow: call it on a thread."""
+def make_choices(call: Call, model: ServedModel) -> list[Choice]:
+    """`n` for each prompt, in order. Slow: call it on a thread."""
+    options = call.options
     if call.choices > MAX_CHOICES:
         raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
-    tenant, options, card = call.tenant, call.options, model.card
-    sampling = _sampling(model, options)
-    context = min(card.max_model_len, tenant.settings.max_context)
-    root, reuse = tenant_root(model, tenant, options.cache_salt), tenant.settings.cache_reuse
-    orders: list[Order] = []
+    if options.echo and call.is_chat:
+        raise RequestError("can't go with chat messages", param="echo")
+    adapter = adapter_of(model, call.tenant, options)
+    sampling, choices = _sampling(model, options), list[Choice]()
     for prompt in call.prompts:
-        tokens = tokenize(model, prompt, context)
-        if len(tokens) > (capacity := card.kv_blocks * card.block_size):
-            message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
-            raise RequestError(message, param=_param(prompt), code="context_length_exceeded")
-        keys = block_keys(root, tokens, card.block_size)
-        orders += [
-            Order(
-                f"{call.id}-{len(orders) + choice}",
-                tenant.name,
-                tokens,
-                root,
-                keys,
-                _max_tokens(options, call.default_max_tokens, len(tokens), context),
-                replace(sampling, choice=choice),
-                stop_ids=frozenset() if options.ignore_eos else card.eos_ids,
-                generation=tenant.generation,
-                tier=TIERS.index(call.service_tier),
-                queue_seconds=tenant.settings.queue_timeout,
-                keep_seconds=options.keep_seconds,
-                cache_reuse=max(reuse, card.block_size) if reuse and card.can_shift else 0,
-                affinity=options.prompt_cache_key,
-            )
-            for choice in range(options.n)
-        ]
-    return orders
+        order = _order(call, model, prompt, adapter)
+        for number in range(options.n):
+            id, drawing = f"{call.id}-{len(choices)}", replace(sampling, choice=number)
+            own = replace(order, id=id, sampling=drawing)
+            choices.append(_choice(call, model, prompt, own, len(choices)))
+    scored = sum(len(each.order.prompt) for each in choices if each.order.scores_prompt)
+    if scored * (1 + (options.alternatives or 0)) > MAX_PROMPT_SCORES:
+        problem = f"prompt tokens x n x (1 + logprobs) may be {MAX_PROMPT_SCORES:,} with echo"
+        raise RequestError(problem, param="logprobs")
+    return choices
 
 
-def tenant_root(model: ServedModel, tenant: Tenant, salt: str) -> Key:
-    fingerprint, generation = model.card.fingerprint, tenant.generation
-    return root_key(fingerprint=fingerprint, tenant=tenant.name, generation=generation, salt=salt)
+def adapter_of(model: ServedModel, tenant: Tenant, options: Namespace) -> Adapter | None:
+    source = tenant.settings.adapters.get(options.model or "")
+    return identify(options.model or "", source, model.card) if source else None
 
 
-def tokenize(model: ServedModel, prompt: Prompt, context: int) -> list[int]:
-    tokenizer, is_chat = model.tokenizer, isinstance(prompt, Chat)
-    param = _param(prompt)
-    if isinstance(prompt, Chat):
-        prompt = tokenizer.render([m.model_dump(exclude_none=True) for m in prompt.messages])
-    if isinstance(prompt, str):
-        if len(prompt) > context * tokenizer.longest_token:  # not worth tokenizing
-            raise _too_long(f"{len(prompt)} characters", context, param)
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise RequestError("holds half of a surrogate pair", param=param) from None
-        prompt = tokenizer.encode(prompt, special_tokens=not is_chat)
-    if not prompt:
-        raise RequestError("is empty", param=param)
-    if len(prompt) >= context:
-        raise _too_long(f"{len(prompt)} tokens", context, param)
-    _check_ids(prompt, model, param)
-    return prompt
+def tenant_root(model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter | None) -> Key:
+    return root_key(
+        fingerprint=model.card.fingerprint,
+        tenant=tenant.name,
+        generation=tenant.generation,
+        salt=salt,
+        adapter=adapter.digest if adapter else "",
+    )
 
 
-def _param(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
+def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | None) -> Order:
+    tenant, options, card = call.tenant, call.options, model.card
+    context = min(card.max_model_len, tenant.settings.max_context)
+    tokens = tokenize(model, prompt, options, context)
+    if len(tokens) > (capacity := card.kv_blocks * card.block_size):
+        message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
+        raise RequestError(message, param=param_of(prompt), code="context_length_exceeded")
+    root = tenant_root(model, tenant, options.cache_salt, adapter)
+    scores_prompt = options.echo and options.logprobs is not None
+    reuse = card.can_shift and not scores_prompt and tenant.settings.cache_reuse
+    stage = _stage(call, model, tokens)
+    if stage is Stage.UNDECIDED and not model.tokenizer.template.thinks:
+        stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
+    return Order(
+        call.id,
+        tenant.name,
+        tokens,
+        root,
+        block_keys(root, tokens, card.block_size),
+        _max_tokens(call, len(tokens), context),
+        stop_ids=frozenset() if options.ignore_eos else card.eos_ids,
+        generation=tenant.generation,
+        tier=TIERS.index(call.service_tier),
+        queue_seconds=tenant.settings.queue_timeout,
+        keep_seconds=options.keep_seconds,
+        cache_reuse=max(reuse, card.block_size) if reuse else 0,
+        affinity=options.prompt_cache_key,
+        scores_prompt=scores_prompt,
+        grammar=build_grammar(options, _call_format(model, options), stage, model.tokenizer.added),
+        adapter=adapter,
+    )
 
 
-def _max_tokens(options: Options, default: int | None, prompt_tokens: int, context: int) -> int:
-    param = "max_completion_tokens" if options.max_completion_tokens else "max_tokens"
-    asked: int | None = getattr(options, param)
+def _choice(call: Call, model: ServedModel, prompt: Prompt, order: Order, index: int) -> Choice:
+    options, tokenizer = call.options, model.tokenizer
+    parser, marks = None, [THINK, THINK_END] if call.is_chat else []
+    if names := {tool.function.name for tool in options.offered_tools}:
+        format, free = _call_format(model, options), options.response_format.enforced is None
+        parser = CallParser(format, names, after_text=free)
+        marks += [format.opening, format.closing]
+    markers = {tokenizer.added[mark]: mark for mark in marks if mark in tokenizer.added}
+    stage = _stage(call, model, order.prompt)
+    output = Output(
+        tokenizer.backend, order.prompt, options.stop, order.stop_ids, stage, parser, markers
+    )
+    text = ""
+    if not call.is_chat and (options.echo or options.logprobs is not None):
+        text = prompt if isinstance(prompt, str) else tokenizer.decode(order.prompt)
+    logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
+    return Choice(call, index, order, output, logprobs, text if options.echo else None)
+
+
+def _stage(call: Call, model: ServedModel, prompt: list[int]) -> Stage:
+    return Stage.after(model.tokenizer.decode(prompt[-16:])) if call.is_chat else Stage.ANSWERING
+
+
+def _call_format(model: ServedModel, options: Options) -> CallFormat:
+    format = model.tokenizer.template.call_format if options.offered_tools else HERMES
+    if not format and options.tool_choice.mode != "required":
+        problem = "this chat template's calls are in neither the Hermes nor the Llama 3 format"
+        raise RequestError(f"{problem}, so only required and named ones work", param="tool_choice")
+    return format or HERMES
+
+
+def _max_tokens(call: Call, prompt_tokens: int, context: int) -> int:
+    if not call.generates:
+        return 1  # The engine samples after any prefill. That token is dropped, and not billed.
+    param = "max_completion_tokens" if call.options.max_completion_tokens else "max_tokens"
+    asked: int | None = getattr(call.options, param)
     room = context - prompt_tokens
     if asked and asked > room:
-        raise _too_long(f"{prompt_tokens} prompt tokens and {asked} more", context, param)
-    return asked or min(default or room, room)
+        raise too_long(f"{prompt_tokens} prompt tokens and {asked} more", context, param)
+    return asked or min(call.default_max_tokens or room, room)
 
 
 def _sampling(model: ServedModel, options: Options) -> Sampling:
-    _check_ids(list(options.logit_bias or ()), model, "logit_bias")
+    check_ids(list(options.logit_bias or ()), model, "logit_bias")
     chosen: dict[str, Any] = {"seed": secrets.randbits(63), **model.card.sampling_defaults}
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     chosen["top_k"] = max(0, chosen.get("top_k", 0))
-    return Sampling(**chosen)
-
-
-def _check_ids(tokens: Sequence[int], model: ServedModel, param: str) -> None:
-    size = model.card.vocab_size
-    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-        raise RequestError(f"token ids should be from 0 to {size - 1}", param=param)
-
-
-def _too_long(size: str, context: int, param: str) -> RequestError:
-    message = f"{size} leave no room in the maximum context length of {context} tokens"
-    return RequestError(message, param=param, code="context_length_exceeded")
+    return Sampling(**chosen, logprobs=options.alternatives)

@@ -6,10 +6,16 @@ from contextlib import aclosing
 from dataclasses import replace
 from types import TracebackType
 
-from actors.messages import HEARTBEAT_SECONDS, Progress, ReplicaLostError, WrongReplicaError
+from actors.messages import (
+    HEARTBEAT_SECONDS,
+    Progress,
+    ReplicaLostError,
+    UnfitOrderError,
+    WrongReplicaError,
+)
 from actors.request import Order, Peer, RefusedError
 from cache.keys import block_keys
-from cluster.errors import RateLimitError, ServerError
+from cluster.errors import RateLimitError, RequestError, ServerError, UnavailableError
 from cluster.pools.fleet import Member
 from cluster.routing.ledger import Ledger
 from cluster.routing.protocols import Candidate, Outcome, Request
@@ -38,6 +44,8 @@ class Placement:
         self._began = time.monotonic()
         self._first_token_after: float | None = None
         self._ledger.open(request, request.prompt_tokens - choice.cached_tokens)
+        if request.adapter:
+            self._ledger.note_adapters({request.adapter: time.time()})
 
     def prefilled_elsewhere(self) -> None:
         self._ledger.prefilled(self._request)
@@ -54,12 +62,17 @@ class Placement:
                     _raise_if_failed(message, order)
                     yield message
             raise ReplicaLostError(f"replica {self.replica} ended its stream early")
+        except UnfitOrderError as error:
+            part, problem = error.args
+            if part == "adapter":  # It passed this gateway's check, so the nodes disagree.
+                raise UnavailableError(f"the adapter can't be loaded: {problem}") from None
+            raise RequestError(f"the schema can't be enforced: {problem}") from None
         except (ReplicaLostError, WrongReplicaError, RefusedError) as error:
             pool.distrust(self.replica)
             raise ReplicaLostError(str(error)) from error
 
     def record(self, message: Progress) -> None:
-        if message.tokens and self._first_token_after is None:
+        if (message.tokens or message.finish_reason) and self._first_token_after is None:
             self._first_token_after = time.monotonic() - self._began
             self._ledger.prefilled(self._request)
         self._output += message.tokens
@@ -98,6 +111,8 @@ class Placement:
 def _raise_if_failed(message: Progress, order: Order) -> None:
     if message.finish_reason == "error":
         raise ServerError(f"replica {message.replica} failed; see its log")
+    if message.finish_reason == "grammar":
+        raise RequestError("the schema is too complex to enforce on this output")
     if message.finish_reason == "expired":
         raise RateLimitError(
             f"the request waited out its queue_timeout of {order.queue_seconds:g} s"

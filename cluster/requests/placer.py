@@ -58,6 +58,8 @@ class Placer:
             order.keys,
             order.affinity,
             anchors,
+            order.adapter.digest if order.adapter else "",
+            order.scores_prompt,
         )
         while True:
             pool = await self._fleet.wait_for_pool(order.tenant)
@@ -73,10 +75,10 @@ class Placer:
         member, peer = survey.members[choice.id], self._peer(survey, choice)
         return Placement(order, survey.request, choice, member, peer, self._router.on_response)
 
-    def splits(self, survey: Survey, decoder: Placement) -> bool:
+    def splits(self, order: Order, survey: Survey, decoder: Placement) -> bool:
         """Whether a prefill replica should compute the prompt for `decoder`."""
         helpers = survey.candidates(prefill_of(survey.pool))
-        return needs_prefill(
+        return not order.scores_prompt and needs_prefill(
             survey.request, decoder.choice, helpers, self._routing.prefill_threshold
         )
 

@@ -4,6 +4,16 @@ from collections.abc import Iterable
 from typing import NotRequired, TypedDict
 
 from cluster.tenants.usage import Tokens
+from cluster.text.logprobs import Logprob
+
+
+class CallPiece(TypedDict):
+    """Some more of a tool call. Its first piece has the id, the type and the function's name."""
+
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[str]
+    function: dict[str, str]
 
 
 class Piece(TypedDict):
@@ -17,6 +27,10 @@ class Piece(TypedDict):
     cached_tokens: int
     replica: str
     service_tier: str
+    reasoning: NotRequired[str]
+    reasoning_tokens: NotRequired[int]
+    tool_calls: NotRequired[list[CallPiece]]
+    logprobs: NotRequired[list[Logprob]]
 
 
 class Result(Piece):
@@ -36,23 +50,48 @@ def join(pieces: Iterable[Piece]) -> list[Piece]:
     by_choice: dict[int, list[Piece]] = {}
     for piece in pieces:
         by_choice.setdefault(piece["index"], []).append(piece)
-    return [
-        {
-            **parts[-1],
-            "text": "".join(part["text"] for part in parts),
-            "token_ids": [token for part in parts for token in part["token_ids"]],
-        }
-        for _, parts in sorted(by_choice.items())
-    ]
+    return [_whole(parts) for _, parts in sorted(by_choice.items())]
 
 
-def count_tokens(choices: Iterable[Piece], n: int) -> Tokens:
+def _whole(parts: list[Piece]) -> Piece:
+    whole = parts[-1].copy()
+    whole["text"] = "".join(part["text"] for part in parts)
+    whole["token_ids"] = [token for part in parts for token in part["token_ids"]]
+    if any("reasoning" in part for part in parts):
+        whole["reasoning"] = "".join(part.get("reasoning", "") for part in parts)
+        whole["reasoning_tokens"] = sum(part.get("reasoning_tokens", 0) for part in parts)
+    if "logprobs" in whole:
+        whole["logprobs"] = [entry for part in parts for entry in part["logprobs"]]
+    calls: list[CallPiece] = []
+    for call in (call for part in parts for call in part.get("tool_calls", [])):
+        if "id" in call:
+            calls.append({**call, "function": dict(call["function"])})
+        else:
+            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+    if calls:
+        whole["tool_calls"] = calls
+    return whole
+
+
+class Tally:
     """A prompt counts once, and is cached as far as none of its `n` choices computed it."""
-    prompts: dict[int, list[Piece]] = {}
-    for choice in choices:
-        prompts.setdefault(choice["index"] // n, []).append(choice)
-    return Tokens(
-        sum(group[0]["prompt_tokens"] for group in prompts.values()),
-        sum(min(choice["cached_tokens"] for choice in group) for group in prompts.values()),
-        sum(len(choice["token_ids"]) for group in prompts.values() for choice in group),
-    )
+
+    def __init__(self, n: int, pieces: Iterable[Piece] = ()) -> None:
+        self.reasoning_tokens = self._completion_tokens = 0
+        self._n = n
+        self._prompts: dict[int, tuple[int, int]] = {}  # their tokens, and the cached ones
+        for piece in pieces:
+            self.add(piece)
+
+    def add(self, piece: Piece) -> None:
+        prompt, cached = piece["index"] // self._n, piece["cached_tokens"]
+        least = min(cached, self._prompts.get(prompt, (0, cached))[1])
+        self._prompts[prompt] = piece["prompt_tokens"], least
+        self._completion_tokens += len(piece["token_ids"])
+        self.reasoning_tokens += piece.get("reasoning_tokens", 0)
+
+    @property
+    def tokens(self) -> Tokens:
+        prompts = self._prompts.values()
+        lengths, cached = sum(n for n, _ in prompts), sum(n for _, n in prompts)
+        return Tokens(lengths, cached, self._completion_tokens)

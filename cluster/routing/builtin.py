@@ -50,6 +50,13 @@ class InFlight:
         return replica.requests
 
 
+class ColdAdapter:
+    """1 if the replica would have to load the request's adapter."""
+
+    def cost(self, request: Request, replica: Candidate) -> float:
+        return bool(request.adapter) and not replica.has_adapter
+
+
 class Cheapest:
     """The lowest cost. Ties go to the least busy, then the least recently given a cold prompt.
 
@@ -116,6 +123,7 @@ PLUGINS: dict[str, type] = {
     "new_prefill": NewPrefill,
     "queued_prefill": QueuedPrefill,
     "in_flight": InFlight,
+    "cold_adapter": ColdAdapter,
     "cheapest": Cheapest,
     "in_turn": InTurn,
     "log": Log,

@@ -6,7 +6,7 @@ one document would scatter. It is also all there is to route by while Redis is a
 
 from bisect import bisect_left
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from cache.keys import Key
 from cache.tiers import Match
@@ -17,11 +17,13 @@ DIRECTORY_LAG_SECONDS = 1.0
 
 
 class Ledger:
-    def __init__(self, replica: str, total_blocks: int) -> None:
+    def __init__(self, replica: str, total_blocks: int, adapter_slots: int = 0) -> None:
         self._replica, self._total_blocks = replica, total_blocks
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
         self._queued_tokens: Counter[str] = Counter()  # by tenant
         self.elsewhere = 0, 0  # the other gateways' `load`
+        self.adapters: dict[str, float] = {}  # the last few sent there, by any gateway, and when
+        self._adapter_slots = adapter_slots
         self._anchors: OrderedDict[int, None] = OrderedDict()
         self._in_flight: Counter[Key] = Counter()
         self._served: OrderedDict[Key, float] = OrderedDict()  # and when; evicted like the pool
@@ -42,6 +44,7 @@ class Ledger:
         served = _leading(request.keys, lambda key: self._served.get(key, since) > since)
         size = request.block_size
         most = (request.prompt_tokens - 1) // size  # A prompt's last token is always computed.
+        most = 0 if request.recomputes else most
         held = min(max(blocks, served), most) * size
         cached = max(held, min(_leading(request.keys, self._in_flight.__contains__), most) * size)
         # Tenants take turns, so another's queue delays a request by no more than its own tenant's.
@@ -56,6 +59,7 @@ class Ledger:
             coming_tokens=cached - held,
             host_tokens=(in_memory - on_device) * size,
             disk_tokens=(blocks - in_memory) * size,
+            has_adapter=request.adapter in self.adapters,
             movable_tokens=max(0, min(familiar, request.prompt_tokens) - cached),
         )
 
@@ -63,6 +67,12 @@ class Ledger:
         self._queued[request.id] = uncached_tokens
         self._queued_tokens[request.tenant] += uncached_tokens
         self._in_flight.update(request.keys)
+
+    def note_adapters(self, sent: Mapping[str, float]) -> None:
+        """The replica keeps the most recently used, so the times of sending tell which it has."""
+        merged = {a: max(at, self.adapters.get(a, at)) for a, at in sent.items()}
+        recent = sorted((self.adapters | merged).items(), key=lambda each: -each[1])
+        self.adapters = dict(recent[: self._adapter_slots])
 
     def prefilled(self, request: Request) -> None:
         self._queued_tokens -= Counter({request.tenant: self._queued[request.id]})

@@ -17,6 +17,8 @@ class Request:
     keys: Sequence[Key]
     affinity: str = ""  # the caller's `prompt_cache_key`
     anchors: Sequence[int] = ()  # only with chunk reuse
+    adapter: str = ""  # its digest
+    recomputes: bool = False  # whatever is cached, as prompt logprobs do
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,7 @@ class Candidate:
     host_tokens: int = 0  # and those in its host and disk tiers
     disk_tokens: int = 0
     movable_tokens: int = 0  # beyond them, an estimate of what chunk reuse would find
+    has_adapter: bool = False  # the request's, on its device
 
     @property
     def held_tokens(self) -> int:
@@ -40,7 +43,7 @@ class Candidate:
 @dataclass(frozen=True, slots=True)
 class Outcome:
     replica: str
-    finish_reason: str  # stop, length, cancelled, error
+    finish_reason: str  # stop, length, tool_calls, cancelled, error
     cached_tokens: int
     completion_tokens: int
     seconds_to_first_token: float | None

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from cache.connection import REDIS_ERRORS
 from cluster.config import SharedConfig
@@ -15,10 +15,14 @@ from cluster.tenants.settings import DEFAULT, SHARED, UNSERVABLE, TenantSettings
 
 class TenantAdmin:
     def __init__(
-        self, registry: Registry, admin_key: str | None, spread: Callable[[], Awaitable[object]]
+        self,
+        registry: Registry,
+        admin_key: str | None,
+        spread: Callable[[], Awaitable[object]],
+        vet: Callable[[Mapping[str, str]], Awaitable[object]],
     ) -> None:
-        """`spread` returns once a change is in force."""
-        self._registry, self._admin_key, self._spread = registry, admin_key, spread
+        """`spread` returns once a change is in force. `vet` raises if an adapter can't be used."""
+        self._registry, self._admin_key, self._spread, self._vet = registry, admin_key, spread, vet
 
     def describe(self, name: str) -> Fields:
         settings = self._registry.find(name).settings
@@ -27,7 +31,7 @@ class TenantAdmin:
 
     async def put(self, name: str, fields: Fields) -> None:
         """Create the tenant, or replace its fields. Its keys stay unless `api_keys` is given."""
-        given = _checked(name, fields)
+        given = await self._vetted(name, fields)
 
         def edit(record: Record) -> Record:
             fields = _without_nulls({"api_keys": record.keys} | given)
@@ -37,7 +41,7 @@ class TenantAdmin:
 
     async def patch(self, name: str, fields: Fields) -> None:
         """Change the given fields. A null returns a field to its default."""
-        given = _checked(name, fields)
+        given = await self._vetted(name, fields)
         await self._edit(name, lambda record: _merged(record, given))
 
     async def scale(self, pool: str, fields: Fields) -> None:
@@ -91,6 +95,24 @@ class TenantAdmin:
             return kept.but(revoked=[*record.revoked, *gone])
 
         await self._edit(name, edit)
+
+    async def set_adapter(self, name: str, adapter: str, source: str | None) -> None:
+        """Add or replace one adapter, or with no source remove it."""
+        await self._vetted(name, {"adapters": {adapter: source}} if source else {})
+
+        def edit(record: Record) -> Record:
+            adapters = self._registry.settings(record).adapters
+            if not source and adapter not in adapters:
+                raise NotFoundError(f"no adapter {adapter!r:.80}", param="adapter")
+            return _merged(record, {"adapters": _without_nulls(adapters | {adapter: source})})
+
+        await self._edit(name, edit)
+
+    async def _vetted(self, name: str, fields: Fields) -> Fields:
+        given, known = _checked(name, fields), self._registry.tenants.get(name)
+        had = known.settings.adapters if known else {}
+        await self._vet(dict((given.get("adapters") or {}).items() - had.items()))
+        return given
 
     async def _edit(
         self, name: str, edit: Callable[[Record], Record], *, create: bool = False

@@ -37,6 +37,8 @@ def check_name(name: str) -> str:
 
 TenantName = Annotated[str, AfterValidator(check_name)]
 HashedKey = Annotated[str, AfterValidator(hash_configured_key)]
+AdapterName = Annotated[str, Field(pattern=r"^\w[\w.:/@-]{0,199}$")]
+Source = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[Integer, Field(ge=0, le=1024)]
 Seconds = Annotated[Number, Field(gt=0, le=7 * 86_400)]
 Limit = Annotated[
@@ -98,6 +100,7 @@ class TenantTerms(Model):
     max_context: Limit = UNLIMITED
     max_queued: Limit = 1000
     queue_timeout: Seconds = 300
+    adapters: dict[AdapterName, Source] = Field(default_factory=dict, max_length=4096)
 
 
 class TenantSettings(TenantTerms):

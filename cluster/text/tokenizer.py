@@ -1,42 +1,53 @@
-"""A prompt's token ids, from text or from chat messages."""
+"""Between text and token ids."""
 
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from cluster.errors import RequestError
+from cluster.text.template import ChatTemplate
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], chat_template: str | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(content)
-            self._templates = PreTrainedTokenizerFast.from_pretrained(folder)
-        self.backend = self._templates.backend_tokenizer
+            loaded = PreTrainedTokenizerFast.from_pretrained(folder)
+        loaded.chat_template = chat_template or loaded.chat_template
+        self.template = ChatTemplate(loaded)
+        self.backend = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters
+        added = self.backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.bytes_of = cache(self._bytes_of)
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch form lets go of the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)
         return list(encoding.ids)
 
-    def render(self, messages: Sequence[dict[str, Any]]) -> str:
-        """The chat as the model expects it. The template writes its own special tokens."""
-        if not self._templates.chat_template:
-            raise RequestError("this model has no chat template; send a prompt", param="messages")
-        try:
-            return str(
-                self._templates.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=True
-                )
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise RequestError(f"the chat template refused: {error}", param="messages") from None
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.backend.decode(tokens, skip_special_tokens=False))
+
+    def _bytes_of(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        first = self.encode("a", special_tokens=False)
+        text = self.decode([*first, token]).removeprefix(self.decode(first))
+        if "\N{REPLACEMENT CHARACTER}" not in text:
+            return text.encode()
+        piece = self.backend.id_to_token(token)
+        if fallback := re.fullmatch("<0x(..)>", piece):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= {*_BYTE_OF} else text.encode()

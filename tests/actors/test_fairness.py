@@ -4,6 +4,7 @@ from itertools import count
 import pytest
 
 from actors.peers import Gauge, Tally
+from actors.plan import StepResult
 from actors.request import FLEX, PRIORITY
 from cache.shares import Share
 from tests.fakes import (
@@ -22,7 +23,7 @@ THREE_TO_ONE = {"a": Share(3), "b": Share(1)}
 
 class Instant:
     def run(self, plan):
-        return [0 for chunk in plan.chunks if chunk.samples]
+        return StepResult([0 for chunk in plan.chunks if chunk.samples])
 
 
 def cold(tenant, length=100, max_tokens=1, **more):

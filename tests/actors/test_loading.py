@@ -56,7 +56,7 @@ def test_a_gpu_replica_fills_its_fraction_and_no_more(tmp_path):
     )
     assert (card.device, card.kernels, card.dtype) == ("cuda", "cuda", "bfloat16")
     assert 0.1 < card.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
-    assert len(executor.run(PLAN)) == 1
+    assert len(executor.run(PLAN).tokens) == 1
 
 
 def test_explicit_settings_win(folder):
@@ -97,8 +97,8 @@ def test_nothing_is_compiled_after_the_start(tmp_path):
 
 def test_a_step_in_which_nothing_samples_returns_no_tokens(folder):
     executor, _ = start(folder)
-    assert executor.run(StepPlan([Chunk("a", [5, 6, 7], 3, 0, 2, [0], Sampling())])) == []
-    assert executor.run(StepPlan([])) == []
+    assert executor.run(StepPlan([Chunk("a", [5, 6, 7], 3, 0, 2, [0], Sampling())])).tokens == []
+    assert executor.run(StepPlan([])).tokens == ()
 
 
 def test_the_fingerprint_changes_exactly_when_kv_would(folder, tmp_path):

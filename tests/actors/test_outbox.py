@@ -11,12 +11,12 @@ async def test_the_first_token_goes_alone_and_the_rest_together():
     outbox = Outbox("r", lambda: 3600)
     messages = outbox.messages()
     outbox.put(Update("a", 1, None, 16))
-    assert await anext(messages) == ("r", [1], 16, None)
+    assert await anext(messages) == ("r", [1], 16, None, [])
     for token, reason in (2, None), (3, None), (4, "length"):
         outbox.put(Update("a", token, reason, 16))
-    assert [message async for message in messages] == [("r", [2, 3, 4], 16, "length")]
+    assert [message async for message in messages] == [("r", [2, 3, 4], 16, "length", [])]
 
 
 async def test_a_queued_request_still_says_that_its_replica_lives(monkeypatch):
     monkeypatch.setattr(outbox_module, "HEARTBEAT_SECONDS", 0)
-    assert await anext(Outbox("r", lambda: 0).messages()) == ("r", [], None, None)
+    assert await anext(Outbox("r", lambda: 0).messages()) == ("r", [], None, None, [])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from actors.loading import load
+from actors.plan import StepResult
 from actors.settings import EngineSettings
 from tests.fakes import make_order, make_scheduler, run_all
 from tests.tiny import save_tiny_model
@@ -24,7 +25,7 @@ class Recording:
 
     def run(self, plan):
         self.logits = self.executor.logits(plan)
-        return self.logits.argmax(dim=1).tolist()
+        return StepResult(self.logits.argmax(dim=1).tolist())
 
 
 @pytest.fixture(params=[("cpu", {}), ("reference", {"rope_parameters": YARN})], ids=["cpu", "yarn"])

@@ -7,8 +7,9 @@ from actors.settings import ModelCard
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
 from cluster.requests.call import Call
-from cluster.requests.options import Options, parse_prompt
-from cluster.requests.orders import make_orders
+from cluster.requests.messages import parse_prompt
+from cluster.requests.options import Options
+from cluster.requests.orders import make_choices
 from cluster.tenants.settings import Tenant, TenantSettings
 from cluster.text.tokenizer import Tokenizer
 
@@ -37,7 +38,7 @@ def order_of(tmp_path):
         call = Call(
             tenant, "", [parse_prompt(prompt)], Options.parse(options), False, default_max_tokens
         )
-        return make_orders(call, model)[0]
+        return make_choices(call, model)[0].order
 
     return make
 

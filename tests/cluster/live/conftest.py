@@ -15,8 +15,9 @@ def config(tiny_model):
     return {
         "model": str(tiny_model),
         "served_model_name": ["tiny", "org/alias"],
+        "chat_template": "chatml-tools.jinja",
         "admin_key": "admin-secret",
-        "engine": {"kv_blocks": 400},
+        "engine": {"kv_blocks": 400, "max_adapters": 2},
         "gateway": {"replicas": 2},
         "tenants": {"acme": {"api_keys": ["acme-secret"]}},
     }

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from cluster.text.incremental import StopStrings
-from cluster.text.output import Output
+from cluster.text.output import Output, Written
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 WORDS = ["</s>", "▁Good", "▁morning", "▁all", "ok▁E", "N", "D!"]
@@ -85,7 +85,9 @@ def test_the_start_of_a_stop_string_is_released_at_the_limit():
 def test_tokens_after_a_stop_string_or_the_end_token_are_not_text():
     bundle = ids("ok▁E", "N", "D!", "▁all")
     assert Output(sentencepiece(), [1], ["END"], {0}).write(bundle, None).tokens == bundle[:3]
-    assert Output(sentencepiece(), [1], [], {0}).write([3, 0], "stop") == (" all", [3, 0], "stop")
+    assert Output(sentencepiece(), [1], [], {0}).write([3, 0], "stop") == Written(
+        " all", [3, 0], "stop"
+    )
 
 
 @seeded

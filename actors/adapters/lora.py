@@ -1,0 +1,80 @@
+"""The arithmetic of adapters: each adds a low-rank product to its own requests' rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from actors.adapters.files import AdapterError, AdapterFiles
+from actors.kernels.interface import Batch
+from actors.plan import Chunk
+
+# By projection: `[in, rank]`, and `[rank, out]` with the scale multiplied in.
+Weights: TypeAlias = dict[str, tuple[Tensor, Tensor]]
+Rows: TypeAlias = NDArray[np.int64]
+
+
+def read_weights(files: AdapterFiles, dtype: str) -> Weights:
+    try:
+        tensors = load(files.weights.read_bytes())  # not mapped, since the file may be replaced
+    except (OSError, SafetensorError) as error:
+        raise AdapterError(f"can't read {files.weights.name}: {error}") from None
+    weights, wanted = {}, getattr(torch, dtype)
+    for name, pair in files.pairs.items():
+        down, up = tensors[pair.down].T.to(wanted), (tensors[pair.up].T.float() * pair.scale)
+        weights[name] = down.contiguous(), up.to(wanted).contiguous()
+        if not all(matrix.isfinite().all() for matrix in weights[name]):
+            raise AdapterError(f"the weights of {name} are not finite in {dtype}")
+    return weights
+
+
+class Lora:
+    """One step's adapters, each with its rows."""
+
+    def __init__(self, groups: Sequence[tuple[Weights, Rows]], device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self._rows = [torch.from_numpy(rows).to(device) for _, rows in groups]
+
+    def only(self, kept: Rows) -> "Lora":
+        """For arrays from which all other rows were dropped."""
+        groups = [(weights, np.flatnonzero(np.isin(kept, rows))) for weights, rows in self._groups]
+        return Lora(groups, self._device)
+
+    def add(self, x: Tensor, y: Tensor, columns: Mapping[str, slice]) -> None:
+        """Adapt `y` in place. Its `columns` hold the named projections of `x`."""
+        for (weights, _), rows in zip(self._groups, self._rows, strict=True):
+            if names := [name for name in columns if name in weights]:
+                own = x.index_select(0, rows)
+                for name in names:
+                    down, up = weights[name]
+                    y[:, columns[name]].index_add_(0, rows, own @ down @ up)
+
+
+class DeviceAdapters:
+    """The contents of the slots that the scheduler hands out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._slots: dict[int, tuple[str, Weights]] = {}
+
+    def for_step(self, chunks: Sequence[Chunk], batch: Batch) -> Lora | None:
+        mounts = {chunk.mount.slot: chunk.mount for chunk in chunks if chunk.mount}
+        if not mounts:
+            return None
+        for slot, mount in mounts.items():
+            if slot not in self._slots or self._slots[slot][0] != mount.digest:
+                self._slots.pop(slot, None)  # first, so that both are never on the device
+                self._slots[slot] = mount.digest, self._copy(cast(Weights, mount.weights))
+        slots = [chunk.mount.slot if chunk.mount else -1 for chunk in chunks]
+        owners = np.repeat(slots, np.diff(batch.starts))
+        groups = [(self._slots[slot][1], np.flatnonzero(owners == slot)) for slot in mounts]
+        return Lora(groups, self._device)
+
+    def _copy(self, weights: Weights) -> Weights:
+        device = self._device
+        return {name: (down.to(device), up.to(device)) for name, (down, up) in weights.items()}

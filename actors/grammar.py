@@ -1,0 +1,61 @@
+"""Grammars, which llguidance enforces token by token."""
+
+import threading
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+# Fuel rather than time: it bounds compiling and each mask, and the same grammar always passes.
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class GrammarError(ValueError):
+    pass
+
+
+class Grammars:
+    """One model's. Compiling is slow, and lets go of the GIL: do it on a thread."""
+
+    def __init__(self, tokenizer_json: bytes, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._arguments = tokenizer_json, vocab_size, sorted(eos_ids)
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(64)(self._compile)
+
+    def guide(self, grammar: str) -> "MatcherGuide":
+        with self._lock:  # so that a burst of one grammar compiles it once
+            return MatcherGuide(self._compiled(grammar).deep_copy())
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        text, vocab_size, eos_ids = self._arguments
+        if not eos_ids:
+            raise GrammarError("this model has no end-of-sequence token, which a grammar needs")
+        try:
+            self._tokenizer = self._tokenizer or LLTokenizer(text.decode(), vocab_size, eos_ids)
+        except ValueError as error:
+            raise GrammarError(f"grammars don't work with this tokenizer: {error}") from None
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # The first mask is the dearest, and some errors wait for it.
+        if matcher.is_error():
+            raise GrammarError(matcher.get_error()[:300])
+        return matcher
+
+
+class MatcherGuide:
+    """Implements `Guide`."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.error = ""
+        self._matcher, self._consumed = matcher, 0
+
+    def follow(self, output: Sequence[int]) -> None:
+        if len(output) > self._consumed:
+            self._matcher.consume_tokens(list(output[self._consumed :]))
+            self._consumed = len(output)
+
+    def allowed(self, output: Sequence[int]) -> bytes:
+        self.follow(output)
+        mask = self._matcher.compute_bitmask()
+        self.error = self._matcher.get_error()
+        return mask

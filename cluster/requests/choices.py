@@ -1,0 +1,73 @@
+"""One choice of a request: the order that a replica gets, and the pieces that its tokens make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from actors.messages import Progress
+from actors.plan import Score
+from actors.request import Order
+from cluster.requests.call import Call
+from cluster.requests.results import CallPiece, Piece
+from cluster.text.logprobs import Logprob, Logprobs
+from cluster.text.output import Output, Written
+from cluster.text.tool_calls import CallDelta
+
+
+@dataclass
+class Choice:
+    call: Call
+    index: int
+    order: Order
+    output: Output
+    logprobs: Logprobs | None
+    echo: str | None  # the prompt's text, until it has been sent
+
+    def write(self, message: Progress) -> Piece:
+        """`message` has at least one token, and the first message all the prompt's scores."""
+        written = Written(finish_reason="length")
+        if self.call.generates:
+            written = self.output.write(message.tokens, message.finish_reason)
+        piece = Piece(
+            index=self.index,
+            text=(self.echo or "") + written.text,
+            token_ids=written.tokens,
+            finish_reason=written.finish_reason,
+            prompt_tokens=len(self.order.prompt),
+            cached_tokens=message.cached_tokens or 0,
+            replica=message.replica,
+            service_tier=self.call.service_tier,
+        )
+        if written.reasoning or written.reasoning_tokens:
+            piece["reasoning"] = written.reasoning
+            piece["reasoning_tokens"] = written.reasoning_tokens
+        if written.calls:
+            piece["tool_calls"] = self._calls(written.calls)
+        if self.logprobs:
+            split = len(message.scores) - len(message.tokens)
+            piece["logprobs"] = self._score(message.scores[:split], message.scores[split:], written)
+        self.echo = None
+        return piece
+
+    def _score(
+        self, prompt: Sequence[Score], output: Sequence[Score], written: Written
+    ) -> list[Logprob]:
+        assert self.logprobs
+        entries = []
+        if self.echo is not None:
+            entries = self.logprobs.of_prompt(self.order.prompt[0], prompt, self.echo)
+        kept = output[: len(written.tokens)]
+        if self.call.is_chat:  # whose entries are those of the message, which has no end token
+            kept = [score for score in kept if score.token not in self.order.stop_ids]
+        return entries + self.logprobs.of_output(kept)
+
+    def _calls(self, deltas: Sequence[CallDelta]) -> list[CallPiece]:
+        calls: dict[int, CallPiece] = {}
+        for number, name, arguments in deltas:
+            call = calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
+            call["function"]["arguments"] += arguments
+            if name is not None:
+                unique = sha256(f"{self.order.id} {number}".encode()).hexdigest()[:24]
+                call["id"], call["type"] = f"call_{unique}", "function"
+                call["function"]["name"] = name
+        return list(calls.values())

@@ -1,0 +1,134 @@
+"""The grammar of a request's output, in llguidance's Lark: thinking, then JSON or tool calls."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, validators
+from llguidance import LLMatcher
+
+from actors.grammar import LIMITS
+from cluster.errors import RequestError
+from cluster.requests.options import Options
+from cluster.requests.tools import Function
+from cluster.text.reasoning import THINK, THINK_END, Stage
+from cluster.text.tool_calls import PYTHON_TAG, CallFormat
+
+# With free whitespace, a model can go on writing it for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ANY = "/(?s:.*)/"
+
+
+def _is_enforced(options: Options) -> bool:
+    """Whether calls need a grammar, rather than just being parsed."""
+    choice, tools = options.tool_choice, options.offered_tools
+    strict = any(tool.function.strict for tool in tools) or not options.parallel_tool_calls
+    formatted = options.response_format.enforced is not None
+    return bool(tools) and (choice.mode == "required" or bool(choice.names) or strict or formatted)
+
+
+def build_grammar(
+    options: Options, format: CallFormat, stage: Stage, added: Mapping[str, int]
+) -> str:
+    """Empty if the output is free. `added` are the tokenizer's added tokens."""
+    for index, tool in enumerate(options.tools):
+        if problem := _invalid(json.dumps(tool.function.parameters or {})):
+            raise RequestError(problem, param=f"tools.{index}.function.parameters")
+    lark, answers = _Lark(added), []
+    schema = options.response_format.enforced
+    if schema is not None and options.tool_choice.mode != "required":
+        answers.append(lark.rule(_json(schema, "response_format", lenient=False)))
+    if _is_enforced(options):
+        answers += _calls(lark, options, format, free=schema is None)
+    if not answers:
+        return ""
+    if options.ignore_eos:
+        raise RequestError("can't go with a response_format or enforced tools", param="ignore_eos")
+    thinking = ""
+    if stage in (Stage.UNDECIDED, Stage.THINKING):
+        thinking = f"{lark.through(THINK_END)} /[ \\n]{{1,2}}/?"
+    if stage is Stage.UNDECIDED:
+        thinking = f"({lark.marker(THINK)} {thinking})?"
+    return "\n".join([f"start: {thinking} ({' | '.join(answers)})", *lark.rules])
+
+
+class _Lark:
+    def __init__(self, added: Mapping[str, int]) -> None:
+        self.rules: list[str] = []
+        self._added = added
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        self.rules.append(f"{(name := f'r{len(self.rules)}')}{attributes}: {body}")
+        return name
+
+    def marker(self, text: str) -> str:
+        """Its own token, if it has one: llguidance doesn't match those as text."""
+        return f"<[{self._added[text]}]>" if text in self._added else json.dumps(text)
+
+    def through(self, marker: str) -> str:
+        """Any text, up to and including the first `marker`."""
+        spelled = self.rule(f"{_ANY} {json.dumps(marker)}", "[lazy]")
+        return f"({spelled} | {_ANY} {self.marker(marker)})" if marker in self._added else spelled
+
+    def optional(self, token: str) -> str:
+        return f"{self.marker(token)}?" if token in self._added else ""
+
+
+def _calls(lark: _Lark, options: Options, format: CallFormat, *, free: bool) -> list[str]:
+    choice, forms = options.tool_choice, []
+    for index, tool in enumerate(options.tools):
+        if not choice.names or tool.function.name in choice.names:
+            head = f'{{"name": "{tool.function.name}", "{format.arguments}": '
+            arguments = _arguments(tool.function, f"tools.{index}.function.parameters")
+            forms.append(f"{json.dumps(head)} {lark.rule(arguments)}")
+    call = lark.rule(f'({" | ".join(forms)}) "}}"')
+    many = options.parallel_tool_calls and not choice.once
+    free = free and choice.mode == "auto"
+    if not format.opening:
+        more = f"({json.dumps(format.between)} {call})*" if many else ""
+        calls = f"{lark.optional(PYTHON_TAG)} {call} {more}"
+        return [calls, r"/\s*[^{\s](?s:.*)/"] if free else [calls]
+    rest = lark.rule(f'"\\n" {call} "\\n" {lark.marker(format.closing)}')
+    if free:
+        called = f"{lark.through(format.opening)} {rest}"
+        return [f"({called})* {_ANY}"] if many else [called, _ANY]
+    call = f"{lark.marker(format.opening)} {rest}"
+    return [f"{call} ({json.dumps(format.between)} {call})*" if many else call]
+
+
+def _arguments(function: Function, param: str) -> str:
+    schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+    if schema["type"] != "object":
+        raise RequestError("should be a schema of the type object", param=param)
+    return _json(schema, param, lenient=not function.strict)
+
+
+def _json(schema: Mapping[str, Any], param: str, *, lenient: bool) -> str:
+    """With `lenient`, keywords that can't be enforced are passed over, rather than refused."""
+    settings = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
+    text = json.dumps({**schema, "x-guidance": settings})
+    if problem := _unenforceable(text):
+        raise RequestError(problem, param=param)
+    return f"%json {text}"
+
+
+@lru_cache(256)
+def _unenforceable(schema: str) -> str:
+    grammar = f'{{"grammars": [{{"json_schema": {schema}}}]}}'
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    cause = " ".join(messages[0].split())[:300] if failed else ""
+    return _invalid(schema) or (cause and f"the schema can't be enforced: {cause}")
+
+
+@lru_cache(1024)
+def _invalid(text: str) -> str:
+    schema = json.loads(text)
+    try:
+        validators.validator_for(schema, Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        return f"is not a valid JSON schema: at {error.json_path:.100}, {error.message:.200}"
+    except (RecursionError, TypeError, AttributeError):
+        return "is not a valid JSON schema: it is nested too deeply, or its $schema is no address"
+    return ""

@@ -1,0 +1,66 @@
+"""Scores as callers see them: with each token's text, bytes and place."""
+
+import codecs
+from collections.abc import Sequence
+from typing import TypedDict
+
+from actors.plan import Score
+from cluster.text.tokenizer import Tokenizer
+
+
+class Alternative(TypedDict):
+    token: str
+    bytes: list[int]
+    logprob: float | None  # None for a prompt's first token
+
+
+class Logprob(Alternative):
+    token_id: int
+    text_offset: int
+    top_logprobs: list[Alternative]
+
+
+class Logprobs:
+    """One choice's."""
+
+    def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
+        self._tokenizer, self._offset = tokenizer, offset
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of_prompt(self, first: int, scores: Sequence[Score], text: str) -> list[Logprob]:
+        entries, self._offset = [], 0
+        for token, logprob, top in [(first, None, []), *scores]:
+            entries.append(self._entry(token, logprob, top))
+            spelled = self._characters.decode(self._tokenizer.bytes_of(token))
+            # The tokenizer may have added a token, or a space, that the text doesn't have.
+            forms = (f for f in (spelled, spelled.lstrip()) if text.startswith(f, self._offset))
+            self._offset += len(next(forms, ""))
+        self._offset = len(text)
+        return entries
+
+    def of_output(self, scores: Sequence[Score]) -> list[Logprob]:
+        entries = []
+        for score in scores:
+            entries.append(self._entry(*score))
+            self.skip([score.token])
+        return entries
+
+    def skip(self, tokens: Sequence[int]) -> None:
+        spelled = b"".join(map(self._tokenizer.bytes_of, tokens))
+        self._offset += len(self._characters.decode(spelled))
+
+    def _entry(self, token: int, logprob: float | None, top: list[tuple[int, float]]) -> Logprob:
+        return {
+            **self._alternative(token, logprob),
+            "token_id": token,
+            "text_offset": self._offset,
+            "top_logprobs": [self._alternative(*each) for each in top],
+        }
+
+    def _alternative(self, token: int, logprob: float | None) -> Alternative:
+        spelled = self._tokenizer.bytes_of(token)
+        try:
+            name = spelled.decode()
+        except UnicodeDecodeError:  # OpenAI's form, which keeps such tokens apart as keys
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+        return Alternative(token=name, bytes=list(spelled), logprob=logprob)
