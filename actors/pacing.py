@@ -12,7 +12,7 @@ class Pacer:
     """Work is counted in tokens, and a token costs more the longer its context."""
 
     def __init__(self, step_seconds: float, double_cost_context: int) -> None:
-        self.enabled = True
+        self.enabled = False
         self.tokens_per_second = math.inf  # of full steps
         self._step_seconds, self._context = step_seconds, double_cost_context
         self._budget = 4.0 * MIN_TOKENS

@@ -13,7 +13,7 @@ from actors.pacing import Pacer
 from actors.plan import StepPlan, StepResult
 from actors.planner import Fetch, Holdings, Parts, Planner
 from actors.policy import FirstComeFirstServed, Policy
-from actors.request import Equipment, FinishReason, Order, RefusedError, Request, Update
+from actors.request import FLEX, Equipment, FinishReason, Order, RefusedError, Request, Update
 from actors.resources import Allowance, Blocks, Resource, Units
 from actors.reuse import ChunkReuse
 from actors.settings import ModelCard
@@ -48,7 +48,7 @@ class Scheduler:
         self.blocks = Blocks(pool, limits.block_size)
         self.adapters = AdapterSlots(limits.max_adapters)
         self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
-        self.pacer.enabled = False
+        self._tenants = self._flex_requests = 0
         self._fair = limits.scheduling == "fair"
         self._may_pause = limits.capacity_policy == "max_utilization"
         self.policy: Policy = (
@@ -79,6 +79,7 @@ class Scheduler:
         request.publishes = order.generation == share.generation
         request.uncached = self.blocks.uncached(request)
         self.policy.enqueue(request)
+        self._pace(order.tier == FLEX)
         return request
 
     def cancel(self, request_id: str) -> None:
@@ -106,7 +107,8 @@ class Scheduler:
         self.pool.shares.update(shares)
         for tenant in shares:
             self.pool.trim(tenant)
-        self.pacer.enabled = self._fair and len(shares) > 1
+        self._tenants = len(shares)
+        self._pace()
 
     def schedule(self) -> StepPlan:
         parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._may_pause
@@ -170,3 +172,9 @@ class Scheduler:
             self.policy.dequeue(request)
         self._holdings.release(request)
         del self.requests[request.order.id]
+        self._pace(-(request.order.tier == FLEX))
+
+    def _pace(self, more_flex: int = 0) -> None:
+        """Steps are kept short when someone may arrive who should go first."""
+        self._flex_requests += more_flex
+        self.pacer.enabled = self._fair and (self._tenants > 1 or self._flex_requests > 0)

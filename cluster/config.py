@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBoo
 from actors.settings import EngineSettings
 from actors.source import ModelSource, is_path
 from cache.connection import RedisAddress
+from cluster.jobs.settings import JobsConfig
 from cluster.routing.profiles import Profile
 from cluster.tenants.keys import hash_configured_key
 from cluster.tenants.settings import (
@@ -23,6 +24,7 @@ from cluster.tenants.settings import (
     TenantTerms,
 )
 from cluster.validation import Integer, Listed, Model, Name, Number, Positive, field_error
+from cluster.workflows.settings import Workflow, WorkflowName
 
 APP_NAME = "warmfront"
 SHIPPED = Path(__file__).parents[1] / "configs"
@@ -160,6 +162,14 @@ class Settings(Model):
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
     tenant_defaults: TenantTerms = Field(default_factory=TenantTerms)
     tenants: dict[TenantName, TenantConfig] = Field(default_factory=dict)
+    jobs: JobsConfig = Field(default_factory=JobsConfig)
+    workflows: dict[WorkflowName, Workflow] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _gateways_share_their_results(self) -> Self:
+        if self.jobs.store == "memory" and self.gateway.replicas > 1:
+            raise field_error("jobs.store", "memory is one gateway's own, and there are several")
+        return self
 
     @model_validator(mode="after")
     def _keys_have_one_owner(self) -> Self:

@@ -1,10 +1,9 @@
 """The errors that callers see, whichever door they came through."""
 
-import builtins
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class RequestError(Exception):
@@ -12,8 +11,8 @@ class RequestError(Exception):
 
     status = 400
     type = "invalid_request_error"
-    builtin: builtins.type[Exception] = ValueError
     default_headers: ClassVar[Mapping[str, str]] = {}
+    final = False  # though its status says to try again
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -23,18 +22,26 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return f"{self.param}: {self.args[0]}" if self.param else str(self.args[0])
 
+    def envelope(self) -> dict[str, Any]:
+        details = {"message": str(self), "type": self.type, "param": self.param, "code": self.code}
+        return {"error": details}
+
 
 class UnauthorizedError(RequestError):
-    status, type, builtin = 401, "authentication_error", PermissionError
+    status, type = 401, "authentication_error"
     default_headers: ClassVar = {"www-authenticate": "Bearer"}
 
 
 class ForbiddenError(RequestError):
-    status, type, builtin = 403, "permission_error", PermissionError
+    status, type = 403, "permission_error"
 
 
 class NotFoundError(RequestError):
     status = 404
+
+
+class CancelledJobError(RequestError):
+    status = 409
 
 
 class TooLargeError(RequestError):
@@ -42,7 +49,7 @@ class TooLargeError(RequestError):
 
 
 class RateLimitError(RequestError):
-    status, type, builtin = 429, "rate_limit_error", RuntimeError
+    status, type = 429, "rate_limit_error"
 
     def __init__(self, message: str, wait: float = 1, headers: Mapping[str, str] = {}) -> None:
         seconds = max(1, math.ceil(wait))
@@ -50,15 +57,28 @@ class RateLimitError(RequestError):
             f"rate limit: {message}; retry after {seconds} s", code="rate_limit_exceeded"
         )
         self.headers = {**headers, "retry-after": str(seconds)}
+        self.final = headers.get("x-should-retry") == "false"
 
 
 class ServerError(RequestError):
-    status, type, builtin = 500, "server_error", RuntimeError
+    status, type = 500, "server_error"
 
 
 class UnavailableError(ServerError):
     status = 503
     default_headers: ClassVar = {"retry-after": "1"}
+
+
+class HopelessError(UnavailableError):
+    """Trying again would fail again, or do harm."""
+
+    final = True
+
+
+def builtin_for(status: int) -> type[Exception]:
+    if status in (401, 403):
+        return PermissionError
+    return ValueError if status in (400, 404, 413) else RuntimeError
 
 
 @contextmanager
@@ -67,7 +87,7 @@ def builtin_errors() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        plain = error.builtin(str(error))
+        plain = builtin_for(error.status)(str(error))
     else:
         return
     raise plain  # outside the handler, so that it doesn't carry ours as its context

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
@@ -12,15 +12,18 @@ from ray.serve.handle import DeploymentHandle
 from actors.source import ModelSource
 from cluster.api.app import create_api
 from cluster.config import Settings
-from cluster.errors import builtin_errors
+from cluster.dialects.handle import HandleBody
+from cluster.errors import RequestError, builtin_errors, builtin_for
+from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Json, Outcome
 from cluster.requests.cache_api import Found, Holding, Prefix
 from cluster.requests.call import Call
 from cluster.requests.messages import parse_prompt
 from cluster.requests.options import CacheOptions, Namespace, Options, Queries
-from cluster.requests.results import Piece, Prewarmed, Result, join
+from cluster.requests.results import Piece, Prewarmed, Result, join, result_of
 from cluster.services import Services
 from cluster.status import PoolState, Status
 from cluster.tenants.settings import DEFAULT, Tenant
+from cluster.workflows.runner import WorkflowBody
 
 SUPERVISOR_WAIT_SECONDS = 60.0
 
@@ -42,7 +45,7 @@ class Gateway:
         with builtin_errors():
             call = self._call(prompt, tenant, options, streamed=False)
             choices = join([piece async for piece in self._services.generator.pieces(call)])
-        return cast(Result, {**choices[0], "choices": choices} if choices[1:] else choices[0])
+        return result_of(choices)
 
     async def stream(
         self, prompt: object, tenant: str = DEFAULT, **options: object
@@ -53,6 +56,54 @@ class Gateway:
             async with aclosing(self._services.generator.pieces(call)) as pieces:
                 async for piece in pieces:
                     yield piece
+
+    async def workflow(self, name: str, inputs: object = None, tenant: str = DEFAULT) -> Json:
+        """Run one of the config's workflows."""
+        with builtin_errors():
+            caller, body = (
+                self._services.registry.active(tenant),
+                WorkflowBody.parse({"inputs": inputs}),
+            )
+            return await self._services.jobs.workflows.run(name, body, caller, "handle")
+
+    async def submit(
+        self,
+        prompt: object,
+        tenant: str = DEFAULT,
+        *,
+        workflow: str | None = None,
+        idempotency_key: str | None = None,
+        **options: object,
+    ) -> str:
+        """`generate` as a job, whose id is returned. With `workflow`, `prompt` is its inputs."""
+        with builtin_errors():
+            if workflow is None:
+                route, body = HANDLE, {"prompt": prompt, **options}
+                caller = self._caller(tenant, HandleBody.parse(body))
+            else:
+                route, body = f"{WORKFLOWS}/{workflow}", {"inputs": prompt, **options}
+                caller = self._services.registry.active(tenant)
+                self._services.jobs.workflows.check(workflow, WorkflowBody.parse(body))
+            job = Job.new(caller, "handle", route, body, idempotency_key)
+            return (await self._services.jobs.desk.submit(caller, job)).id
+
+    async def result(self, job: str, tenant: str = DEFAULT, timeout: float | None = None) -> Json:
+        """Wait for a job's result, or raise its error. After `timeout` seconds: `TimeoutError`."""
+        with builtin_errors():
+            found, desk = await self._job(job, tenant), self._services.jobs.desk
+            if not (outcome := (await desk.read(found)).outcome):
+                async with asyncio.timeout(timeout):
+                    (outcome,) = [
+                        end async for end in desk.follow(found) if isinstance(end, Outcome)
+                    ]
+        if outcome.status != 200:
+            raise builtin_for(outcome.status)(outcome.body["error"]["message"])
+        return outcome.body
+
+    async def cancel(self, job: str, tenant: str = DEFAULT) -> bool:
+        """Stop a job. False if it had already ended."""
+        with builtin_errors():
+            return await self._services.jobs.desk.cancel(await self._job(job, tenant))
 
     async def query(self, prompts: object, tenant: str = DEFAULT, **options: object) -> list[Found]:
         """For each prompt, how many of its tokens are cached, and where."""
@@ -94,6 +145,12 @@ class Gateway:
     async def __del__(self) -> None:
         if hasattr(self, "_services"):
             await self._services.close()
+
+    async def _job(self, id: str, tenant: str) -> Job:
+        job = await self._services.jobs.desk.find(self._services.registry.active(tenant), id)
+        if not job or job.route == BATCHES:
+            raise RequestError("is unknown, or has expired", param="job")
+        return job
 
     def _caller(self, tenant: str, asked: Namespace) -> Tenant:
         caller = self._services.registry.active(tenant)

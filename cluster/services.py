@@ -9,6 +9,8 @@ from cache.board import Board
 from cache.directory import Directory
 from cluster.chores import start_chores
 from cluster.config import Settings
+from cluster.jobs.hub import Jobs
+from cluster.jobs.queue import JobQueue
 from cluster.pools.demand import Demand
 from cluster.pools.embedded_redis import GATEWAY, redis_address
 from cluster.pools.fleet import Fleet
@@ -18,6 +20,7 @@ from cluster.requests.cache_api import CacheApi
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
 from cluster.requests.placer import Placer
+from cluster.requests.sharing import Sharing
 from cluster.status import Inspector, PoolState, Status
 from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
@@ -43,7 +46,10 @@ class Services:
         self._admission = Admission(limiter, self.meter, gateways)
         dispatcher = Dispatcher(Placer(self.fleet, Directory(redis, prefix), settings.routing))
         self.cache = CacheApi(self.fleet)
-        self.generator = Generator(self.fleet, self._admission, dispatcher, settings.model_names)
+        store, queue = settings.jobs.open_store(redis, prefix), JobQueue(redis, prefix, self._name)
+        path = self.fleet, self._admission, dispatcher, Sharing(store, settings.jobs.result_ttl)
+        self.generator = Generator(*path, settings.model_names)
+        self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
         self._inspector = Inspector(settings, self.fleet, redis)
         self._board, self._demand = Board(redis, prefix), Demand(redis, prefix)
         self._hardware = Hardware.detect(settings.engine)
@@ -56,6 +62,7 @@ class Services:
             (self._refresh_hardware, 5),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush, 1),
+            *self.jobs.chores(),
             *([(self._exchange_load, 0.25)] if gateways > 1 else []),
         )
 
@@ -77,6 +84,7 @@ class Services:
     async def close(self) -> None:
         for chore in self._chores:
             chore.cancel()
+        await self.jobs.worker.close()
         await self.meter.close()
 
     async def _spread(self) -> None:

@@ -1,5 +1,6 @@
 """What configs and requests share: no unknown keys, and errors that name the field."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
@@ -25,8 +26,17 @@ def _no_booleans(value: object) -> object:
     return value
 
 
+def _seconds(duration: object) -> object:
+    if isinstance(duration, str):
+        if not (match := re.fullmatch(r"(\d{1,9})([smhd])", duration)):
+            raise ValueError("should be like 90s, 30m or 1h")
+        return int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
+    return duration
+
+
 Integer = Annotated[int, BeforeValidator(_no_booleans)]
 Number = Annotated[float, BeforeValidator(_no_booleans)]
+Duration = Annotated[Number, BeforeValidator(_seconds)]
 Positive = Annotated[Integer, Field(ge=1)]
 # A constraint makes pydantic decode the string, and so refuse lone surrogates.
 Text = Annotated[str, StringConstraints(min_length=0)]

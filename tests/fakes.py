@@ -1,8 +1,10 @@
 """A scheduler with no model behind it."""
 
+import math
 import zlib
 from itertools import count
 
+from actors.pacing import Pacer
 from actors.plan import StepResult
 from actors.request import Order
 from actors.scheduler import Limits, Scheduler
@@ -41,12 +43,17 @@ class PagedEcho:
         return chunk.blocks[position // self.size], position % self.size
 
 
+class Unpaced(Pacer):
+    budget = math.inf
+
+
 def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, clock=float, **more):
     scheduler = Scheduler(
         BlockPool(blocks, count().__next__), Limits(block_size, 4096, budget, slots, **more), clock
     )
     scheduler.set_shares(shares or {})
-    scheduler.pacer.enabled = "max_step_ms" in more
+    if "max_step_ms" not in more:
+        scheduler.pacer = Unpaced(math.inf, 4096)
     return scheduler
 
 

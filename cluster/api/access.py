@@ -11,12 +11,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.api.envelope import error_response
 from cluster.errors import ForbiddenError, RequestError, TooLargeError, UnauthorizedError
+from cluster.jobs.files import MAX_FILE_BYTES
 from cluster.services import Services
 from cluster.tenants.keys import hash_key, is_among, key_id
 from cluster.tenants.settings import DEFAULT, Tenant
 
 OPEN_PATHS = {"/health", "/ready"}
+UPLOADS = "/v1/files"
 MAX_BODY_BYTES = 16 * 2**20
+_FORM_BYTES = 2**16  # around an uploaded file
 _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
@@ -35,15 +38,16 @@ class Gate:
         if scope["type"] == "http":
             request = Request(scope)
             path = scope["path"].removeprefix(scope.get("root_path", ""))
+            limit = MAX_FILE_BYTES if path == UPLOADS else MAX_BODY_BYTES
             try:
                 if path not in OPEN_PATHS:
                     request.state.caller = caller = self._identify(request)
                     if path.startswith("/admin") and not caller.admin:
                         raise ForbiddenError("this route needs the admin key")
-                _check_size(int(request.headers.get("content-length", 0)))
+                _check_size(int(request.headers.get("content-length", 0)), limit)
             except RequestError as error:
                 return await error_response(error)(scope, receive, send)
-            receive = _limited(receive)
+            receive = _limited(receive, limit)
         return await self._app(scope, receive, send)
 
     def _identify(self, request: Request) -> Caller:
@@ -75,7 +79,7 @@ async def _services(request: Request) -> Services:
     return services
 
 
-async def _tenant(request: Request) -> Tenant:
+async def calling_tenant(request: Request) -> Tenant:
     return (await _services(request)).registry.active(request.state.caller.tenant)
 
 
@@ -86,7 +90,7 @@ async def _key(request: Request) -> str:
 
 CallingKey = Annotated[str, Depends(_key)]
 Cluster = Annotated[Services, Depends(_services)]
-CallingTenant = Annotated[Tenant, Depends(_tenant)]
+CallingTenant = Annotated[Tenant, Depends(calling_tenant)]
 
 
 def _is_direct_and_local(request: Request) -> bool:
@@ -102,12 +106,12 @@ def _is_direct_and_local(request: Request) -> bool:
         return False
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise TooLargeError(f"is larger than {MAX_BODY_BYTES >> 20} MiB", param="body")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit + (_FORM_BYTES if limit == MAX_FILE_BYTES else 0):
+        raise TooLargeError(f"is larger than {limit >> 20} MiB", param="body")
 
 
-def _limited(receive: Receive) -> Receive:
+def _limited(receive: Receive, limit: int) -> Receive:
     size = 0
 
     async def counting() -> Message:
@@ -117,7 +121,7 @@ def _limited(receive: Receive) -> Receive:
         except TaskCancelledError:  # how Serve sometimes says that the client has left
             return {"type": "http.disconnect"}
         size += len(message.get("body", b""))
-        _check_size(size)
+        _check_size(size, limit)
         return message
 
     return counting

@@ -55,7 +55,10 @@ async def patch_tenant(name: str, fields: Fields, cluster: Cluster) -> Fields:
 
 @routes.delete("/tenants/{name}")
 async def delete_tenant(name: str, cluster: Cluster) -> Fields:
+    tenant = cluster.registry.tenants.get(name)
     await cluster.admin.delete(name)
+    if tenant:
+        await cluster.jobs.forget(tenant)
     return {"name": name, "deleted": True}
 
 

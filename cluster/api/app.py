@@ -4,7 +4,18 @@ from typing import Literal
 
 from fastapi import FastAPI, Response
 
-from cluster.api import admin, cache, openai, tokens, usage
+from cluster.api import (
+    admin,
+    batches,
+    cache,
+    files,
+    jobs,
+    openai,
+    responses,
+    tokens,
+    usage,
+    workflows,
+)
 from cluster.api.access import Gate
 from cluster.api.envelope import add_error_handlers, json_response
 from cluster.services import Services
@@ -16,11 +27,8 @@ def create_api(services: Services) -> FastAPI:
     api.state.services = services
     api.add_middleware(Gate, services=services)
     add_error_handlers(api)
-    api.include_router(openai.routes)
-    api.include_router(tokens.routes)
-    api.include_router(admin.routes)
-    api.include_router(cache.routes)
-    api.include_router(usage.routes)
+    for module in openai, responses, tokens, jobs, files, batches, workflows, admin, cache, usage:
+        api.include_router(module.routes)
 
     @api.get("/health")
     async def health() -> dict[str, str]:

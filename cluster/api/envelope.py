@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,11 +11,6 @@ from cluster.errors import RequestError, ServerError
 from cluster.validation import locate, request_error
 
 
-def envelope(error: RequestError) -> dict[str, Any]:
-    details = {"message": str(error), "type": error.type, "param": error.param, "code": error.code}
-    return {"error": details}
-
-
 def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
@@ -24,7 +18,7 @@ def json_response(
 
 
 def error_response(error: RequestError) -> Response:
-    return json_response(envelope(error), error.status, error.headers)
+    return json_response(error.envelope(), error.status, error.headers)
 
 
 def add_error_handlers(api: FastAPI) -> None:
@@ -49,7 +43,7 @@ def add_error_handlers(api: FastAPI) -> None:
         if error.__cause__:
             problem = "should be JSON in UTF-8, and not nested without end"
             return error_response(RequestError(problem, param="body"))
-        body = envelope(RequestError(f"{error.detail}: {request.method} {request.url.path}"))
+        body = RequestError(f"{error.detail}: {request.method} {request.url.path}").envelope()
         return json_response(body, error.status_code, error.headers)
 
     @api.exception_handler(Exception)

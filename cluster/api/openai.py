@@ -1,41 +1,28 @@
-"""OpenAI's routes for generating, and its list of models."""
+"""OpenAI's completions, chat completions and models."""
 
-from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from fastapi import APIRouter, Response
 
-from cluster.api.access import CallingKey, CallingTenant, Cluster
-from cluster.api.envelope import json_response
-from cluster.api.streaming import EventStream
-from cluster.dialects.base import Body, Json
+from cluster.api.access import CallingTenant, Cluster
+from cluster.api.answering import answer
+from cluster.api.jobs import Asker, PolledRoute, accepted
+from cluster.dialects.base import Json, StreamedBody
 from cluster.dialects.completions import ChatBody, CompletionBody
-from cluster.dialects.responses import ResponsesBody
-from cluster.requests.results import Piece, join
 from cluster.services import Services
 from cluster.tenants.settings import Tenant
 
-routes = APIRouter(prefix="/v1")
+routes = APIRouter(prefix="/v1", route_class=PolledRoute)
 
 
 @routes.post("/completions")
-async def completions(
-    body: CompletionBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
-) -> Response:
-    return await _respond(cluster, tenant, key, body)
+async def completions(body: CompletionBody, asker: Asker) -> Response:
+    return await _generate("/v1/completions", body, asker)
 
 
 @routes.post("/chat/completions")
-async def chat(
-    body: ChatBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
-) -> Response:
-    return await _respond(cluster, tenant, key, body)
-
-
-@routes.post("/responses")
-async def responses(
-    body: ResponsesBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
-) -> Response:
-    return await _respond(cluster, tenant, key, body)
+async def chat(body: ChatBody, asker: Asker) -> Response:
+    return await _generate("/v1/chat/completions", body, asker)
 
 
 @routes.get("/models")
@@ -56,20 +43,10 @@ def _model(name: str, tenant: Tenant, cluster: Services) -> Json:
     return card
 
 
-async def _respond(cluster: Services, tenant: Tenant, key: str, body: Body) -> Response:
-    call, model = body.call(tenant, key), cluster.generator.check_model(tenant, body.model)
-    rest = cluster.generator.pieces(call)
-    # Until the first token an error can still be a status, and the replica isn't certain.
-    first = await anext(rest)
-    headers = {"x-replica": first["replica"], **call.headers}
-
-    async def pieces() -> AsyncIterator[Piece]:
-        yield first
-        async for piece in rest:
-            yield piece
-
-    if body.stream:
-        return EventStream(body.events(call, model, pieces()), rest, headers, body.ENDS_WITH_DONE)
-    choices = join([piece async for piece in pieces()])
-    headers["x-replica"] = choices[0]["replica"]
-    return json_response(body.whole(call, model, choices), 200, headers)
+async def _generate(route: str, body: StreamedBody, asker: Asker) -> Response:
+    generator = asker.cluster.generator
+    if asker.synchronous:
+        return await answer(generator, body, body.call(asker.tenant, asker.key))
+    job = asker.job(route, await asker.request.json())
+    model = generator.check_model(asker.tenant, body.model)
+    return accepted(await asker.submit(replace(job, model=model)))

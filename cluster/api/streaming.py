@@ -9,10 +9,10 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from cluster.api.envelope import envelope
 from cluster.errors import RequestError, ServerError
 
 logger = logging.getLogger("ray.serve")
+DONE = "data: [DONE]\n\n"
 
 
 class EventStream(StreamingResponse):
@@ -41,16 +41,16 @@ async def _encode(
 ) -> AsyncIterator[str]:
     try:
         async for event in events:
-            yield _line(event)
+            yield event_line(event)
     except RequestError as error:  # The status has been sent, so the error is an event.
-        yield _line(envelope(error))
+        yield event_line(error.envelope())
     except Exception:
         logger.exception("A stream failed.")
-        yield _line(envelope(ServerError("an internal error; see the gateway's log")))
+        yield event_line(ServerError("an internal error; see the gateway's log").envelope())
     if ends_with_done:
-        yield "data: [DONE]\n\n"
+        yield DONE
 
 
-def _line(event: dict[str, Any]) -> str:
+def event_line(event: dict[str, Any]) -> str:
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event, allow_nan=False, separators=(',', ':'))}\n\n"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import cache, tenants
+from cluster.cli import batch, cache, tenants
 from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, path, print_table
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
@@ -22,6 +22,7 @@ main.add_typer(tenants.tenants, name="tenants")
 main.add_typer(tenants.keys, name="keys")
 main.add_typer(cache.cache, name="cache")
 main.command()(tenants.usage)
+main.command()(batch.batch)
 
 
 @main.command()

@@ -22,16 +22,18 @@ class StreamOptions(Model):
 
 
 class Body(Options, ABC):
-    stream: StrictBool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
-
-    ENDS_WITH_DONE: ClassVar = True
-
     @abstractmethod
     def call(self, tenant: Tenant, key: str) -> Call: ...
 
     @abstractmethod
     def whole(self, call: Call, model: str, choices: Sequence[Piece]) -> Json: ...
+
+
+class StreamedBody(Body):
+    stream: StrictBool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+    ENDS_WITH_DONE: ClassVar = True
 
     @abstractmethod
     def events(self, call: Call, model: str, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from cluster.dialects.base import Body, Json
+from cluster.dialects.base import Json, StreamedBody
 from cluster.requests.call import Call
 from cluster.requests.messages import Chat, Messages
 from cluster.requests.options import MAX_CHOICES
@@ -17,7 +17,7 @@ from cluster.text.logprobs import Logprob
 COMPLETION_MAX_TOKENS = 16
 
 
-class ChoicesBody(Body):
+class ChoicesBody(StreamedBody):
     ID_PREFIX: ClassVar[str]
     OBJECTS: ClassVar[tuple[str, str]]  # whole, and streamed
     OPENING: ClassVar[Json | None] = None  # of each choice in a stream

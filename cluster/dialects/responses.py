@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from cluster.dialects.base import Body, Json
+from cluster.dialects.base import Json, StreamedBody
 from cluster.dialects.response_input import messages_of, nested
 from cluster.dialects.response_output import Items
 from cluster.errors import RequestError
@@ -46,7 +46,7 @@ class ReasoningSettings(Model):
     summary: Literal["auto"] | None = None  # Thinking is returned whole, and never summarized.
 
 
-class ResponsesBody(Body):
+class ResponsesBody(StreamedBody):
     input: Annotated[Messages, BeforeValidator(messages_of)]
     instructions: Text | None = None
     max_output_tokens: Positive | None = None
@@ -56,6 +56,8 @@ class ResponsesBody(Body):
     include: list[Text] = Field(default_factory=list)
     metadata: Metadata = Field(default_factory=dict)
     store: StrictBool = True
+    background: StrictBool = False
+    previous_response_id: Text | None = None
     truncation: Literal["disabled"] = "disabled"
 
     ENDS_WITH_DONE: ClassVar = False
@@ -65,12 +67,10 @@ class ResponsesBody(Body):
         "max_tool_calls",
     }  # which is of built-in tools
     UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
-        "background": [False],
         "context_management": [[]],
         "conversation": [],
         "image": [],
         "moderation": [],
-        "previous_response_id": [],
         "prompt": [],
     }
 
@@ -121,12 +121,8 @@ class ResponsesBody(Body):
                     yield event
             response = self._ended(call, model, items, tally, piece)
         except RequestError as error:
-            codes = {400: "invalid_prompt", 404: "invalid_prompt", 429: "rate_limit_exceeded"}
-            cause = {"code": codes.get(error.status, "server_error"), "message": str(error)}
-            response = self.response(call, model, "failed") | {
-                "output": items.output,
-                "error": cause,
-            }
+            response = self.response(call, model, "failed") | {"output": items.output}
+            response |= failure(error.status, str(error))
         yield {"type": f"response.{response['status']}", "response": response}
 
     def response(self, call: Call, model: str, status: str) -> Json:
@@ -176,7 +172,15 @@ class ResponsesBody(Body):
         )
 
 
+def failure(status: int, message: str) -> Json:
+    codes = {400: "invalid_prompt", 404: "invalid_prompt", 429: "rate_limit_exceeded"}
+    error = {"code": codes.get(status, "server_error"), "message": message}
+    return {"status": "failed", "error": error}
+
+
 _ECHOED = {
+    "background",
+    "previous_response_id",
     "instructions",
     "max_output_tokens",
     "metadata",

@@ -1,5 +1,6 @@
 """One request, as it stands after its door has checked it."""
 
+import secrets
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import get_args
 
 from cluster.requests.messages import Chat, Prompt
 from cluster.requests.options import CacheOptions, Options
+from cluster.requests.results import Piece
 from cluster.tenants.settings import ServiceTier, Tenant
 
 TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
@@ -26,6 +28,8 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
     created: int = field(default_factory=lambda: int(time.time()))
     fields: Mapping[str, str] = field(default_factory=dict)  # that its door names otherwise
+    seed: int = field(default_factory=lambda: secrets.randbits(63))  # unless the options have one
+    earlier: Sequence[Piece] = ()  # from a try that was cut short; only the rest is generated
 
     @classmethod
     def to_prewarm(cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions) -> "Call":

@@ -1,7 +1,7 @@
 """One choice of a request: the order that a replica gets, and the pieces that its tokens make."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from actors.messages import Progress
@@ -22,6 +22,17 @@ class Choice:
     output: Output
     logprobs: Logprobs | None
     echo: str | None  # the prompt's text, until it has been sent
+
+    def resume(self, earlier: Sequence[Piece]) -> bool:
+        """Catch up with pieces that were made elsewhere. Returns whether there is more to make."""
+        own = [piece for piece in earlier if piece["index"] == self.index]
+        if own and not own[-1]["finish_reason"]:
+            tokens = [token for piece in own for token in piece["token_ids"]]
+            self.order, self.echo = replace(self.order, output=tuple(tokens)), None
+            self.output.write(tokens, None)
+            if self.logprobs:
+                self.logprobs.skip(tokens)
+        return not own or not own[-1]["finish_reason"]
 
     def write(self, message: Progress) -> Piece:
         """`message` has at least one token, and the first message all the prompt's scores."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,7 +12,7 @@ from actors.plan import Score
 from actors.pool_names import prefill_of
 from actors.request import Order, Peer
 from actors.settings import ModelCard
-from cluster.errors import ServerError, UnavailableError
+from cluster.errors import HopelessError, ServerError
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement
 from cluster.requests.placer import Placer, Survey
@@ -33,8 +34,9 @@ class Dispatcher:
         # A prefill replica must be allowed to keep the prompt until it is fetched.
         may_split = len(order.keys) <= call.tenant.share(own_pool=False).cap * model.kv_blocks
         tokens, cached = list(order.output), len(order.prompt)
-        for attempt in range(ATTEMPTS):
-            resumed = replace(order, id=f"{order.id}-{attempt}", output=tuple(tokens))
+        for _ in range(ATTEMPTS):
+            # Random, since a replica may still have a job's order from a gateway that has died.
+            resumed = replace(order, id=f"{order.id}-{secrets.token_hex(4)}", output=tuple(tokens))
             if tokens:
                 resumed = replace(resumed, queue_seconds=math.inf, scores_prompt=False)
             survey = await self._placer.survey(resumed, model)
@@ -54,7 +56,7 @@ class Dispatcher:
                                 return
             except ReplicaLostError as error:
                 logger.warning("Request %s lost its replica: %s", order.id, error)
-        raise UnavailableError(f"the request lost {ATTEMPTS} replicas in turn")
+        raise HopelessError(f"the request lost {ATTEMPTS} replicas in turn")
 
     async def uncached(self, order: Order, model: ModelCard) -> int:
         """The prompt tokens that the warmest replica would have to compute."""

@@ -9,9 +9,11 @@ from cluster.errors import NotFoundError
 from cluster.pools.fleet import Fleet, ServedModel
 from cluster.requests.admission import Admission
 from cluster.requests.call import Call
+from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.orders import make_choices
 from cluster.requests.results import Piece, Prewarmed
+from cluster.requests.sharing import Sharing, shared_key
 from cluster.tenants.settings import UNLIMITED, Tenant
 
 USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
@@ -19,10 +21,15 @@ USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
 
 class Generator:
     def __init__(
-        self, fleet: Fleet, admission: Admission, dispatcher: Dispatcher, model_names: Sequence[str]
+        self,
+        fleet: Fleet,
+        admission: Admission,
+        dispatcher: Dispatcher,
+        sharing: Sharing,
+        model_names: Sequence[str],
     ) -> None:
         self._fleet, self._admission, self._dispatcher = fleet, admission, dispatcher
-        self._model_names = model_names
+        self._sharing, self._model_names = sharing, model_names
 
     def model_names(self, tenant: Tenant) -> list[str]:
         return list(dict.fromkeys([*self._model_names, *tenant.settings.adapters]))
@@ -40,15 +47,24 @@ class Generator:
     async def pieces(self, call: Call) -> AsyncGenerator[Piece]:
         """The pieces of all choices, as they come. Closing the generator cancels the work."""
         self.check_model(call.tenant, call.options.model)
+        unfinished = call.choices - sum(bool(piece["finish_reason"]) for piece in call.earlier)
+        if not unfinished:
+            return
         async with self._admission.ticket(call) as ticket:
             model = (await self._fleet.wait_for_pool(call.tenant.name)).model()
-            choices = await asyncio.to_thread(make_choices, call, model)
+            choices, key = await asyncio.to_thread(_prepare, call, model)
             orders = [choice.order for choice in choices]
             await self._admission.reserve(ticket, await self._estimate(call, model, orders))
-            unfinished = len(orders)
-            runs = [self._dispatcher.run(choice, model.card) for choice in choices]
-            async with aclosing(_interleave(runs)) as pieces:
-                async for piece in pieces:
+            for piece in call.earlier:
+                self._admission.record(ticket, piece)
+
+            def compute(earlier: Sequence[Piece]) -> AsyncGenerator[Piece]:
+                left = [choice for choice in choices if choice.resume(earlier)]
+                return _interleave([self._dispatcher.run(choice, model.card) for choice in left])
+
+            source = self._sharing.pieces(call, key, compute) if key else compute(call.earlier)
+            async with aclosing(source):
+                async for piece in source:
                     self._admission.record(ticket, piece)
                     unfinished -= piece["finish_reason"] is not None
                     if not unfinished:
@@ -76,6 +92,11 @@ class Generator:
             return prompt + sum(order.max_tokens for order in orders)
         usual = sum(min(order.max_tokens, USUAL_OUTPUT_TOKENS) for order in orders)
         return prompt + min(usual, max(0, limit - prompt) // 2)
+
+
+def _prepare(call: Call, model: ServedModel) -> tuple[list[Choice], str | None]:
+    choices = make_choices(call, model)
+    return choices, shared_key(call, [choice.order for choice in choices])
 
 
 async def _interleave(sources: Sequence[AsyncGenerator[Piece]]) -> AsyncGenerator[Piece]:

@@ -7,7 +7,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBo
 
 from cluster.requests.messages import Prompt, parse_prompt
 from cluster.requests.tools import ResponseFormat, ToolChoice, Tools
-from cluster.validation import Integer, Listed, Model, Name, Number, Positive, Text, field_error
+from cluster.validation import (
+    Duration,
+    Integer,
+    Listed,
+    Model,
+    Name,
+    Number,
+    Positive,
+    Text,
+    field_error,
+)
 
 MAX_CHOICES = 128  # prompts x n
 MAX_LOGPROBS = 20
@@ -22,17 +32,9 @@ Alternatives = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[Name, Field(max_length=MAX_STOP_LENGTH)]
 
 
-def _seconds(duration: object) -> object:
-    if isinstance(duration, str):
-        if not (match := re.fullmatch(r"(\d{1,9})([smh])", duration)):
-            raise ValueError("should be like 90s, 30m or 1h")
-        return int(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
-    return duration
-
-
 class PromptCacheOptions(Model):
     mode: Literal["implicit", "explicit"] = "implicit"  # Every full block is cached either way.
-    ttl: Annotated[Number, Field(ge=0, le=MAX_KEEP_SECONDS), BeforeValidator(_seconds)] = 0
+    ttl: Annotated[Duration, Field(ge=0, le=MAX_KEEP_SECONDS)] = 0
 
 
 # transformers would take these as its own arguments, and one of them is a program to run.

@@ -1,6 +1,5 @@
 """From a call to its choices, with the orders that replicas take: tokenized, checked and hashed."""
 
-import secrets
 from dataclasses import fields, replace
 from typing import Any
 
@@ -34,7 +33,7 @@ def make_choices(call: Call, model: ServedModel) -> list[Choice]:
     if options.echo and call.is_chat:
         raise RequestError("can't go with chat messages", param="echo")
     adapter = adapter_of(model, call.tenant, options)
-    sampling, choices = _sampling(model, options), list[Choice]()
+    sampling, choices = _sampling(model, options, call.seed), list[Choice]()
     for prompt in call.prompts:
         order = _order(call, model, prompt, adapter)
         for number in range(options.n):
@@ -138,9 +137,9 @@ def _max_tokens(call: Call, prompt_tokens: int, context: int) -> int:
     return asked or min(call.default_max_tokens or room, room)
 
 
-def _sampling(model: ServedModel, options: Options) -> Sampling:
+def _sampling(model: ServedModel, options: Options, seed: int) -> Sampling:
     check_ids(list(options.logit_bias or ()), model, "logit_bias")
-    chosen: dict[str, Any] = {"seed": secrets.randbits(63), **model.card.sampling_defaults}
+    chosen: dict[str, Any] = {"seed": seed, **model.card.sampling_defaults}
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     chosen["top_k"] = max(0, chosen.get("top_k", 0))
     return Sampling(**chosen, logprobs=options.alternatives)

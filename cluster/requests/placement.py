@@ -15,7 +15,7 @@ from actors.messages import (
 )
 from actors.request import Order, Peer, RefusedError
 from cache.keys import block_keys
-from cluster.errors import RateLimitError, RequestError, ServerError, UnavailableError
+from cluster.errors import HopelessError, RateLimitError, RequestError, ServerError
 from cluster.pools.fleet import Member
 from cluster.routing.ledger import Ledger
 from cluster.routing.protocols import Candidate, Outcome, Request
@@ -65,7 +65,7 @@ class Placement:
         except UnfitOrderError as error:
             part, problem = error.args
             if part == "adapter":  # It passed this gateway's check, so the nodes disagree.
-                raise UnavailableError(f"the adapter can't be loaded: {problem}") from None
+                raise HopelessError(f"the adapter can't be loaded: {problem}") from None
             raise RequestError(f"the schema can't be enforced: {problem}") from None
         except (ReplicaLostError, WrongReplicaError, RefusedError) as error:
             pool.distrust(self.replica)

@@ -1,7 +1,7 @@
 """What callers get back. Plain dicts, so that they unpickle without this package."""
 
-from collections.abc import Iterable
-from typing import NotRequired, TypedDict
+from collections.abc import Iterable, Sequence
+from typing import NotRequired, TypedDict, cast
 
 from cluster.tenants.usage import Tokens
 from cluster.text.logprobs import Logprob
@@ -51,6 +51,10 @@ def join(pieces: Iterable[Piece]) -> list[Piece]:
     for piece in pieces:
         by_choice.setdefault(piece["index"], []).append(piece)
     return [_whole(parts) for _, parts in sorted(by_choice.items())]
+
+
+def result_of(choices: Sequence[Piece]) -> Result:
+    return cast(Result, {**choices[0], "choices": choices} if choices[1:] else choices[0])
 
 
 def _whole(parts: list[Piece]) -> Piece:

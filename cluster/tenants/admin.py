@@ -59,7 +59,9 @@ class TenantAdmin:
         if name == DEFAULT:
             raise RequestError("the tenant 'default' can't be deleted", param="tenant")
         blank = {"fields": {}, "notes": {}, "generation": new_generation()}
-        await self._edit(name, lambda record: record.but(deleted=True, **blank))
+        await self._edit(
+            name, lambda record: record.but(deleted=True, life=record.life + 1, **blank)
+        )
 
     async def purge(self, name: str) -> None:
         _checked(name, {})

@@ -32,6 +32,7 @@ class Record(BaseModel):
     dropped: bool = False  # from the config, since `declared`
     generation: str = Field(default_factory=new_generation)
     deleted: bool = False  # kept, so that an unchanged config doesn't bring the tenant back
+    life: int = 0  # counts its deletions
     notes: dict[str, KeyNote] = Field(default_factory=dict)  # by key hash
     revoked: list[str] = Field(default_factory=list)  # hashes, which nothing brings back
 

@@ -25,7 +25,7 @@ class Registry:
 
     def adopt(self, records: Records) -> None:
         self.tenants = {
-            name: Tenant(name, record.generation, self.settings(record))
+            name: Tenant(name, record.generation, self.settings(record), record.life)
             for name, record in records.items()
             if name != SHARED and not record.deleted
         }

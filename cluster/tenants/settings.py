@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     PlainSerializer,
     StrictBool,
@@ -39,6 +40,7 @@ TenantName = Annotated[str, AfterValidator(check_name)]
 HashedKey = Annotated[str, AfterValidator(hash_configured_key)]
 AdapterName = Annotated[str, Field(pattern=r"^\w[\w.:/@-]{0,199}$")]
 Source = Annotated[str, Field(min_length=1, max_length=1024)]
+Bytes = Annotated[ByteSize, Field(ge=0, le=UNLIMITED)]
 Count = Annotated[Integer, Field(ge=0, le=1024)]
 Seconds = Annotated[Number, Field(gt=0, le=7 * 86_400)]
 Limit = Annotated[
@@ -100,6 +102,10 @@ class TenantTerms(Model):
     max_context: Limit = UNLIMITED
     max_queued: Limit = 1000
     queue_timeout: Seconds = 300
+    result_cache: StrictBool = False
+    max_jobs: Limit = 10_000
+    max_result_bytes: Bytes = ByteSize(256 << 20)
+    max_file_bytes: Bytes = ByteSize(4 << 30)
     adapters: dict[AdapterName, Source] = Field(default_factory=dict, max_length=4096)
 
 
@@ -119,6 +125,12 @@ class Tenant:
     name: str
     generation: str  # random, and part of every block key: replacing it forgets the cache
     settings: TenantSettings
+    life: int = 0  # how often a tenant of this name has been deleted
+
+    @property
+    def owner(self) -> str:
+        """Of results and files, which a later tenant of the same name must not inherit."""
+        return f"{self.name}.{self.life}"
 
     def share(self, *, own_pool: bool) -> Share:
         cap = 1.0 if own_pool else self.settings.max_cache_share

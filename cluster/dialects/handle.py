@@ -1,0 +1,22 @@
+"""The handle's own way to ask, for a job."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from cluster.dialects.base import Body, Json
+from cluster.requests.call import Call
+from cluster.requests.messages import parse_prompt
+from cluster.requests.results import Piece, result_of
+from cluster.tenants.settings import Tenant
+
+
+class HandleBody(Body):
+    prompt: Annotated[Any, AfterValidator(parse_prompt)]
+
+    def call(self, tenant: Tenant, key: str) -> Call:
+        return Call(tenant, key, [self.prompt], self, False)
+
+    def whole(self, call: Call, model: str, choices: Sequence[Piece]) -> Json:
+        return dict(result_of(choices))

@@ -1,0 +1,1 @@
+"""Work that outlives its connection: async requests, background responses, batches, workflows."""

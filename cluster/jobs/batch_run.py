@@ -1,0 +1,131 @@
+"""Runs a batch's lines at the flex tier, a window of neighbours at a time."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+from typing import BinaryIO
+
+from filelock import AsyncFileLock
+
+from cluster.dialects import BODIES
+from cluster.errors import RequestError, ServerError
+from cluster.jobs.batch_input import Line, body_of, survey
+from cluster.jobs.batch_output import Results
+from cluster.jobs.conversations import with_history
+from cluster.jobs.desk import Desk
+from cluster.jobs.files import FILE_TTL, Files
+from cluster.jobs.generating import PatientGenerator
+from cluster.jobs.journal import Journal
+from cluster.jobs.records import Job, Json, Outcome
+
+logger = logging.getLogger("ray.serve")
+REPORT_SECONDS = 0.5
+
+
+class BatchRunner:
+    def __init__(
+        self, files: Files, desk: Desk, generator: PatientGenerator, window: Callable[[str], int]
+    ) -> None:
+        self._files, self._desk, self._generator, self._window = files, desk, generator, window
+
+    async def run(self, journal: Journal) -> Outcome:
+        job = journal.job
+        folder = self._files.folder(job.owner) / job.id
+        if not (folder / "input").exists():
+            raise ServerError("the batch's input is gone: do all gateways share state_dir/files?")
+        # A gateway that has lost the batch may still be writing, for a moment.
+        async with AsyncFileLock(folder / "lock"):
+            with (folder / "input").open("rb") as input:
+                lines = await asyncio.to_thread(survey, input, job.body["endpoint"])
+                if not lines:
+                    raise RequestError("the input file has no lines", code="empty_file")
+                results = await asyncio.to_thread(Results, folder)
+                state = await self._work(journal, input, lines, results)
+            made = await asyncio.to_thread(self._publish, job, results)
+        return Outcome(200, state | results.shown(len(lines)) | made)
+
+    async def _work(
+        self, journal: Journal, input: BinaryIO, lines: list[Line], results: Results
+    ) -> Json:
+        job, notes = journal.job, await journal.notes()
+        began = json.loads(notes.get("progress", "{}")).get("in_progress_at", int(time.time()))
+        left = iter([line for line in lines if line.number not in results.done])
+        hands = [
+            self._run_lines(job, input, left, results) for _ in range(self._window(job.tenant))
+        ]
+        tasks, done = list(map(asyncio.create_task, hands)), len(results.done)
+        try:
+            while "cancelling_at" not in notes and time.time() < job.shown["expires_at"]:
+                progress = {"status": "in_progress", "in_progress_at": began}
+                await journal.note("progress", json.dumps(progress | results.shown(len(lines))))
+                if done < (done := len(results.done)):
+                    await journal.note("tries", 1)  # It isn't this batch that kills gateways.
+                ended, running = await asyncio.wait(tasks, timeout=REPORT_SECONDS)
+                for task in ended:
+                    task.result()
+                if not running:
+                    break
+                notes = await journal.notes()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        return {"in_progress_at": began} | _ending(notes, lines, results)
+
+    async def _run_lines(
+        self, job: Job, input: BinaryIO, left: Iterator[Line], results: Results
+    ) -> None:
+        for line in left:
+            try:
+                outcome = await self._answer(job, input, line)
+            except RequestError as error:
+                outcome = Outcome.of(error)
+            except Exception:
+                logger.exception("Line %d of %s failed.", line.number, job.id)
+                outcome = Outcome.of(ServerError("an internal error; see the gateway's log"))
+            results.add(line, outcome)
+            await asyncio.sleep(0)  # A run of bad lines never waits for anything else.
+
+    async def _answer(self, job: Job, input: BinaryIO, line: Line) -> Outcome:
+        if line.problem:
+            raise RequestError(line.problem, code="invalid_line")
+        route, tenant = job.body["endpoint"], self._generator.tenant_of(job)
+        fields = body_of(input, line) | {"service_tier": "flex"}
+        for field in "stream", "background":
+            if fields.get(field):
+                raise RequestError("is not for a batch", param=field)
+        if route == "/v1/responses":
+            fields = await with_history(self._desk, tenant, fields | {"store": False})
+        body = BODIES[route].parse(fields)
+        return await self._generator.answer(job, body, body.call(tenant, job.key))
+
+    def _publish(self, job: Job, results: Results) -> Json:
+        """Safe to repeat, should this gateway die before the outcome is stored."""
+        ttl, made = (job.body.get("output_expires_after") or {}).get("seconds", FILE_TTL), {}
+        for kind, path in results.paths.items():
+            if path.stat().st_size:
+                id = "file-" + sha256(f"{job.id} {kind}".encode()).hexdigest()[:32]
+                target = self._files.folder(job.owner) / id
+                with contextlib.suppress(FileExistsError):
+                    target.hardlink_to(path)
+                self._files.publish(target, f"{job.id}_{kind}.jsonl", "batch_output", int(ttl))
+                made[f"{kind}_file_id"] = id
+        return made
+
+
+def _ending(notes: dict[str, str], lines: list[Line], results: Results) -> Json:
+    now, undone = int(time.time()), [line for line in lines if line.number not in results.done]
+    if "cancelling_at" in notes:
+        asked = int(notes["cancelling_at"])
+        return {"status": "cancelled", "cancelling_at": asked, "cancelled_at": now}
+    late = Outcome.of(RequestError("the completion window ended first", code="batch_expired"))
+    for line in undone:
+        results.add(line, late)
+    status = (
+        "failed" if all(line.problem for line in lines) else "expired" if undone else "completed"
+    )
+    return {"status": status, "finalizing_at": now, f"{status}_at": now}

@@ -1,0 +1,49 @@
+"""Stored responses: how one looks at each stage, and how the next turn continues from it."""
+
+from cluster.dialects.responses import failure
+from cluster.errors import CancelledJobError, NotFoundError, RequestError
+from cluster.jobs.desk import Desk
+from cluster.jobs.records import Job, Json, Outcome
+from cluster.tenants.settings import Tenant
+
+RESPONSES = "/v1/responses"
+
+
+async def find_response(desk: Desk, tenant: Tenant, id: str, param: str = "response_id") -> Job:
+    job = await desk.find(tenant, id.removeprefix("resp_"))
+    if not job or job.route != RESPONSES or not job.shown:
+        raise NotFoundError(
+            f"no stored response {id!r:.80}", param=param, code="response_not_found"
+        )
+    return job
+
+
+async def response_of(desk: Desk, job: Job) -> Json:
+    started = "tries" in await desk.notes(job)  # first, since the notes go when the job ends
+    if outcome := (await desk.read(job)).outcome:
+        return ended(job, outcome)
+    return job.shown | {"status": "in_progress" if started else "queued"}
+
+
+def ended(job: Job, outcome: Outcome) -> Json:
+    if outcome.status == CancelledJobError.status:
+        return job.shown | {"status": "cancelled"}
+    if outcome.status != 200:
+        return job.shown | failure(outcome.status, outcome.body["error"]["message"])
+    return outcome.body
+
+
+async def with_history(desk: Desk, tenant: Tenant, body: Json) -> Json:
+    """The body with the earlier turns in its input. Stored so, it needs no other response."""
+    if not isinstance(previous := body.get("previous_response_id"), str):
+        return body
+    job = await find_response(desk, tenant, previous, "previous_response_id")
+    response = await response_of(desk, job)
+    if response["status"] not in ("completed", "incomplete"):
+        raise RequestError(f"that response is {response['status']}", param="previous_response_id")
+    return body | {"input": [*_items(job.body), *response["output"], *_items(body)]}
+
+
+def _items(body: Json) -> list[object]:
+    given = body.get("input")
+    return given if isinstance(given, list) else [{"role": "user", "content": given}]

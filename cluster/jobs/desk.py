@@ -1,0 +1,136 @@
+"""Where callers hand jobs in, and collect or cancel them."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import NamedTuple
+
+from cache.connection import REDIS_ERRORS, Breaker
+from cache.results import QuotaError, ResultStore
+from cluster.errors import CancelledJobError, RateLimitError, UnavailableError
+from cluster.jobs.journal import PAGE_ITEMS
+from cluster.jobs.queue import JobQueue, Queued
+from cluster.jobs.records import Entry, Job, Json, Outcome
+from cluster.requests.sharing import pauses
+from cluster.tenants.settings import Tenant
+
+UNFINISHED_TTL = 30 * 86_400  # far beyond the deadline, for a cluster that was stopped meanwhile
+
+
+class Progress(NamedTuple):
+    events: list[Json]
+    outcome: Outcome | None  # only once there are no more events to read
+
+
+class Desk:
+    def __init__(
+        self, store: ResultStore, queue: JobQueue, ttl: float, wake: Callable[[], None]
+    ) -> None:
+        self._store, self._queue, self._ttl, self._wake = store, queue, ttl, wake
+        self._breaker = Breaker(deadline=0.5)
+
+    async def submit(self, tenant: Tenant, job: Job) -> Job:
+        """Returns once it is stored and queued: itself, or the first with its idempotency key."""
+        terms = tenant.settings
+        with _reachable():
+            try:
+                new = await self._store.create(
+                    job.owner, job.id, job.encode(), UNFINISHED_TTL, terms.max_result_bytes
+                )
+            except QuotaError:
+                raise _full(tenant, "max_result_bytes") from None
+            # Also if it isn't new: the first submission's gateway may have died just here.
+            if not await self._queue.add(Queued.of(job), terms.max_jobs) and new:
+                await self._store.remove(job.owner, job.id)
+                raise _full(tenant, "max_jobs")
+        self._wake()
+        return job if new else await self.find(tenant, job.id) or job
+
+    async def record(self, tenant: Tenant, job: Job, outcome: Outcome) -> bool:
+        """Keep what ran in the foreground, if possible. Half of the quota stays for jobs."""
+        quota, store = tenant.settings.max_result_bytes // 2, self._store
+
+        async def keep() -> bool:
+            with contextlib.suppress(QuotaError):
+                await store.create(job.owner, job.id, job.encode(), self._ttl, quota)
+            return await store.finish(job.owner, job.id, outcome.encode(), self._ttl)
+
+        return bool(await self._breaker.call(keep))
+
+    async def find(self, tenant: Tenant, id: object) -> Job | None:
+        if not (isinstance(id, str) and re.fullmatch("(batch_)?[0-9a-f]{32}", id)):
+            return None
+        with _reachable():
+            head = await self._store.head(tenant.owner, id)
+        return Job.decode(head) if head else None
+
+    async def batches(self, tenant: Tenant) -> list[Job]:
+        with _reachable():
+            ids = await self._store.keys(tenant.owner, "batch_")
+        return [job for id in ids if (job := await self.find(tenant, id))]
+
+    async def read(self, job: Job, offset: int = 0, limit: int = 0) -> Progress:
+        """Without a `limit`, the outcome alone."""
+        with _reachable():
+            page = await self._store.read(job.owner, job.id, offset, limit)
+        if not page:
+            return Progress([], Outcome.of(CancelledJobError("the job was deleted")))
+        more = limit and offset + len(page.items) < page.length
+        outcome = Outcome.decode(page.end) if page.end and not more else None
+        return Progress([Entry.decode(item).event for item in page.items], outcome)
+
+    async def follow(self, job: Job, offset: int = 0) -> AsyncGenerator[Json | Outcome]:
+        """The events of a streamed job as they come, and then its outcome."""
+        waits = pauses()
+        while True:
+            events, outcome = Progress([], None)
+            with contextlib.suppress(UnavailableError):
+                events, outcome = await self.read(job, offset, PAGE_ITEMS * job.streamed)
+            for event in events:
+                yield event
+            if outcome:
+                yield outcome
+                return
+            offset, waits = offset + len(events), pauses() if events else waits
+            await asyncio.sleep(next(waits))
+
+    async def cancel(self, job: Job, outcome: Outcome | None = None, ttl: float = 0) -> bool:
+        """False if it had already ended otherwise. Its gateway stops the work within a second."""
+        end = (outcome or Outcome.of(CancelledJobError("the job was cancelled"))).encode()
+        with _reachable():
+            cancelled = await self._store.finish(job.owner, job.id, end, ttl or self._ttl)
+            await self._queue.remove(Queued.of(job))
+        return cancelled
+
+    async def remove(self, job: Job) -> None:
+        with _reachable():
+            await self._store.remove(job.owner, job.id)
+            await self._queue.remove(Queued.of(job))
+
+    async def forget(self, tenant: Tenant) -> None:
+        """Remove all that it has stored. Workers drop the jobs that they then don't find."""
+        with _reachable():
+            for key in await self._store.keys(tenant.owner):
+                await self._store.remove(tenant.owner, key)
+
+    async def notes(self, job: Job) -> dict[str, str]:
+        with _reachable():
+            return await self._queue.notes(Queued.of(job))
+
+    async def note(self, job: Job, name: str, value: object) -> None:
+        with _reachable():
+            await self._queue.note(Queued.of(job), name, str(value))
+
+
+@contextlib.contextmanager
+def _reachable() -> Iterator[None]:
+    try:
+        yield
+    except REDIS_ERRORS as error:
+        raise UnavailableError(f"the store of jobs is away: {error}") from None
+
+
+def _full(tenant: Tenant, limit: str) -> RateLimitError:
+    message = f"tenant {tenant.name!r} is at its {limit} of {getattr(tenant.settings, limit):,}"
+    return RateLimitError(f"{message}; wait, or delete some", 60)

@@ -1,0 +1,82 @@
+"""A generation as a job. It takes the usual path, but waits where a caller would be told to."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+
+from cluster.dialects import BODIES
+from cluster.dialects.base import Body, StreamedBody
+from cluster.errors import NotFoundError, RateLimitError, UnavailableError
+from cluster.jobs.journal import Journal
+from cluster.jobs.records import DEADLINE_SECONDS, Entry, Job, Outcome
+from cluster.requests.call import Call
+from cluster.requests.generation import Generator
+from cluster.requests.results import Piece, join
+from cluster.tenants.registry import Registry
+from cluster.tenants.settings import Tenant
+
+
+class PatientGenerator:
+    def __init__(self, generator: Generator, registry: Registry) -> None:
+        self._generator, self._registry = generator, registry
+
+    def tenant_of(self, job: Job) -> Tenant:
+        if (tenant := self._registry.active(job.tenant)).owner != job.owner:
+            raise NotFoundError("the job's tenant was deleted", code="tenant_not_found")
+        return tenant
+
+    async def run(self, journal: Journal) -> Outcome:
+        job = journal.job
+        body = BODIES[job.route].parse(job.body)
+        call = job.own(body.call(self.tenant_of(job), job.key))
+        if isinstance(body, StreamedBody) and body.stream:
+            return await self._stream(journal, body, call)
+        return await self.answer(job, body, call)
+
+    async def answer(self, job: Job, body: Body, call: Call) -> Outcome:
+        model = self._generator.check_model(call.tenant, body.model)
+        choices = join([piece async for piece in self.pieces(job, call)])
+        return Outcome(200, body.whole(call, model, choices), {"x-replica": choices[0]["replica"]})
+
+    async def pieces(self, job: Job, call: Call) -> AsyncGenerator[Piece]:
+        so_far = list(call.earlier)
+        while True:
+            attempt = replace(call, tenant=self.tenant_of(job), earlier=tuple(so_far), headers={})
+            try:
+                async with aclosing(self._generator.pieces(attempt)) as pieces:
+                    async for piece in pieces:
+                        so_far.append(piece)
+                        yield piece
+                return
+            except (RateLimitError, UnavailableError) as error:
+                if error.final or time.time() > job.created + DEADLINE_SECONDS:
+                    raise
+                await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 1.5))
+
+    async def _stream(self, journal: Journal, body: StreamedBody, call: Call) -> Outcome:
+        """Earlier tries' pieces give their events again, which are skipped; the rest are new."""
+        job, entries = journal.job, await journal.earlier()
+        earlier = [piece for entry in entries for piece in entry.pieces]
+        unwritten: list[Piece] = []
+        rest = self.pieces(job, replace(call, earlier=earlier))
+
+        async def pieces() -> AsyncIterator[Piece]:
+            for piece in earlier:
+                yield piece
+            async for piece in rest:
+                unwritten.append(piece)
+                yield piece
+
+        async with aclosing(rest):
+            if not entries and not job.shown:  # Until the first token, an error is a status.
+                unwritten.append(await anext(rest))
+                earlier = list(unwritten)
+            to_skip = len(entries)
+            async for event in body.events(call, job.model, pieces()):
+                if (to_skip := to_skip - 1) < 0:
+                    await journal.write(Entry(event, list(unwritten)))
+                    unwritten.clear()
+        return Outcome(200, event.get("response", {}))

@@ -1,0 +1,72 @@
+"""One gateway's parts for jobs, wired together."""
+
+import asyncio
+
+from cache.results import ResultStore
+from cluster.chores import Work
+from cluster.config import Settings
+from cluster.jobs.batch_run import BatchRunner
+from cluster.jobs.desk import Desk
+from cluster.jobs.files import Files
+from cluster.jobs.generating import PatientGenerator
+from cluster.jobs.journal import Journal
+from cluster.jobs.queue import JobQueue, Lane
+from cluster.jobs.records import BATCHES, WORKFLOWS, Job, Outcome
+from cluster.jobs.worker import Worker
+from cluster.requests.generation import Generator
+from cluster.tenants.registry import Registry
+from cluster.tenants.settings import Tenant
+from cluster.workflows.runner import Workflows
+
+BATCHES_AT_ONCE = 1  # per tenant and gateway, since two would evict each other's prefixes
+
+
+class Jobs:
+    def __init__(
+        self,
+        settings: Settings,
+        store: ResultStore,
+        queue: JobQueue,
+        registry: Registry,
+        generator: Generator,
+    ) -> None:
+        self._settings, self._registry = settings, registry
+        self.worker = Worker(store, queue, settings.jobs, self._perform, self._tidy, self._capacity)
+        self.desk = Desk(store, queue, settings.jobs.result_ttl, self.worker.wake)
+        self.files = Files(settings.state_dir / "files")
+        self._generator = PatientGenerator(generator, registry)
+        self._batches = BatchRunner(self.files, self.desk, self._generator, self._window)
+        self.workflows = Workflows(settings.workflows, generator, self._generator, self._window)
+
+    def chores(self) -> list[tuple[Work, float]]:
+        return [(self.worker.take, 0.02), (self.worker.renew, 1), (self._sweep, 3600)]
+
+    async def forget(self, tenant: Tenant) -> None:
+        await asyncio.to_thread(self.files.forget, tenant.owner)
+        await self.desk.forget(tenant)
+
+    async def _perform(self, journal: Journal) -> Outcome:
+        if journal.job.route == BATCHES:
+            return await self._batches.run(journal)
+        if journal.job.route.startswith(WORKFLOWS):
+            return await self.workflows.run_job(journal)
+        return await self._generator.run(journal)
+
+    async def _tidy(self, job: Job) -> None:
+        if job.route == BATCHES:
+            await asyncio.to_thread(self.files.clear_batch, job)
+
+    def _capacity(self, lane: Lane) -> int:
+        return BATCHES_AT_ONCE if lane.kind == "batches" else self._window(lane.tenant)
+
+    def _window(self, name: str) -> int:
+        """How many of a tenant's requests to have in hand. Its interactive ones keep room."""
+        if not (tenant := self._registry.tenants.get(name)):
+            return 1
+        room = min(tenant.settings.max_concurrent, tenant.settings.max_queued)
+        return max(
+            1, min(self._settings.jobs.concurrency, room // 2 // self._settings.gateway.replicas)
+        )
+
+    async def _sweep(self) -> None:
+        await asyncio.to_thread(self.files.sweep)

@@ -1,0 +1,68 @@
+"""What is stored about a job: its request, the entries of its log, and its outcome."""
+
+import secrets
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from typing import Any
+
+from cluster.errors import RequestError
+from cluster.requests.call import Call
+from cluster.requests.results import Piece
+from cluster.stored import Stored
+from cluster.tenants.settings import Tenant
+
+Json = dict[str, Any]
+
+BATCHES, WORKFLOWS, HANDLE = "/v1/batches", "/v1/workflows", "handle"
+DEADLINE_SECONDS = 86_400  # after which a job no longer waits for a limit or a replica
+
+
+@dataclass(frozen=True)
+class Job(Stored):
+    id: str
+    tenant: str
+    owner: str  # in the store
+    key: str  # whom usage is counted under
+    route: str
+    body: Json  # as the caller sent it
+    model: str = ""
+    shown: Json = field(default_factory=dict)  # the object that stands for it until it has ended
+    created: int = field(default_factory=lambda: int(time.time()))
+    seed: int = field(default_factory=lambda: secrets.randbits(63))  # the same in every try
+
+    @classmethod
+    def new(
+        cls, tenant: Tenant, key: str, route: str, body: Json, once: str | None = None
+    ) -> "Job":
+        """Jobs with the same idempotency key, `once`, get the same id."""
+        named = sha256(ascii((tenant.owner, route, once)).encode()).hexdigest()[:32]
+        id = ("batch_" if route == BATCHES else "") + (named if once else uuid.uuid4().hex)
+        return cls(id, tenant.name, tenant.owner, key, route, body)
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    def own(self, call: Call) -> Call:
+        return replace(call, id=self.id, created=self.created, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Entry(Stored):
+    """An event of a stream, with the pieces since the one before; or a workflow's step."""
+
+    event: Json
+    pieces: list[Piece] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Outcome(Stored):
+    status: int
+    body: Json
+    headers: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, error: RequestError) -> "Outcome":
+        return cls(error.status, error.envelope())

@@ -1,0 +1,116 @@
+"""Takes jobs from the queue, and sees each to its end, unless this gateway ends first."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+
+from cache.connection import REDIS_ERRORS
+from cache.results import ResultStore
+from cluster.errors import RequestError, ServerError
+from cluster.jobs.files import FILE_TTL
+from cluster.jobs.journal import Journal, SupersededError, patiently
+from cluster.jobs.queue import JobQueue, Lane, Queued
+from cluster.jobs.records import BATCHES, Job, Outcome
+from cluster.jobs.settings import JobsConfig
+
+logger = logging.getLogger("ray.serve")
+
+IDLE_SECONDS = 0.5  # between two looks for other gateways' jobs
+SUSPECT_AFTER = 2  # tries that ended with their gateway
+
+
+class Worker:
+    def __init__(
+        self,
+        store: ResultStore,
+        queue: JobQueue,
+        settings: JobsConfig,
+        perform: Callable[[Journal], Awaitable[Outcome]],
+        tidy: Callable[[Job], Awaitable[None]],
+        capacity: Callable[[Lane], int],
+    ) -> None:
+        """`tidy` runs once a job's outcome is stored."""
+        self._store, self._queue, self._settings = store, queue, settings
+        self._perform, self._tidy, self._capacity = perform, tidy, capacity
+        self._running: dict[Lane, dict[bytes, asyncio.Task[None]]] = defaultdict(dict)
+        self._wanted = asyncio.Event()
+        self._one_suspect = asyncio.Lock()
+        self._closing = False
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    async def take(self) -> None:
+        """Wait for a reason to look, and start what there is room for."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._wanted.wait(), IDLE_SECONDS)
+        self._wanted.clear()
+        for lane in await self._queue.lanes():
+            running = self._running[lane]
+            if (room := self._capacity(lane) - len(running)) > 0:
+                for entry, job in (await self._queue.take(lane, room)).items():
+                    if entry not in running:  # Our own lease lapses while Redis is away.
+                        running[entry] = asyncio.create_task(self._attend(entry, job))
+
+    async def renew(self) -> None:
+        for lane, running in list(self._running.items()):
+            for entry in await self._queue.hold(lane, list(running)) if running else ():
+                if entry in running:
+                    running[entry].cancel()
+
+    async def close(self) -> None:
+        """Hand our jobs to the other gateways, or to the next start."""
+        self._closing = True
+        held = {lane: dict(running) for lane, running in self._running.items() if running}
+        tasks = [task for running in held.values() for task in running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        with contextlib.suppress(*REDIS_ERRORS):
+            for lane, running in held.items():
+                await self._queue.hold(lane, list(running), let_go=True)
+
+    async def _attend(self, entry: bytes, queued: Queued) -> None:
+        store, (lane, owner, id) = self._store, queued
+        try:
+            head = await patiently(lambda: store.head(owner, id))
+            page = await patiently(lambda: store.read(owner, id, 0, 0))
+            if head and page and page.end is None:
+                job = Job.decode(head)
+                end = (await self._outcome(Journal(store, self._queue, job))).encode()
+                ttl = FILE_TTL if job.route == BATCHES else self._settings.result_ttl
+                await patiently(lambda: store.finish(owner, id, end, ttl))
+                await self._tidy(job)
+            await patiently(lambda: self._queue.remove(queued))
+        except SupersededError:
+            pass  # If it is still queued, its lease lapses and it is looked at again.
+        except Exception:
+            logger.exception("Can't run job %s; it stays queued.", id)
+        finally:
+            del self._running[lane][entry]
+            self.wake()
+
+    async def _outcome(self, journal: Journal) -> Outcome:
+        tries = int((await journal.notes()).get("tries", 0))
+        if tries >= self._settings.max_tries:
+            return Outcome.of(ServerError(f"the job's gateway died during each of {tries} tries"))
+        # Suspects take turns, or the one that kills gateways would use up the others' tries too.
+        suspect = tries >= SUSPECT_AFTER and journal.job.route != BATCHES
+        async with self._one_suspect if suspect else contextlib.nullcontext():
+            try:
+                await journal.note("tries", tries + 1)
+                return await self._perform(journal)
+            except RequestError as error:
+                return Outcome.of(error)
+            except SupersededError:
+                raise
+            except asyncio.CancelledError:
+                with contextlib.suppress(*REDIS_ERRORS):  # That was no death.
+                    if self._closing:
+                        await self._queue.note(Queued.of(journal.job), "tries", str(tries))
+                raise
+            except Exception:
+                logger.exception("Job %s failed.", journal.job.id)
+                return Outcome.of(ServerError("an internal error; see the gateway's log"))

@@ -1,0 +1,134 @@
+"""Computes identical deterministic requests once, through a log in the result store.
+
+One request writes the log and the others read it. Whoever appends next owns it, so if the writer
+leaves or falls silent, a reader goes on from the pieces that are there. If the store is away or
+full, each request computes for itself.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from actors.request import Order
+from cache.connection import Breaker
+from cache.results import Page, QuotaError, ResultStore
+from cluster.requests.call import Call
+from cluster.requests.results import Piece
+from cluster.stored import Stored
+
+Compute = Callable[[Sequence[Piece]], AsyncGenerator[Piece]]  # what follows these pieces
+
+BEAT_SECONDS, SILENCE_SECONDS = 2.0, 6.0
+_TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}
+
+
+@dataclass(frozen=True)
+class Shared(Stored):
+    writer: str  # empty once it has left
+    piece: Piece | None = None
+
+
+def pauses() -> Iterator[float]:
+    """Between two looks at a result that hasn't changed."""
+    pause = 0.02
+    while True:
+        yield pause
+        pause = min(1.3 * pause, 0.25)
+
+
+def shared_key(call: Call, orders: Sequence[Order]) -> str | None:
+    """None unless the tenant shares results and this one is deterministic."""
+    sampling = orders[0].sampling
+    greedy = sampling.temperature == 0 or sampling.top_k == 1
+    fixed = greedy or call.options.seed is not None
+    if not (call.tenant.settings.result_cache and fixed and call.generates) or call.earlier:
+        return None
+    echoed = call.prompts if call.options.echo else None
+    digest = sha256(
+        ascii((call.options.model_dump(include=_TEXT_OPTIONS), call.is_chat, echoed)).encode()
+    )
+    for order in orders:  # Its root has the model, the adapter, the tenant and the salt.
+        draws = replace(order.sampling, seed=0) if greedy else order.sampling
+        asked = order.root, order.prompt, order.max_tokens, sorted(order.stop_ids), order.grammar
+        digest.update(ascii((asked, draws)).encode())
+    return f"shared_{digest.hexdigest()}"
+
+
+class Sharing:
+    def __init__(self, store: ResultStore, ttl: float) -> None:
+        self._store, self._ttl, self._breaker = store, ttl, Breaker(deadline=0.5)
+
+    async def pieces(self, call: Call, key: str, compute: Compute) -> AsyncGenerator[Piece]:
+        log, seen = _Log(self._store, self._breaker, call.tenant.owner, key), list[Piece]()
+        await log.open(self._ttl, call.tenant.settings.max_result_bytes // 2)
+        async with aclosing(log.read_until_ours()) as theirs:
+            async for piece in theirs:
+                seen.append(piece)
+                ours = {"cached_tokens": piece["prompt_tokens"], "service_tier": call.service_tier}
+                yield {**piece, **ours}  # type: ignore[typeddict-item]
+        beating = asyncio.create_task(log.beat())
+        try:
+            async with aclosing(compute(seen)) as own:
+                async for piece in own:
+                    await log.write(piece)
+                    yield piece
+        finally:
+            beating.cancel()
+            await asyncio.shield(log.write(leaving=True))
+
+
+class _Log:
+    """One request's place in it. It is never finished: a reader knows its own last piece."""
+
+    def __init__(self, store: ResultStore, breaker: Breaker, owner: str, key: str) -> None:
+        self._store, self._breaker, self._name = store, breaker, (owner, key)
+        self._writer, self._length, self._ours = secrets.token_hex(8), 0, False
+        self._writing = asyncio.Lock()
+
+    async def open(self, ttl: float, quota: int) -> None:
+        head = Shared("").encode()
+        with contextlib.suppress(QuotaError):
+            await self._breaker.call(lambda: self._store.create(*self._name, head, ttl, quota))
+
+    async def read_until_ours(self) -> AsyncGenerator[Piece]:
+        """Ends when this request has to compute, as the writer or for itself alone."""
+        writer, heard, waits = "", time.monotonic(), pauses()
+        while page := await self._breaker.call(self._next_page):
+            for item in map(Shared.decode, page.items):
+                self._length, writer = self._length + 1, item.writer
+                if item.piece:
+                    yield item.piece
+                heard, waits = time.monotonic(), pauses()
+            if self._length < page.length:
+                continue
+            if writer and time.monotonic() < heard + SILENCE_SECONDS:
+                await asyncio.sleep(next(waits))
+            elif (won := await self._append(Shared(self._writer))) is not False:
+                self._ours = bool(won)
+                return
+
+    async def beat(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.shield(self.write())
+
+    async def write(self, piece: Piece | None = None, *, leaving: bool = False) -> None:
+        async with self._writing:
+            item = Shared("" if leaving else self._writer, piece)
+            self._ours = self._ours and bool(await self._append(item))
+
+    async def _next_page(self) -> Page | None:
+        return await self._store.read(*self._name, self._length, 1000)
+
+    async def _append(self, item: Shared) -> bool | None:
+        items = [item.encode()]
+        done = await self._breaker.call(
+            lambda: self._store.append(*self._name, self._length, items)
+        )
+        self._length += bool(done)
+        return done

@@ -1,0 +1,1 @@
+"""Workflows: named graphs of generations and functions, from the config."""
