@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from filelock import FileLock
+from numba.core.caching import UserProvidedCacheLocator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,6 +37,16 @@ _FOLDER = _cache_folder()
 _LOCK = FileLock(_FOLDER / "lock") if _FOLDER else None
 
 
+class Locator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Numba's own goes by the sources' path and age too, so each install would compile again."""
+
+    def get_cache_path(self) -> str:
+        return str(_FOLDER)
+
+    def get_source_stamp(self) -> None:
+        return None
+
+
 def kernel(function: Function) -> Function:
     """Compile on first use. The code checks no bounds, and assumes finite numbers."""
     return _compile(function, parallel=False)
@@ -51,8 +62,10 @@ def _compile(function: Function, parallel: bool) -> Function:
         function
     )
     if _LOCK:
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_FOLDER)
+        config = numba.config
+        previous = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = str(_FOLDER), f"{__name__}.Locator"
         compiled.enable_caching()
-        numba.config.CACHE_DIR = previous
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = previous
         compiled.compile = _LOCK(compiled.compile)
     return cast(Function, compiled)
