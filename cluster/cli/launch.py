@@ -14,11 +14,14 @@ import time
 
 import ray
 from ray import serve
+from ray.serve.schema import ApplicationStatusOverview
 
 from actors.pool_names import POOL_APP_PREFIX
 from cluster.cli.configfile import Config
 from cluster.config import APP_NAME
 from cluster.pools import control, embedded_redis
+
+REFUSAL = "model can't be served: "  # as actors.models.support, which imports torch, words it
 
 
 class LaunchError(RuntimeError):
@@ -70,10 +73,8 @@ def _wait_until_ready() -> None:
         time.sleep(0.5)
         applications = serve.status().applications
         for name, application in applications.items():
-            if application.status == "DEPLOY_FAILED" and name != embedded_redis.APP:
-                messages = [d.message for d in application.deployments.values() if d.message]
-                reason = control.last_line(next(iter(messages), application.message))
-                raise LaunchError(f"{name.replace(POOL_APP_PREFIX, 'pool ')} failed: {reason}")
+            if name != embedded_redis.APP:
+                check_application(name, application)
         if APP_NAME not in applications or applications[APP_NAME].status != "RUNNING":
             continue
         pools = serve.get_app_handle(APP_NAME).status.remote().result()["pools"]
@@ -86,6 +87,14 @@ def _wait_until_ready() -> None:
             reported |= short.keys()
             if serving:
                 return
+
+
+def check_application(name: str, application: ApplicationStatusOverview) -> None:
+    """Raise if Serve has given up starting it, or if trying again can't help."""
+    messages = [d.message for d in application.deployments.values() if d.message]
+    reason = control.last_line(next(iter(messages), application.message))
+    if application.status == "DEPLOY_FAILED" or REFUSAL in reason:
+        raise LaunchError(f"{name.replace(POOL_APP_PREFIX, 'pool ')} failed: {reason}")
 
 
 def _welcome(config: Config) -> str:

@@ -1,9 +1,13 @@
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
+from actors.models.support import unsupported
 from cluster.cli.configfile import ConfigError, read_config
+from cluster.cli.launch import LaunchError, check_application
 from cluster.pools.embedded_redis import lock_state
 from cluster.tenants.keys import hash_key
 from tests.servers import BIN, ROOT, free_port, write_config
@@ -106,15 +110,41 @@ def test_check_passes_the_default_config_and_fails_a_missing_folder(tmp_path):
 
 
 def test_serve_ends_with_one_message_when_it_cannot_start(tmp_path, monkeypatch):
+    def serve(name, port):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        config = write_config(folder, port, model="nobody/nothing")
+        return threads.submit(failure_of, "serve", config, folder=folder)
+
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    port = free_port()
-    config = write_config(tmp_path, port, model="nobody/nothing")
-    assert "can't read gone.yaml" in failure_of("serve", "gone.yaml", folder=tmp_path)
-    assert "'nobody/nothing' is not a folder" in failure_of("serve", config, folder=tmp_path)
-    with socket.create_server(("127.0.0.1", port)):
-        assert f"port {port}" in failure_of("serve", config, folder=tmp_path)
-    with lock_state(tmp_path / ".warmfront"):
-        assert "in use by another" in failure_of("serve", config, folder=tmp_path)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        lock_state(tmp_path / "locked" / ".warmfront"),
+        ThreadPoolExecutor() as threads,
+    ):
+        port = taken.getsockname()[1]
+        failures = {
+            "can't read gone.yaml": threads.submit(
+                failure_of, "serve", "gone.yaml", folder=tmp_path
+            ),
+            "'nobody/nothing' is not a folder": serve("plain", free_port()),
+            f"port {port}": serve("taken", port),
+            "in use by another": serve("locked", free_port()),
+        }
+        for expected, failure in failures.items():
+            assert expected in failure.result()
     assert "no Warmfront" in failure_of(
         "status", "--url", f"http://127.0.0.1:{port}", folder=tmp_path
     )
+
+
+def test_a_failed_replica_ends_the_start_once_serve_gives_up_or_the_model_is_refused():
+    def check(status, error):
+        replica = SimpleNamespace(message=f"A replica failed to start. Error:\nTraceback\n{error}")
+        pool = SimpleNamespace(status=status, message="", deployments={"Replica": replica})
+        check_application("warmfront-pool-acme", pool)
+
+    check("DEPLOYING", "OSError: a hiccup")
+    with pytest.raises(LaunchError, match=r"^pool acme failed: OSError: a hiccup$"):
+        check("DEPLOY_FAILED", "OSError: a hiccup")
+    with pytest.raises(LaunchError, match="it is odd"):
+        check("DEPLOYING", unsupported(SimpleNamespace(model_type="llama"), "it is odd"))
