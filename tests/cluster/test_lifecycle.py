@@ -2,51 +2,18 @@
 
 import os
 import shutil
-import site
 import subprocess
-import sys
 import time
-import venv
 
 import psutil
 
-from tests.servers import BIN, ROOT, RedisServer, Server, eventually, free_port, write_config
+from tests.servers import BIN, RedisServer, Server, eventually, free_port, write_config
 from tests.tiny import save_tiny_model
 
 
-def install_wheel(folder):
-    """Our wheel alone in a new environment, which borrows only the dependencies from this one."""
-    source, home = folder / "source", folder / "environment"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
-    subprocess.run(build, check=True, capture_output=True)
-    venv.create(home, symlinks=True)
-    next(home.glob("lib/*/site-packages")).joinpath("deps.pth").write_text(
-        site.getsitepackages()[0]
-    )
-    pip = [sys.executable, "-m", "pip", "--python", home / "bin" / "python", "install", "-I"]
-    subprocess.run([*pip, "--no-deps", "--no-index", *source.glob("dist/*.whl")], check=True)
-    shutil.rmtree(source)
-    return home / "bin" / "warmfront"
-
-
-def test_a_wheel_serves_from_an_empty_folder_and_leaves_no_process(tmp_path, real_model):
-    folder, port = tmp_path / "empty", free_port()
-    folder.mkdir()
-    with Server(
-        [install_wheel(tmp_path), "serve", "--no-ray-dashboard", f"--port={port}"], folder, port
-    ) as server:
-        lines = eventually(
-            lambda: [x for x in server.log.read_text().splitlines() if " curl " in x]
-        )
-        assert b'"finish_reason"' in subprocess.check_output(lines[0], shell=True)
-        processes = psutil.Process(server.process.pid).children(recursive=True)
-        server.process.terminate()
-        assert server.process.wait(120) == 0
-        assert psutil.wait_procs(processes, timeout=60)[1] == []
-
-
-def test_tenants_usage_and_warmth_survive_scaling_and_a_restart(tmp_path, tiny_model):
+def test_tenants_usage_and_warmth_survive_scaling_and_a_restart_and_no_process_is_left(
+    tmp_path, tiny_model
+):
     engine = {"kv_blocks": 400, "host_cache": "100kB", "disk_cache": "20MB"}
     config = {"model": str(tiny_model), "engine": engine, "shared": {"replicas": 1}}
     documents, answers = [[100 + n] * 801 for n in range(6)], []
@@ -87,10 +54,17 @@ def test_tenants_usage_and_warmth_survive_scaling_and_a_restart(tmp_path, tiny_m
         server.http.delete("/admin/tenants/kept/cache").raise_for_status()
         eventually(lambda: not list(tmp_path.glob(".warmfront/blocks/*/*/kept.*/*")))
 
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        assert psutil.wait_procs(processes, timeout=60)[1] == []
+
 
 def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, tiny_model):
-    redis = RedisServer(tmp_path)
+    """This is also the one cluster that Ray's own `serve run` starts."""
+    redis, port = RedisServer(tmp_path), free_port()
     config = {"model": str(tiny_model), "redis_url": "env:REDIS", "tenants": {"acme": {}}}
+    command = [BIN / "serve", "run", write_config(tmp_path, port, **config)]
 
     def follow_up_is_warm(first_token):
         prompts = [[first_token + n] * 100 for n in range(3)]
@@ -100,7 +74,7 @@ def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, t
         return sum(map(redis.client().hlen, redis.client().keys("*:directory:*")))
 
     try:
-        with Server.configured(tmp_path, {"REDIS": redis.url}, **config) as server:
+        with Server(command, tmp_path, port, env={"REDIS": redis.url}) as server:
             assert follow_up_is_warm(100)
             assert not server.status()["redis"]["connected"]
             assert server.http.patch("/admin/tenants/acme", json={"replicas": 1}).status_code == 503

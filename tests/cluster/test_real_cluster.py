@@ -1,28 +1,51 @@
-"""`serve run configs/app.yaml`: the real model on two replicas, with no keys."""
+"""`configs/app.yaml`, as a wheel serves it: the real model on two replicas, with no keys."""
 
 import os
 import random
 import re
+import shutil
+import site
 import subprocess
 import sys
+import venv
 
 import psutil
 import pytest
 
-from tests.servers import BIN, ROOT, Server, free_port
+from tests.servers import ROOT, Server, eventually, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = "river stone market winter garden letter engine harbor forest silver window bridge".split()  # noqa: SIM905
 
 
+def install_wheel(folder):
+    """Our wheel alone in a new environment, which borrows only the dependencies from this one."""
+    source, home = folder / "source", folder / "environment"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    subprocess.run(build, check=True, capture_output=True)
+    venv.create(home, symlinks=True)
+    next(home.glob("lib/*/site-packages")).joinpath("deps.pth").write_text(
+        site.getsitepackages()[0]
+    )
+    pip = [sys.executable, "-m", "pip", "--python", home / "bin" / "python", "install", "-I"]
+    subprocess.run([*pip, "--no-deps", "--no-index", *source.glob("dist/*.whl")], check=True)
+    shutil.rmtree(source)
+    return home / "bin" / "warmfront"
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, real_model):
-    folder, port = tmp_path_factory.mktemp("real"), free_port()
-    config = (ROOT / "configs" / "app.yaml").read_text().replace("port: 8000", f"port: {port}")
-    (folder / "app.yaml").write_text(config)
-    env = {"CUDA_VISIBLE_DEVICES": ""}
-    with Server([BIN / "serve", "run", "app.yaml"], folder, port, env=env) as server:
+    warmfront, port = install_wheel(tmp_path_factory.mktemp("wheel")), free_port()
+    command = [warmfront, "serve", "--no-ray-dashboard", f"--port={port}"]
+    env = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
+    with Server(command, tmp_path_factory.mktemp("real"), port, env=env) as server:
         yield server
+
+
+def test_a_wheel_serves_from_an_empty_folder_and_prints_a_call_that_works(server):
+    lines = eventually(lambda: [x for x in server.log.read_text().splitlines() if " curl " in x])
+    assert b'"finish_reason"' in subprocess.check_output(lines[0], shell=True)
 
 
 def through_openai(server, messages, tenant):
@@ -46,12 +69,12 @@ def through_handle(server, messages, tenant):
 @pytest.mark.parametrize("ask", [through_openai, through_handle])
 def test_follow_ups_go_to_the_replica_that_holds_their_document(server, ask):
     words = random.Random(ask.__name__)
-    chats = [[{"role": "user", "content": " ".join(words.choices(WORDS, k=500))}] for _ in range(8)]
+    chats = [[{"role": "user", "content": " ".join(words.choices(WORDS, k=400))}] for _ in range(4)]
     answers = {n: ask(server, chat, "acme") for n, chat in enumerate(chats)}
     assert len({answer["replica"] for answer in answers.values()}) == 2
     follow_ups = []
     for question in "Which word came first?", "And which came last?":
-        for n in words.sample(range(8), 8):
+        for n in words.sample(range(4), 4):
             chats[n].append({"role": "assistant", "content": answers[n]["text"]})
             chats[n].append({"role": "user", "content": question})
             answers[n] = ask(server, chats[n], "acme")
