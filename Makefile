@@ -15,6 +15,8 @@ test: test-setup
 	$(BIN)/python -m pytest $(ARGS)
 
 test-setup: .venv/installed-dev redis
+	@# The tests start many processes, and where Python writes no bytecode each would compile ours.
+	$(BIN)/python -m compileall -q actors cache cluster
 	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
 
 lint: .venv/installed-dev
