@@ -4,8 +4,10 @@ Triton reads `TRITON_INTERPRET` as it is imported, so one test runs this file ag
 """
 
 import os
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import numpy as np
@@ -85,15 +87,32 @@ def poisoned_pages(kernels, batch, kv_heads, block_size, head_dim):
 def test_kernels_equal_the_reference_under_the_interpreter(pytestconfig):
     if version("triton").startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.xfail("this interpreter can't run a loop with computed bounds on this NumPy")
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__],
-        cwd=pytestconfig.rootpath,
-        env=os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert " 1 skipped" in run.stdout, run.stdout
+
+    def run(chosen):
+        return subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "-p",
+                "no:cacheprovider",
+                "-k",
+                chosen,
+                __file__,
+            ],
+            cwd=pytestconfig.rootpath,
+            env=os.environ
+            | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": "", "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+        )
+
+    with ThreadPoolExecutor() as threads:  # The interpreter uses one core.
+        runs = list(threads.map(run, ["whole_model", "not whole_model"]))
+    printed = "".join(run.stdout + run.stderr for run in runs)
+    assert [run.returncode for run in runs] == [0, 0], printed
+    assert re.findall(r"(\d+) skipped", printed) == ["1"], printed
 
 
 @pytest.mark.parametrize(
@@ -210,7 +229,7 @@ def test_swiglu_equals_the_reference(kernels, reference, width):
     [("llama", {}), ("qwen3", {}), ("mistral", {"sliding_window": 6}), ("gpt2", {})],
     ids=["llama", "qk-norm", "window", "gpt2"],
 )
-def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, family, config):
+def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch, family, config):
     def logits(backend):
         settings = EngineSettings(
             device=kernels.device.type,
@@ -225,6 +244,8 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, family, con
     def chunk(length, start, stop, blocks):
         return Chunk("request", range(10, 10 + length), length, start, stop, blocks, Sampling())
 
+    if INTERPRETED and family != "llama":  # Interpreted, the check at start outlasts the model.
+        monkeypatch.setattr("actors.loading.check_kernels", lambda *_: None)
     save_tiny_model(tmp_path, family, **config)
     plans = [
         StepPlan([chunk(9, 0, 9, [5, 1, 3]), chunk(13, 0, 6, [2, 7])]),
