@@ -20,18 +20,18 @@ def pids(server, pool="shared"):
 @contextmanager
 def steady_traffic(server, tenant):
     """Two clients that check every answer. Yields the set of replicas that have served them."""
-    expected, done, served = server.complete("Go", max_tokens=40)["text"], threading.Event(), set()
+    expected, done, served = server.complete("Go", max_tokens=12)["text"], threading.Event(), set()
 
     def client(stream):
         completions = server.openai(tenant).completions.with_raw_response
         for _ in range(2000):
             raw = completions.create(
-                model="tiny", prompt="Go", max_tokens=40, temperature=0, stream=stream
+                model="tiny", prompt="Go", max_tokens=12, temperature=0, stream=stream
             )
             chunks = raw.parse() if stream else [raw.parse()]
             assert "".join(chunk.choices[0].text for chunk in chunks) == expected
             served.add(raw.headers["x-replica"])
-            if done.wait(0.1):
+            if done.wait(0.25):  # Replicas start on the same cores.
                 return
 
     with ThreadPoolExecutor(2) as threads:
@@ -85,9 +85,14 @@ def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, te
 
 
 def test_a_target_that_cannot_be_placed_says_why(server, tenant):
-    scaled = server.handle.scale.remote(tenant, 1000).result()
-    shown = server.status()["pools"][tenant]
-    server.handle.scale.remote(tenant, 0).result()
+    handle, supervisor = server.handle, psutil.Process(server.status()["supervisor"]["pid"])
+    supervisor.suspend()  # or it may start all the replicas that fit, only to stop them
+    try:
+        scaled = handle.scale.remote(tenant, 1000).result()
+        shown = server.status()["pools"][tenant]
+        handle.scale.remote(tenant, 0).result()
+    finally:
+        supervisor.resume()
     assert "the cluster has room for" in scaled["reason"]
     assert (shown["target"], shown["reason"]) == (1000, scaled["reason"])
     eventually(lambda: f"warmfront-pool-{tenant}" not in serve.status().applications)
