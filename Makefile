@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
 TORCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch===2.13.0,torch==2.13.0)
 
-.PHONY: serve test test-setup lint redis
+.PHONY: serve test test-tools test-setup lint redis
 
 serve: .venv/installed redis
 	$(BIN)/warmfront serve $(CONFIG)
@@ -18,6 +18,15 @@ test-setup: .venv/installed-dev redis
 	@# The tests start many processes, and where Python writes no bytecode each would compile ours.
 	$(BIN)/python -m compileall -q actors cache cluster
 	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
+
+# lm-eval and guidellm get their own environment: their dependencies would slow every start.
+test-tools: test-setup .venv/tools/installed
+	WARMFRONT_TOOLS=$(CURDIR)/.venv/tools/bin $(BIN)/python -m pytest -s tests/tools
+
+.venv/tools/installed: tests/tools/requirements.txt
+	$(PYTHON) -m venv .venv/tools
+	.venv/tools/bin/pip install --quiet '$(TORCH)' -r $<
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 """Grammars, which llguidance enforces token by token."""
 
 import threading
+import time
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
@@ -8,6 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # Fuel rather than time: it bounds compiling and each mask, and the same grammar always passes.
 LIMITS = LLParserLimits(verbose_errors=False)
+# A mask holds up its whole step, so a guide has a budget of processor time.
+FIRST_SECONDS, TOKEN_SECONDS = 0.25, 0.008
 
 
 class GrammarError(ValueError):
@@ -48,6 +51,7 @@ class MatcherGuide:
     def __init__(self, matcher: LLMatcher) -> None:
         self.error = ""
         self._matcher, self._consumed = matcher, 0
+        self._seconds_left = FIRST_SECONDS
 
     def follow(self, output: Sequence[int]) -> None:
         if len(output) > self._consumed:
@@ -55,7 +59,9 @@ class MatcherGuide:
             self._consumed = len(output)
 
     def allowed(self, output: Sequence[int]) -> bytes:
+        began = time.thread_time()
         self.follow(output)
         mask = self._matcher.compute_bitmask()
-        self.error = self._matcher.get_error()
+        self._seconds_left += TOKEN_SECONDS - (time.thread_time() - began)
+        self.error = self._matcher.get_error() if self._seconds_left > 0 else "too slow"
         return mask

@@ -149,9 +149,24 @@ class Planner:
     def _displace(self, request: Request, short: Resource, *, lent: bool = False) -> bool:
         candidates = self._victims(request, short) if self._parts.may_pause else []
         candidates = [c for c in candidates if not lent or c.order.tenant != request.order.tenant]
+        if short.optional:
+            return self._free_adapter_slot(request, candidates)
         victim = self._policy.displace(request, candidates, self._holdings.running, short.size)
         if victim:
             self._pause(victim)
+        return victim is not None
+
+    def _free_adapter_slot(self, request: Request, candidates: list[Request]) -> bool:
+        """A slot is free only once all its users are paused, so their first stands for them."""
+        users: dict[int, list[Request]] = {}
+        for other in sorted(self._holdings.running, key=self._policy.rank):
+            if other.mount:
+                users.setdefault(other.mount.slot, []).append(other)
+        groups, pausable = {group[0]: group for group in users.values()}, set(candidates)
+        whole = [first for first, group in groups.items() if pausable.issuperset(group)]
+        victim = self._policy.displace(request, whole, groups, lambda _: 1)
+        for other in groups[victim] if victim else ():
+            self._pause(other)
         return victim is not None
 
     def _victims(self, request: Request, short: Resource) -> list[Request]:
@@ -162,7 +177,6 @@ class Planner:
             for other in self._unplanned
             if not other.in_flight
             and rank(other) >= own
-            and short.size(other)
             and (other.order.tenant == tenant or not short.per_tenant)
         ]
 

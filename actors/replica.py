@@ -1,6 +1,7 @@
 """One replica as a Serve deployment: an engine, and the publisher of what it has cached."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -60,7 +61,10 @@ class Replica:
         self._outboxes: dict[str, Outbox] = {}
         for pool in self._pool, SHARED:
             self._calls_to(pool)  # It learns the pool's replicas while the model loads.
+        gc.disable()  # Loading makes millions of objects that stay, and would scan them all often.
         executor, copier = await asyncio.to_thread(self._load_model, settings)
+        gc.freeze()
+        gc.enable()
         tiers = await asyncio.to_thread(self._open_tiers, settings, disk_root, copier.block_bytes)
 
         client = redis.connect()
@@ -119,8 +123,11 @@ class Replica:
         equipment = None
         if order.grammar or order.adapter:
             equipping = asyncio.ensure_future(self._outfitter.equip(order))
-            while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
-                yield Progress(self._id, [], None, None)  # An adapter may be downloading.
+            try:
+                while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
+                    yield Progress(self._id, [], None, None)  # An adapter may be downloading.
+            finally:
+                equipping.cancel()
             equipment = equipping.result()
         self._engine.submit(order, equipment)
         interval = self._bundle_seconds if prompt_delivery else lambda: _LAZY_BUNDLE_SECONDS

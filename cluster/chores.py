@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from cache.connection import REDIS_ERRORS
 
@@ -13,6 +14,15 @@ Work = Callable[[], Awaitable[object]]
 def start_chores(*chores: tuple[Work, float]) -> list[asyncio.Task[None]]:
     """Repeat each, with its number of seconds between two runs."""
     return [asyncio.create_task(_repeat(*chore)) for chore in chores]
+
+
+async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel them until they end: redis-py can swallow a cancellation that meets its answer."""
+    left = set(tasks)
+    while left:
+        for task in left:
+            task.cancel()
+        _, left = await asyncio.wait(left, timeout=1)
 
 
 async def _repeat(work: Work, seconds: float) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from actors.source import ModelSource
 from cache.board import Board
 from cache.directory import Directory
-from cluster.chores import start_chores
+from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
@@ -82,8 +82,7 @@ class Services:
         return await self._inspector.status(self._hardware)
 
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
+        await stop(self._chores)
         await self.jobs.worker.close()
         await self.meter.close()
 

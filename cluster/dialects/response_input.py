@@ -3,6 +3,7 @@
 from typing import Any
 
 from cluster.dialects.base import Json
+from cluster.requests.messages import MAX_MESSAGES
 from cluster.validation import field_error
 
 
@@ -12,6 +13,8 @@ def messages_of(items: object) -> list[Json]:
         return [{"role": "user", "content": items}]
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise ValueError("should be a string or a list of items")
+    if len(items) > MAX_MESSAGES:
+        raise ValueError(f"may have {MAX_MESSAGES:,} items")
     messages: list[Json] = []
     for index, item in enumerate(items):
         try:
@@ -25,7 +28,7 @@ def messages_of(items: object) -> list[Json]:
         if last.get("role") != "assistant" or not _continues(last, message):
             messages.append(message)
         else:
-            calls = last.get("tool_calls", []) + message.get("tool_calls", [])
+            (calls := last.get("tool_calls", [])).extend(message.get("tool_calls", []))
             last |= message | {"tool_calls": calls}
     return messages
 

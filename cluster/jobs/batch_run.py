@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from filelock import AsyncFileLock
 
+from cluster.chores import stop
 from cluster.dialects import BODIES
 from cluster.errors import RequestError, ServerError
 from cluster.jobs.batch_input import Line, body_of, survey
@@ -71,9 +72,7 @@ class BatchRunner:
                     break
                 notes = await journal.notes()
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            await stop(tasks)
         return {"in_progress_at": began} | _ending(notes, lines, results)
 
     async def _run_lines(

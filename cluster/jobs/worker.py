@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
+from cluster.chores import stop
 from cluster.errors import RequestError, ServerError
 from cluster.jobs.files import FILE_TTL
 from cluster.jobs.journal import Journal, SupersededError, patiently
@@ -45,7 +46,8 @@ class Worker:
     async def take(self) -> None:
         """Wait for a reason to look, and start what there is room for."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._wanted.wait(), IDLE_SECONDS)
+            async with asyncio.timeout(IDLE_SECONDS):
+                await self._wanted.wait()
         self._wanted.clear()
         for lane in await self._queue.lanes():
             running = self._running[lane]
@@ -64,10 +66,7 @@ class Worker:
         """Hand our jobs to the other gateways, or to the next start."""
         self._closing = True
         held = {lane: dict(running) for lane, running in self._running.items() if running}
-        tasks = [task for running in held.values() for task in running.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await stop(task for running in held.values() for task in running.values())
         with contextlib.suppress(*REDIS_ERRORS):
             for lane, running in held.items():
                 await self._queue.hold(lane, list(running), let_go=True)

@@ -2,15 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, validators
-from llguidance import LLMatcher
-
-from actors.grammar import LIMITS
 from cluster.errors import RequestError
 from cluster.requests.options import Options
+from cluster.requests.schemas import invalid, unenforceable
 from cluster.requests.tools import Function
 from cluster.text.reasoning import THINK, THINK_END, Stage
 from cluster.text.tool_calls import PYTHON_TAG, CallFormat
@@ -34,12 +30,13 @@ def build_grammar(
 ) -> str:
     """Empty if the output is free. `added` are the tokenizer's added tokens."""
     for index, tool in enumerate(options.tools):
-        if problem := _invalid(json.dumps(tool.function.parameters or {})):
+        if problem := invalid(json.dumps(tool.function.parameters or {})):
             raise RequestError(problem, param=f"tools.{index}.function.parameters")
     lark, answers = _Lark(added), []
     schema = options.response_format.enforced
-    if schema is not None and options.tool_choice.mode != "required":
-        answers.append(lark.rule(_json(schema, "response_format", lenient=False)))
+    if schema is not None:
+        answer = _json(schema, "response_format", lenient=False)
+        answers += [] if options.tool_choice.mode == "required" else [lark.rule(answer)]
     if _is_enforced(options):
         answers += _calls(lark, options, format, free=schema is None)
     if not answers:
@@ -109,26 +106,6 @@ def _json(schema: Mapping[str, Any], param: str, *, lenient: bool) -> str:
     """With `lenient`, keywords that can't be enforced are passed over, rather than refused."""
     settings = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
     text = json.dumps({**schema, "x-guidance": settings})
-    if problem := _unenforceable(text):
+    if problem := unenforceable(text):
         raise RequestError(problem, param=param)
     return f"%json {text}"
-
-
-@lru_cache(256)
-def _unenforceable(schema: str) -> str:
-    grammar = f'{{"grammars": [{{"json_schema": {schema}}}]}}'
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    cause = " ".join(messages[0].split())[:300] if failed else ""
-    return _invalid(schema) or (cause and f"the schema can't be enforced: {cause}")
-
-
-@lru_cache(1024)
-def _invalid(text: str) -> str:
-    schema = json.loads(text)
-    try:
-        validators.validator_for(schema, Draft202012Validator).check_schema(schema)
-    except SchemaError as error:
-        return f"is not a valid JSON schema: at {error.json_path:.100}, {error.message:.200}"
-    except (RecursionError, TypeError, AttributeError):
-        return "is not a valid JSON schema: it is nested too deeply, or its $schema is no address"
-    return ""

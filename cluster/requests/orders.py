@@ -73,6 +73,8 @@ def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | No
     scores_prompt = options.echo and options.logprobs is not None
     reuse = card.can_shift and not scores_prompt and tenant.settings.cache_reuse
     stage = _stage(call, model, tokens)
+    if stage is Stage.THINKING and options.reasoning_effort:
+        raise RequestError("this chat template always thinks", param="reasoning_effort")
     if stage is Stage.UNDECIDED and not model.tokenizer.template.thinks:
         stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
     return Order(

@@ -113,14 +113,14 @@ class _Log:
                 return
 
     async def beat(self) -> None:
-        while True:
+        while self._ours:
             await asyncio.sleep(BEAT_SECONDS)
             await asyncio.shield(self.write())
 
     async def write(self, piece: Piece | None = None, *, leaving: bool = False) -> None:
         async with self._writing:
             item = Shared("" if leaving else self._writer, piece)
-            self._ours = self._ours and bool(await self._append(item))
+            self._ours = self._ours and bool(await self._append(item)) and not leaving
 
     async def _next_page(self) -> Page | None:
         return await self._store.read(*self._name, self._length, 1000)

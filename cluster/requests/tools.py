@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, StrictBool, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
 
 from cluster.validation import Model, Text, field_error
 
@@ -14,7 +14,10 @@ MAX_TOOLS_CHARACTERS = 1_000_000
 
 
 def _length(value: object) -> int:
-    return len(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr))
+    try:
+        return len(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr))
+    except (TypeError, RecursionError):
+        raise ValueError("should be JSON, and not nested without end") from None
 
 
 def _bounded(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -57,14 +60,18 @@ def _distinct(tools: list[Tool]) -> list[Tool]:
     for name, count in Counter(tool.function.name for tool in tools).most_common(1):
         if count > 1:
             raise ValueError(f"two are named {name!r}")
-    if sum(_length(tool.function.parameters) for tool in tools) > MAX_TOOLS_CHARACTERS:
-        raise ValueError(
-            f"are too large: their schemas may have {MAX_TOOLS_CHARACTERS:,} characters"
-        )
     return tools
 
 
-Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS), AfterValidator(_distinct)]
+def _few(tools: object) -> object:
+    if _length(tools) > MAX_TOOLS_CHARACTERS:
+        raise ValueError(f"are too large: they may have {MAX_TOOLS_CHARACTERS:,} characters")
+    return tools
+
+
+Tools = Annotated[
+    list[Tool], Field(max_length=MAX_TOOLS), BeforeValidator(_few), AfterValidator(_distinct)
+]
 
 
 class ToolChoice(Model):

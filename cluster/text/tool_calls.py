@@ -117,6 +117,7 @@ class CallParser:
             call = json.loads(self._object)
             name, arguments = call.pop("name"), call.get("arguments", call.get("parameters", {}))
             known = call.keys() <= {"arguments", "parameters", "type"}
+            known &= bool(self._format.opening or call.keys() - {"type"})
             if isinstance(name, str) and known and self._is_call(name):
                 text = arguments if isinstance(arguments, str) else json.dumps(arguments)
                 return self._begin(name, text)

@@ -105,6 +105,18 @@ def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_pauses_no_other
     assert {request.order.id for request in scheduler.running} == {"b", "c"}
 
 
+@pytest.mark.parametrize(("tenants", "left"), [("xy", 6), ("xx", 4)])
+def test_a_newcomer_has_a_whole_slot_freed_by_a_tenant_with_several_or_pauses_nobody(tenants, left):
+    scheduler, model = make_scheduler(max_adapters=2), PagedEcho()
+    for n in range(6):
+        scheduler.add(*with_adapter(str(n), f"adapter {n % 2}", tenants[n % 2]))
+    for _ in range(3):
+        step(scheduler, model)
+    newcomer = scheduler.add(*with_adapter("n", "third", "newcomer"))
+    step(scheduler, model)
+    assert (len(scheduler.running), newcomer in scheduler.running) == (left, tenants == "xx")
+
+
 @pytest.mark.parametrize(
     ("model", "config", "cause"),
     [

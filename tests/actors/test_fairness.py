@@ -160,6 +160,7 @@ def test_a_request_expires_only_before_it_starts():
 
 def test_steps_shrink_to_the_measured_time_limit_as_the_context_grows():
     scheduler, durations = make_scheduler(999, budget=4096, max_step_ms=150), []
+    scheduler.set_shares({"a": Share(), "b": Share()})
     scheduler.add(cold("a", 4000))
     while scheduler.requests:
         plan = scheduler.schedule()
@@ -177,6 +178,14 @@ def test_only_a_fair_pool_of_several_tenants_caps_its_steps():
         return scheduler.pacer.enabled
 
     assert [caps("ab"), caps("a"), caps("ab", scheduling="fcfs")] == [True, False, False]
+
+
+def test_steps_are_capped_while_there_is_flex_work_even_for_one_tenant():
+    scheduler = make_scheduler()
+    request = scheduler.add(cold("a", tier=FLEX))
+    assert scheduler.pacer.enabled
+    scheduler.cancel(request.order.id)
+    assert not scheduler.pacer.enabled
 
 
 class TestCacheShares:

@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -128,6 +130,12 @@ def nest(depth):
     return {"type": "array", "items": nest(depth - 1)} if depth else {}
 
 
+def chain(name, length):
+    following = ({"$ref": f"#/$defs/{name}{(n + 1) % length}"} for n in range(length))
+    return {f"{name}{n}": {"properties": {"a": link}} for n, link in enumerate(following)}
+
+
+BOTH = [{"$ref": "#/$defs/d0"}, {"$ref": "#/$defs/e0"}]
 BOMB = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
 
 
@@ -151,6 +159,11 @@ BOMB = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(4
         ("hermes", schema({"enum": ["x" * 99] * 2000}), "schema: is too large"),
         ("hermes", schema({"type": "array", "minItems": 10**9}), None),
         ("hermes", schema({"$defs": BOMB, "$ref": "#/$defs/d0"}), None),
+        ("hermes", schema({"$defs": chain("d", 1600), "$ref": "#/$defs/d0"}), "too many"),
+        ("hermes", schema({"$defs": chain("d", 290), "$ref": "#/$defs/d0"}), None),
+        ("hermes", schema({"$defs": chain("d", 127) | chain("e", 131), "allOf": BOTH}), None),
+        ("hermes", schema({"type": [{"a": n} for n in range(9000)]}), "not a valid"),
+        ("hermes", schema({"type": "nope"}) | {"tools": [ADD], "tool_choice": "required"}, "nope"),
         ("hermes", schema(nest(200)), "response_format"),
         ("hermes", schema({"$ref": "#"}), None),
         ("hermes", {"response_format": {"type": "json_schema"}}, "json_schema"),
@@ -186,3 +199,10 @@ def test_a_template_is_text_a_file_as_people_save_it_or_a_shipped_one(tmp_path):
 def test_a_tokens_bytes_are_its_own_even_inside_a_character(scripted):
     model, text = scripted(), " naïve 鱻🦩"
     assert b"".join(map(model.model.tokenizer.bytes_of, model.tokens(text))) == text.encode()
+
+
+def test_a_guide_that_is_too_slow_gives_up(scripted, monkeypatch):
+    model = scripted()
+    guide = model.grammars.guide(model.choice(chat(response_format=FORMAT)).order.grammar)
+    monkeypatch.setattr("actors.grammar.time.thread_time", count(step=0.2).__next__)
+    assert [(guide.allowed([]), guide.error)[1] for _ in range(2)] == ["", "too slow"]

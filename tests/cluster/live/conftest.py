@@ -7,6 +7,8 @@ import pytest
 
 from tests.servers import Server, eventually
 
+BRIEF = {"brief": {"max_tokens": 4, "temperature": 0}}
+STEPS = {"a": {"prompt": "$text", "config": "brief"}, "b": {"prompt": "$a", "config": "brief"}}
 _names = itertools.count()
 
 
@@ -19,6 +21,7 @@ def config(tiny_model):
         "admin_key": "admin-secret",
         "engine": {"kv_blocks": 400, "max_adapters": 2},
         "gateway": {"replicas": 2},
+        "workflows": {"twice": {"inputs": "text", "configs": BRIEF, "steps": STEPS}},
         "tenants": {"acme": {"api_keys": ["acme-secret"]}},
     }
 
