@@ -68,7 +68,7 @@ async def submission(client: httpx.AsyncClient) -> float:
 
 
 async def sampled(measure: Callable[[], Awaitable[float]], count: int, pause: float) -> list[float]:
-    return [await asyncio.sleep(pause) or await measure() for _ in range(count)]
+    return [await asyncio.sleep(pause, await measure()) for _ in range(count)]
 
 
 async def measure(url: str, repeats: int) -> dict[str, dict[str, list[float]]]:
