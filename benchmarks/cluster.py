@@ -26,13 +26,23 @@ class Answer(NamedTuple):
     completion_tokens: int
 
 
-@contextlib.contextmanager
-def running_cluster(**args: Any) -> Iterator[str]:
-    """A Warmfront with these settings, on a free port of this machine. Yields its URL."""
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def running_cluster(*others: dict[str, str], **args: Any) -> Iterator[str]:
+    """A Warmfront with these settings, on a free port of this machine. Yields its URL.
+
+    `others` are more Serve applications.
+    """
+    port = free_port()
     application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
-    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+    config = {
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "applications": [application, *others],
+    }
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         Path(folder, "app.yaml").write_text(yaml.safe_dump(config))
         command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
@@ -55,10 +65,14 @@ def client_of(url: str) -> httpx.AsyncClient:
 
 
 async def complete(
-    client: httpx.AsyncClient, prompt: list[int], max_tokens: int, tenant: str = "default"
+    client: httpx.AsyncClient,
+    prompt: list[int],
+    max_tokens: int,
+    tenant: str = "default",
+    **more: object,
 ) -> Answer:
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, **more}
     began, moments, last = time.perf_counter(), [], ""
     headers = {"x-tenant": tenant}
     async with client.stream("POST", "/v1/completions", json=body, headers=headers) as response:
@@ -71,6 +85,6 @@ async def complete(
         moments[0] - began,
         [after - before for before, after in pairwise(moments[:-1])],
         usage["prompt_tokens"],
-        usage["prompt_tokens_details"]["cached_tokens"],
+        (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
         usage["completion_tokens"],
     )

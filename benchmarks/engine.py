@@ -1,8 +1,12 @@
-"""Tokens per second of the engine beside `transformers.generate`, on the same threads."""
+"""Tokens per second of the engine beside llama.cpp and transformers, on the same threads."""
 
 import argparse
+import json
+import subprocess
 import time
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -24,35 +28,69 @@ DECODE_STEPS = 32
 class Case(NamedTuple):
     requests: int
     context: int
-    decodes: bool
+    decodes: bool = True
+    shared: bool = False
 
 
 CASES = {
     "prefill, 1,024 tokens": Case(1, 1024, decodes=False),
-    "decode, 1 request, context 160": Case(1, 160, decodes=True),
-    "decode, 16 requests, context 160": Case(16, 160, decodes=True),
+    "decode, 1 request, context 160": Case(1, 160),
+    "decode, 16 requests, context 160": Case(16, 160),
+    "decode, 16 requests, context 1,056": Case(16, 1056),
+    "decode, 16 requests sharing 1,024 tokens": Case(16, 1024, shared=True),
 }
 
 
-def ours(executor: Executor, card: ModelCard, case: Case) -> float:
+def ours(executor: Executor, card: ModelCard, case: Case) -> Callable[[], float]:
     scheduler = Scheduler(BlockPool(card.kv_blocks), Limits.of(card))
-    greedy, requests = Sampling(temperature=0), []
-    for number in range(case.requests):
-        prompt = random_tokens(case.context)
-        keys = block_keys(b"", prompt, card.block_size)
-        requests.append(scheduler.add(Order(str(number), "", prompt, b"", keys, 10**6, greedy)))
+    prompts = [random_tokens(case.context) for _ in range(case.requests)]
+    if case.shared:
+        prompts = [prompts[0] + random_tokens(1) for _ in prompts]
 
     def step() -> None:
         plan = scheduler.schedule()
         scheduler.commit(plan, executor.run(plan))
 
-    began = time.perf_counter()
-    while not all(request.generated for request in requests):
-        step()
-    prefilled = time.perf_counter()
-    for _ in range(DECODE_STEPS if case.decodes else 0):
-        step()
-    return _rate(case, began, prefilled, time.perf_counter())
+    def measure() -> float:
+        """Contexts to decode from stay cached, to spare later rounds their prefill."""
+        asked = prompts if case.decodes else [random_tokens(case.context)]
+        for most in (1, 10**6) if case.decodes else (1,):  # First alone, so that all start level.
+            requests, began = [], time.perf_counter()
+            for number, prompt in enumerate(asked):
+                keys, greedy = block_keys(b"", prompt, card.block_size), Sampling(temperature=0)
+                requests.append(
+                    scheduler.add(Order(str(number), "", prompt, b"", keys, most, greedy))
+                )
+            while not all(request.generated for request in requests):
+                step()
+        prefilled = time.perf_counter()
+        for _ in range(DECODE_STEPS if case.decodes else 0):
+            step()
+        ended = time.perf_counter()
+        for name in list(scheduler.requests):
+            scheduler.cancel(name)
+        return _rate(case, began, prefilled, ended)
+
+    return measure
+
+
+def llama_cpp(folder: Path, gguf: Path, threads: int, case: Case) -> Callable[[], float]:
+    """At the best of its settings. It computes a prompt once, and copies or shares its KV."""
+    steps = DECODE_STEPS if case.decodes else 1
+    sizes = {"-npp": case.context, "-ntg": steps, "-npl": case.requests, "-t": threads}
+    sizes |= {"-tb": threads, "-c": case.requests * (case.context + 256)}
+    command = [str(folder / "llama-batched-bench"), "-m", str(gguf), "-pps"]
+    command += ["--output-format", "jsonl", *(str(word) for pair in sizes.items() for word in pair)]
+
+    def measure(settings: list[str]) -> float:
+        printed = subprocess.run(command + settings, capture_output=True, text=True, check=True)
+        figures = json.loads(printed.stdout.strip().splitlines()[-1])
+        return float(figures["speed_tg" if case.decodes else "speed_pp"])
+
+    caches: list[list[str]] = [[], ["-kvu"]] if case.shared else [[]]
+    best = max((["-fa", flash, *cache] for flash in ("on", "off") for cache in caches), key=measure)
+    print("llama.cpp is fastest with", *best, flush=True)
+    return partial(measure, best)
 
 
 def theirs(model: Any, case: Case) -> float:
@@ -87,23 +125,21 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="of its programs")
+    parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
     executor, card = load(folder, EngineSettings(threads=args.threads))
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=card.dtype)
     model.to(card.device)
-
-    def peer(case: Case) -> float:
-        torch.set_num_threads(card.threads)
-        return theirs(model, case)
-
-    results = {
-        f"{name} (tokens/s)": alternate(
-            {"warmfront": partial(ours, executor, card, case), "transformers": partial(peer, case)},
-            args.repeats,
-        )
-        for name, case in CASES.items()
-    }
+    results = {}
+    for name, case in CASES.items():
+        sides = {"warmfront": ours(executor, card, case)}
+        if args.llama_cpp:
+            sides["llama.cpp"] = llama_cpp(args.llama_cpp, args.gguf, card.threads, case)
+        if case.requests * case.context < 4096:  # It would prefill them all in every round.
+            sides["transformers"] = partial(theirs, model, case)
+        results[f"{name} (tokens/s)"] = alternate(sides, args.repeats)
     report("engine", results, model=args.model, device=card.device, threads=card.threads)
 
 

@@ -41,3 +41,23 @@ def report(name: str, results: Mapping[str, Samples], **conditions: Any) -> None
     RESULTS.mkdir(exist_ok=True)
     saved = {"machine": machine, "conditions": conditions, "results": results}
     (RESULTS / f"{name}.json").write_text(json.dumps(saved, indent=2))
+    _plot(results, RESULTS / f"{name}.png")
+
+
+def _plot(results: Mapping[str, Samples], path: Path) -> None:
+    """A panel for each case, with each side's median and range."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:  # as on a bare GPU machine
+        print("Install matplotlib to get a plot.")
+        return
+    heights = [1.5 + len(samples) for samples in results.values()]
+    figure = Figure((8, 0.35 * sum(heights) + 0.5), layout="constrained")
+    panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (case, samples) in zip(panels, results.items(), strict=True):
+        middles = [median(values) for values in samples.values()]
+        ranges = [[abs(end(v) - median(v)) for v in samples.values()] for end in (min, max)]
+        panel.barh(list(samples), middles, xerr=ranges)
+        panel.set_title(case, loc="left", fontsize=10)
+        panel.invert_yaxis()
+    figure.savefig(path)

@@ -1,8 +1,8 @@
 """What a forward pass asks of a back end, and the packed batch that it runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -120,6 +120,36 @@ class Kernels(Protocol[Array, Weight, Step]):
         Query head `h` reads KV head `h // (heads // kv_heads)`. Position `p` sees the positions up
         to and including `p`, or only the last `window` of them.
         """
+
+
+@dataclass(frozen=True, slots=True)
+class Fused(Generic[Weight]):
+    """Projections of one input, stacked so that one product computes them all."""
+
+    weight: Weight
+    columns: dict[str, slice]  # of the result, by each projection's name
+
+
+@dataclass(frozen=True, slots=True)
+class Layer(Generic[Array, Weight]):
+    attention_gain: Array
+    qkv: Fused[Weight]
+    head_gains: Array | None
+    window: int | None
+    out: Fused[Weight]
+    mlp_gain: Array
+    gate_up: Fused[Weight]
+    down: Fused[Weight]
+
+
+@runtime_checkable
+class Stacking(Protocol):
+    """A back end that can run a Llama's layers in one call."""
+
+    def stack(
+        self, layers: Sequence[Layer[Any, Any]], scale: float, eps: float
+    ) -> Callable[[Any, Any, Sequence[Any], Any], Any] | None:
+        """If it can: from (residual, rotation, pages, step) to the last attention's result."""
 
 
 AnyKernels: TypeAlias = Kernels[Any, Any, Any]

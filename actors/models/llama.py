@@ -1,13 +1,14 @@
 """The Llama family's forward pass, written over the kernel interface."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Generic
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from actors.adapters.lora import Lora
-from actors.kernels.interface import Array, Batch, Kernels, Step, Weight
+from actors.kernels.interface import Array, Batch, Fused, Kernels, Layer, Stacking, Step, Weight
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
 from actors.models.rope import SCALINGS, Rope
@@ -25,26 +26,6 @@ def in_family(config: Any) -> bool:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class Fused(Generic[Weight]):
-    """Projections of one input, stacked so that one product computes them all."""
-
-    weight: Weight
-    columns: dict[str, slice]  # of the result, by each projection's name
-
-
-@dataclass(frozen=True, slots=True)
-class Layer(Generic[Array, Weight]):
-    attention_gain: Array
-    qkv: Fused[Weight]
-    head_gains: Array | None
-    window: int | None
-    out: Fused[Weight]
-    mlp_gain: Array
-    gate_up: Fused[Weight]
-    down: Fused[Weight]
-
-
 class Llama(Generic[Array, Weight, Step]):
     """Implements `Model`."""
 
@@ -58,39 +39,87 @@ class Llama(Generic[Array, Weight, Step]):
         self._kernels = kernels
         self.linears: dict[str, tuple[int, int]] = {}
         self._eps = float(config.rms_norm_eps)
-        self._vocab_size = config.vocab_size
+        self.vocab_size: int = config.vocab_size
         self.rope = Rope(config, head_dim, kernels.device)
         # The largest matrices go first, while there is little else in memory beside their copies.
         self._embedding, self._head = self._load_vocabulary(checkpoint)
         self._layers = [self._load_layer(checkpoint, index) for index in range(self.shape.layers)]
         self._final_gain = self._gain(checkpoint.read("model.norm.weight", hidden))
+        self._stack = None
+        if isinstance(kernels, Stacking):
+            self._stack = kernels.stack(self._layers, head_dim**-0.5, self._eps)
 
     def forward(
         self, batch: Batch, pages: Sequence[Array], lora: Lora | None = None
     ) -> torch.Tensor:
-        kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
+        kernels = self._kernels
         step = kernels.prepare(batch)
         rotation = kernels.array(self.rope.rotation(torch.from_numpy(batch.positions)))
-        outputs = kernels.tensor(kernels.array(torch.from_numpy(batch.outputs)))
-        residual, x = kernels.embed(self._embedding, step), None
-        for layer, kv in zip(self._layers, pages, strict=True):
-            x = kernels.add_norm(residual, x, layer.attention_gain, eps)
-            qkv = self._project(x, layer.qkv, lora)
-            if layer.head_gains is not None:
-                kernels.norm_heads(qkv, layer.head_gains, eps)
-            queries = kernels.rope_store(qkv, rotation, kv, step)
-            last = layer is self._layers[-1]
-            if last and not len(outputs):
-                return torch.empty(0, self._vocab_size, device=kernels.device)
-            x = kernels.attend(queries, kv, step, scale, layer.window)
-            if last:  # all KV is stored, so only the rows that sample still matter
-                x, residual = (kernels.array(kernels.tensor(a)[outputs]) for a in (x, residual))
-                lora = lora.only(batch.outputs) if lora else None
-            x = kernels.add_norm(residual, self._project(x, layer.out, lora), layer.mlp_gain, eps)
-            x = kernels.swiglu(self._project(x, layer.gate_up, lora))
-            x = self._project(x, layer.down, lora)
-        x = kernels.add_norm(residual, x, self._final_gain, eps)
+        x = self._run_layers(step, rotation, pages, batch.outputs, lora)
+        if x is None:
+            return torch.empty(0, self.vocab_size, device=kernels.device)
         return kernels.tensor(kernels.linear(x, self._head))
+
+    def decode(self, step: Step, positions: torch.Tensor, pages: Sequence[Array]) -> torch.Tensor:
+        """Every row's logits, from inputs on the device alone, so that a graph can capture it."""
+        kernels = self._kernels
+        x = self._run_layers(step, kernels.array(self.rope.rotation(positions)), pages, None, None)
+        assert x is not None
+        return kernels.tensor(kernels.linear(x, self._head))
+
+    def _run_layers(
+        self,
+        step: Step,
+        rotation: Array,
+        pages: Sequence[Array],
+        outputs: NDArray[np.int64] | None,
+        lora: Lora | None,
+    ) -> Array | None:
+        """The head's input for the `outputs` rows, or by default for all. None if there is none."""
+        kernels, last = self._kernels, self._layers[-1]
+        residual, x = kernels.embed(self._embedding, step), None
+        if self._stack and not lora:
+            x = self._stack(residual, rotation, pages, step)
+        else:
+            for layer, kv in zip(self._layers, pages, strict=True):
+                x = self._attend(layer, residual, x, rotation, kv, step, lora)
+                x = x if layer is last else self._feed_forward(layer, residual, x, lora)
+        assert x is not None
+        if outputs is not None:  # All KV is stored, so only the rows that sample still matter.
+            if not len(outputs):
+                return None
+            rows = kernels.tensor(kernels.array(torch.from_numpy(outputs)))
+            x, residual = (kernels.array(kernels.tensor(a)[rows]) for a in (x, residual))
+            lora = lora.only(outputs) if lora else None
+        x = self._feed_forward(last, residual, x, lora)
+        return kernels.add_norm(residual, x, self._final_gain, self._eps)
+
+    def _attend(
+        self,
+        layer: Layer[Array, Weight],
+        residual: Array,
+        x: Array | None,
+        rotation: Array,
+        pages: Array,
+        step: Step,
+        lora: Lora | None,
+    ) -> Array:
+        kernels = self._kernels
+        x = kernels.add_norm(residual, x, layer.attention_gain, self._eps)
+        qkv = self._project(x, layer.qkv, lora)
+        if layer.head_gains is not None:
+            kernels.norm_heads(qkv, layer.head_gains, self._eps)
+        queries = kernels.rope_store(qkv, rotation, pages, step)
+        return kernels.attend(queries, pages, step, self.shape.head_dim**-0.5, layer.window)
+
+    def _feed_forward(
+        self, layer: Layer[Array, Weight], residual: Array, x: Array, lora: Lora | None
+    ) -> Array:
+        """The rest of a layer, from its attention's result."""
+        kernels = self._kernels
+        x = kernels.add_norm(residual, self._project(x, layer.out, lora), layer.mlp_gain, self._eps)
+        x = kernels.swiglu(self._project(x, layer.gate_up, lora))
+        return self._project(x, layer.down, lora)
 
     def _project(self, x: Array, fused: Fused[Weight], lora: Lora | None) -> Array:
         y = self._kernels.linear(x, fused.weight)

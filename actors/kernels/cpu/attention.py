@@ -1,10 +1,15 @@
 """Attention that reads the pages in place, for decodes and prefill chunks alike.
 
-A task is a few consecutive tokens of one chunk. For each KV head, the tokens' query heads form the
-rows of a matrix that meets the context one span at a time, under a running softmax.
+A task is a few tokens that share their leading blocks: neighbours in one chunk, or the decodes of
+requests with a common prefix. For each KV head, the tokens' query heads form the rows of a matrix
+that meets the shared context one span at a time, under a running softmax. Each token then goes on
+through its own blocks. Spans start at fixed positions, so neither chunking nor sharing changes the
+order of the sums.
 """
 
-from typing import Any
+from itertools import takewhile
+from operator import eq
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -14,54 +19,99 @@ from actors.kernels.cpu.rowwise import Floats, Indices, exp
 from actors.kernels.cpu.tile import ROWS, pointer, tile
 from actors.kernels.interface import Batch
 
-TASK_TOKENS = 18
+TASK_TOKENS = 36
+SHARING_TOKENS = 8  # few, so that the threads have enough tasks between them
 SPAN_TOKENS = 256
 COLUMNS = 16  # in a tile; other block and head sizes leave a remainder to a plain loop
 LOWEST = np.float32(-1e30)
+EVERY_BLOCK = NO_WINDOW = 1 << 40
 
 
-def plan_tasks(batch: Batch) -> Indices:
-    """`[tasks, 4]`: the chunk, first row, first position and number of tokens."""
-    starts, positions = batch.starts.tolist(), batch.positions.tolist()
-    tasks = [
-        (chunk, row, positions[row], min(TASK_TOKENS, starts[chunk + 1] - row))
-        for chunk in range(len(batch.lengths))
-        for row in range(starts[chunk], starts[chunk + 1], TASK_TOKENS)
-    ]
-    return np.array(tasks, np.int64)
+class Tasks(NamedTuple):
+    bounds: Indices  # [tasks, 3]: the first and the stop of its `tokens`, and its shared blocks
+    tokens: Indices  # [rows, 3]: the row, its position and its chunk
+    tables: Indices
+
+
+def plan_tasks(batch: Batch, block_size: int) -> Tasks:
+    starts, span = batch.starts.tolist(), max(1, SPAN_TOKENS // block_size)
+    groups: list[tuple[list[int], int]] = []
+    decodes: list[tuple[list[bytes], int]] = []
+    for chunk, length in enumerate(batch.lengths.tolist()):
+        rows, whole = range(starts[chunk], starts[chunk + 1]), length // block_size // span * span
+        if len(rows) == 1:
+            spans = [batch.tables[chunk, at : at + span].tobytes() for at in range(0, whole, span)]
+            decodes.append((spans, rows[0]))
+        else:
+            groups += [
+                ([*rows[i : i + TASK_TOKENS]], EVERY_BLOCK)
+                for i in range(0, len(rows), TASK_TOKENS)
+            ]
+    common: list[bytes] = []
+    for spans, row in sorted(decodes):
+        shared = sum(takewhile(bool, map(eq, common, spans)))
+        if shared and len(groups[-1][0]) < SHARING_TOKENS:
+            common = spans[:shared]
+            groups[-1] = [*groups[-1][0], row], shared * span
+        else:
+            common = spans
+            groups.append(([row], EVERY_BLOCK))
+    order = np.array([row for rows, _ in groups for row in rows])
+    stops = np.cumsum([0, *(len(rows) for rows, _ in groups)])
+    chunks = np.repeat(np.arange(len(batch.lengths)), np.diff(batch.starts))
+    return Tasks(
+        np.stack([stops[:-1], stops[1:], [shared for _, shared in groups]], axis=1),
+        np.stack([order, batch.positions[order], chunks[order]], axis=1),
+        batch.tables,
+    )
 
 
 @kernel
-def _add_product(
-    out: Floats,
-    out_column: int,
-    left: Floats,
-    left_column: int,
-    pages: Floats,
-    page: int,
-    next_page: int,
-    rows: int,
-    depth: int,
-    width: int,
+def _score(
+    scores: Floats, queries: Floats, pages: Floats, keys: Indices, count: int, top: int, bottom: int
 ) -> None:
-    """Add `[rows, depth]` of `left`, times the `[depth, width]` at `page`, to a part of `out`."""
-    out_stride, left_stride = out.shape[1], left.shape[1]
-    tiled = width - width % COLUMNS
-    for row in range(0, rows, ROWS):
-        a = pointer(left, row * left_stride + left_column), left_stride
-        for column in range(0, tiled, COLUMNS):
-            b = pointer(pages, page + column), width
-            sums = pointer(out, row * out_stride + out_column + column), out_stride
-            ahead = pointer(pages, next_page + column * depth), COLUMNS
-            tile(COLUMNS, min(ROWS, rows - row), depth, a, b, sums, sums, ahead)
-    if tiled < width:
-        for row in range(rows):
-            target = pointer(out, row * out_stride + out_column + tiled)
-            for k in range(depth):
-                factor = left[row, left_column + k]
-                source = pointer(pages, page + k * width + tiled)
-                for i in range(width - tiled):
-                    target[i] += factor * source[i]
+    """Those rows of `queries` times `count` pages. `keys` goes on with what to prefetch."""
+    block_size, head_dim = pages.shape[3:]
+    stride, tiled = scores.shape[1], block_size - block_size % COLUMNS
+    zeros = pointer(scores, stride - COLUMNS), 0
+    pace = -(-COLUMNS // -(-(bottom - top) // ROWS))  # The tiles share the fetching.
+    for i in range(count):
+        for row in range(top, bottom, ROWS):
+            a = pointer(queries, row * head_dim), head_dim
+            for column in range(0, tiled, COLUMNS):
+                b = pointer(pages, keys[i] + column), block_size
+                out = pointer(scores, row * stride + i * block_size + column), stride
+                fetched = (column + min((row - top) // ROWS * pace, COLUMNS - pace)) * head_dim
+                ahead = pointer(pages, keys[count + i] + fetched), pace
+                tile(COLUMNS, min(ROWS, bottom - row), head_dim, a, b, zeros, out, ahead)
+        for column in range(tiled, block_size):
+            for row in range(top, bottom):
+                key, total = pointer(pages, keys[i] + column), np.float32(0)
+                for k in range(head_dim):
+                    total += queries[row, k] * key[k * block_size]
+                scores[row, i * block_size + column] = total
+
+
+@kernel
+def _mix(
+    sums: Floats, weights: Floats, pages: Floats, values: Indices, used: int, top: int, bottom: int
+) -> None:
+    """Add those rows of `weights` times `used` slots: later ones may hold NaN."""
+    block_size, head_dim = pages.shape[3:]
+    stride, tiled = weights.shape[1], head_dim - head_dim % COLUMNS
+    following = pointer(values, -(-used // block_size))
+    for column in range(0, tiled, COLUMNS):
+        b = pointer(pages, column), head_dim, pointer(values, 0), block_size
+        ahead = pointer(pages, column * block_size), COLUMNS, following, block_size
+        for row in range(top, bottom, ROWS):
+            a = pointer(weights, row * stride), stride
+            out = pointer(sums, row * head_dim + column), head_dim
+            tile(COLUMNS, min(ROWS, bottom - row), used, a, b, out, out, ahead)
+    for column in range(tiled, head_dim):
+        for slot in range(used):
+            value = pointer(pages, values[slot // block_size] + slot % block_size * head_dim)
+            for row in range(top, bottom):
+                sums[row, column] += weights[row, slot] * value[column]
 
 
 @kernel
@@ -87,8 +137,7 @@ def _soften(scores: Floats, row: int, first: int, stop: int, used: int, peak: An
 def attend(
     queries: Floats,
     pages: Floats,
-    tables: Indices,
-    tasks: Indices,
+    tasks: Tasks,
     scale: float,
     window: int,
     out: Floats,
@@ -100,76 +149,72 @@ def attend(
     group, page = queries.shape[1] // kv_heads, block_size * head_dim
     span = max(1, SPAN_TOKENS // block_size)  # in blocks
     values = kv_heads * page  # from a page of keys to its page of values
-    scaled = np.empty((TASK_TOKENS * group, head_dim), np.float32)
-    sums = np.empty((TASK_TOKENS * group, head_dim), np.float32)
-    scores = np.empty((TASK_TOKENS * group, span * block_size + COLUMNS), np.float32)
-    peaks = np.empty(TASK_TOKENS * group, np.float32)
-    totals = np.empty(TASK_TOKENS * group, np.float32)
-    pages_at = np.empty(span + 1, np.int64)  # where a span's keys are, then what to prefetch
+    (bounds, tokens, tables), most = tasks, TASK_TOKENS * group
+    scaled, sums = np.empty((most, head_dim), np.float32), np.empty((most, head_dim), np.float32)
+    scores = np.empty((most, span * block_size + COLUMNS), np.float32)
+    scores[0, -COLUMNS:] = 0
+    peaks, totals = np.empty(most, np.float32), np.empty(most, np.float32)
+    at = np.empty(3 * span, np.int64)  # a span's keys, its values, and the next span's keys
 
-    for work in range(part, len(tasks) * kv_heads, parts):
+    for work in range(part, len(bounds) * kv_heads, parts):
         task, head = divmod(work, kv_heads)
-        chunk, top, position, tokens = tasks[task]
-        rows, length = tokens * group, position + tokens
-        for row in range(rows):
-            token, query_head = top + row // group, head * group + row % group
+        first, stop, shared = bounds[task]
+        for row in range((stop - first) * group):
+            query = pointer(
+                queries, _place(queries, tokens[first + row // group, 0], head, group, row)
+            )
             peaks[row], totals[row] = LOWEST, 0
             for i in range(head_dim):
-                scaled[row, i], sums[row, i] = queries[token, query_head, i] * np.float32(scale), 0
+                scaled[row, i], sums[row, i] = query[i] * np.float32(scale), 0
 
-        # Spans start at fixed positions, so that chunking doesn't change the order of the sums.
-        block, end = max(0, position + 1 - window) // block_size, -(-length // block_size)
-        while block < end:
-            count, origin = min(span - block % span, end - block), block * block_size
-            used = min(count * block_size, length - origin)
-            for i in range(count):
-                pages_at[i] = tables[chunk, block + i] * 2 * values + head * page
-            for row in range(rows):
-                for i in range(count * block_size):
-                    scores[row, i] = 0
-
-            pages_at[count] = pages_at[0] + values
-            for i in range(count):
-                at, after = pages_at[i], pages_at[i + 1]
-                _add_product(
-                    scores, i * block_size, scaled, 0, pages, at, after, rows, head_dim, block_size
+        for turn in range(first - 1, first if shared == EVERY_BLOCK else stop):
+            low, high = (first, stop) if turn < first else (turn, turn + 1)
+            top, bottom, chunk = (low - first) * group, (high - first) * group, tokens[low, 2]
+            earliest, length = tokens[low, 1], 0
+            for token in range(low, high):
+                earliest, length = (
+                    min(earliest, tokens[token, 1]),
+                    max(length, tokens[token, 1] + 1),
                 )
+            block, end = max(0, earliest + 1 - window) // block_size, -(-length // block_size)
+            block, end = (block, min(end, shared)) if turn < first else (max(block, shared), end)
+            while block < end:
+                count, origin = min(span - block % span, end - block), block * block_size
+                used = min(count * block_size, length - origin)
+                for i in range(count):
+                    at[i] = tables[chunk, block + i] * 2 * values + head * page
+                    at[count + i] = at[i] + values
+                    following = tables[chunk, min(block + count + i, end - 1)]
+                    at[2 * count + i] = following * 2 * values + head * page
+                _score(scores, scaled, pages, at, count, top, bottom)
+                for row in range(top, bottom):
+                    seen = tokens[first + row // group, 1] + 1 - origin
+                    hidden = max(0, seen - window)
+                    peak, total = _soften(scores, row, hidden, min(seen, used), used, peaks[row])
+                    fade = exp(peaks[row] - peak) if peak > peaks[row] else np.float32(1)
+                    peaks[row], totals[row] = peak, totals[row] * fade + total
+                    for i in range(head_dim):
+                        sums[row, i] *= fade
+                _mix(sums, scores, pages, at[count:], used, top, bottom)
+                block += count
 
-            for row in range(rows):
-                stop = position + row // group + 1 - origin
-                first = max(0, stop - window)
-                peak, total = _soften(scores, row, first, min(stop, used), used, peaks[row])
-                fade = exp(peaks[row] - peak) if peak > peaks[row] else np.float32(1)
-                peaks[row], totals[row] = peak, totals[row] * fade + total
-                for i in range(head_dim):
-                    sums[row, i] *= fade
-
-            following = tables[chunk, min(block + count, end - 1)]
-            pages_at[count] = following * 2 * values + head * page - values
-            for i in range(count):
-                at, after = pages_at[i] + values, pages_at[i + 1] + values
-                filled = min(block_size, used - i * block_size)  # later slots may hold NaN
-                _add_product(
-                    sums, 0, scores, i * block_size, pages, at, after, rows, filled, head_dim
-                )
-            block += count
-
-        for row in range(rows):
-            token, query_head = top + row // group, head * group + row % group
+        for row in range((stop - first) * group):
+            result = pointer(out, _place(out, tokens[first + row // group, 0], head, group, row))
             for i in range(head_dim):
-                out[token, query_head, i] = sums[row, i] / totals[row]
+                result[i] = sums[row, i] / totals[row]
+
+
+@kernel
+def _place(queries: Floats, token: int, head: int, group: int, row: int) -> int:
+    place: int = (token * queries.shape[1] + head * group + row % group) * queries.shape[2]
+    return place
 
 
 @parallel_kernel
 def attend_in_parts(
-    queries: Floats,
-    pages: Floats,
-    tables: Indices,
-    tasks: Indices,
-    scale: float,
-    window: int,
-    out: Floats,
-    parts: int,
+    queries: Floats, pages: Floats, tasks: Tasks, scale: float, window: int, out: Floats, parts: int
 ) -> None:
+    bounds, tokens, tables = tasks
     for part in prange(parts):
-        attend(queries, pages, tables, tasks, scale, window, out, np.int64(part), parts)  # type: ignore[arg-type]
+        own = Tasks(bounds, tokens, tables)  # `prange` can't take a tuple of arrays in.
+        attend(queries, pages, own, scale, window, out, np.int64(part), parts)  # type: ignore[arg-type]

@@ -1,5 +1,7 @@
 """The kernel interface over numpy arrays, which reach compiled code faster than tensors do."""
 
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numba
@@ -8,16 +10,15 @@ import torch
 
 from actors.kernels.cpu import attention, linear, rowwise
 from actors.kernels.cpu.linear import PackedWeight
-from actors.kernels.cpu.rowwise import Floats, Indices
+from actors.kernels.cpu.rowwise import Floats
+from actors.kernels.cpu.stack import CpuLayer, Stack
 from actors.kernels.interface import Batch
 from actors.settings import UnsupportedModelError
-
-NO_WINDOW = 1 << 62
 
 
 class CpuStep(NamedTuple):
     batch: Batch
-    tasks: Indices
+    tasks: Callable[[int], attention.Tasks]  # for a block size
 
 
 class CpuKernels:
@@ -32,7 +33,7 @@ class CpuKernels:
             )
         self.device = device
         self.dtype = dtype
-        self._threads = 1
+        self._threads, self._arena = 1, linear.Arena()
 
     def use_threads(self, threads: int) -> None:
         # One thread needs no pool, and so nothing spins. With more, Numba's OpenMP calls resolve
@@ -49,10 +50,10 @@ class CpuKernels:
         return torch.from_numpy(array)
 
     def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
-        return PackedWeight.pack(matrix, bias)
+        return PackedWeight.pack(matrix, bias, self._arena)
 
     def prepare(self, batch: Batch) -> CpuStep:
-        return CpuStep(batch, attention.plan_tasks(batch))
+        return CpuStep(batch, cache(partial(attention.plan_tasks, batch)))
 
     def embed(self, weight: PackedWeight, step: CpuStep) -> Floats:
         return weight.rows(step.batch.tokens)
@@ -91,9 +92,31 @@ class CpuKernels:
         self, queries: Floats, pages: Floats, step: CpuStep, scale: float, window: int | None
     ) -> Floats:
         out = np.empty_like(queries)
-        arguments = queries, pages, step.batch.tables, step.tasks, scale, window or NO_WINDOW, out
+        arguments = (
+            queries,
+            pages,
+            step.tasks(pages.shape[3]),
+            scale,
+            window or attention.NO_WINDOW,
+            out,
+        )
         if self._threads == 1:
             attention.attend(*arguments, 0, 1)
         else:
             attention.attend_in_parts(*arguments, self._threads)
         return out.reshape(len(out), -1)
+
+    def stack(
+        self, layers: Sequence[CpuLayer], scale: float, eps: float
+    ) -> Callable[[Floats, Floats, Sequence[Floats], CpuStep], Floats] | None:
+        if not Stack.suits(layers):
+            return None
+        stack = Stack(layers, scale, eps)
+
+        def run(
+            residual: Floats, rotation: Floats, pages: Sequence[Floats], step: CpuStep
+        ) -> Floats:
+            tasks = step.tasks(pages[0].shape[3])
+            return stack.run(residual, rotation, pages, step.batch.slots, tasks, self._threads)
+
+        return run

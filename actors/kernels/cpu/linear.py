@@ -21,6 +21,22 @@ SLAB_BYTES = 256 << 10  # of input, which stays in the L2 cache while the weight
 VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
 
 
+class Arena:
+    """Memory for weights. numpy asks for huge pages for a large array, which spares the TLB."""
+
+    BYTES, LINE = 64 << 20, 64
+
+    def __init__(self) -> None:
+        self._left = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if len(self._left) < size + self.LINE:
+            self._left = np.empty(max(self.BYTES, size + self.LINE), np.uint8)
+        aligned = self._left[-self._left.ctypes.data % self.LINE :]
+        taken, self._left = aligned[:size], aligned[size:]
+        return taken
+
+
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     """A matrix cut into panels of `PANEL` outputs, each of which a tile reads as one stream."""
@@ -31,7 +47,7 @@ class PackedWeight:
     dtype: torch.dtype
 
     @classmethod
-    def pack(cls, matrix: torch.Tensor, bias: torch.Tensor | None) -> Self:
+    def pack(cls, matrix: torch.Tensor, bias: torch.Tensor | None, arena: Arena) -> Self:
         if matrix.dtype == torch.float16 and _X86 and not _X86.get("f16c"):
             matrix = matrix.float()  # this host has no instruction to widen it
         outputs, inputs = matrix.shape
@@ -40,7 +56,8 @@ class PackedWeight:
         # Interleaving a panel's halves undoes the order in which bfloat16s are widened.
         halves = 2 if matrix.dtype == torch.bfloat16 else 1
         panels = matrix.reshape(-1, halves, PANEL // halves, inputs).permute(0, 3, 2, 1)
-        panels = panels.contiguous().view(-1, inputs, PANEL).view(VIEWS[matrix.dtype])
+        memory = torch.from_numpy(arena.take(matrix.nbytes)).view(matrix.dtype).view(panels.shape)
+        panels = memory.copy_(panels).view(-1, inputs, PANEL).view(VIEWS[matrix.dtype])
         padded_bias = np.zeros(outputs + padding, np.float32)
         if bias is not None:
             padded_bias[:outputs] = bias.float().numpy()

@@ -1,0 +1,136 @@
+"""A Llama's layers in one compiled call, with the same kernels and so the same results.
+
+From Python, a step is hundreds of short calls, each of which waits for the GIL afterwards. Here
+it is a sequence of phases, each cut into tasks that the threads claim. No thread is counted on to
+arrive, so it ends however many of them run.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from actors.kernels.cpu.attention import NO_WINDOW, Tasks, attend
+from actors.kernels.cpu.compiler import kernel, parallel_kernel
+from actors.kernels.cpu.linear import PackedWeight, multiply
+from actors.kernels.cpu.rowwise import Floats, Indices, add_norm, norm_heads, rope_store, swiglu
+from actors.kernels.cpu.teamwork import increment, like, wait_for
+from actors.kernels.cpu.tile import pointer
+from actors.kernels.interface import Layer
+
+NORM, QKV, STORE, ATTEND, OUT, MLP_NORM, GATE_UP, SWIGLU, DOWN = range(PHASES := 9)
+LONG_STEP_ROWS = 48  # From here, finer tasks even out the threads for more than they cost.
+
+
+CpuLayer = Layer[Floats, PackedWeight]
+
+
+class Stack:
+    """Every layer, up to the last one's attention: from there only some rows matter."""
+
+    def __init__(self, layers: Sequence[CpuLayer], scale: float, eps: float) -> None:
+        self._layers, self._numbers = layers, (scale, eps)
+        first = layers[0]
+        self._weights = _weights_of(first)
+        self._gains = np.empty((0, 0), np.float32) if first.head_gains is None else first.head_gains
+        self._addresses = np.zeros((len(layers), PHASES, 2), np.int64)
+        for own, layer in zip(self._addresses, layers, strict=True):
+            own[NORM, 0], own[MLP_NORM, 0] = (
+                layer.attention_gain.ctypes.data,
+                layer.mlp_gain.ctypes.data,
+            )
+            own[STORE, 0] = 0 if layer.head_gains is None else layer.head_gains.ctypes.data
+            own[ATTEND, 0] = layer.window or NO_WINDOW
+            for phase, weight in zip((QKV, OUT, GATE_UP, DOWN), _weights_of(layer), strict=True):
+                own[phase] = weight.panels.ctypes.data, weight.bias.ctypes.data
+        self._pages: Sequence[Floats] = ()
+
+    @staticmethod
+    def suits(layers: Sequence[CpuLayer]) -> bool:
+        """Whether the weights have one type, and no padding."""
+        weights = [each for layer in layers for each in _weights_of(layer)]
+        return all((w.dtype, w.outputs) == (weights[0].dtype, len(w.bias)) for w in weights)
+
+    def run(
+        self,
+        residual: Floats,
+        rotation: Floats,
+        pages: Sequence[Floats],
+        slots: Indices,
+        tasks: Tasks,
+        threads: int,
+    ) -> Floats:
+        """Returns the last attention's result. `residual` is updated in place."""
+        if pages is not self._pages:
+            self._pages, self._addresses[:, STORE, 1] = pages, [each.ctypes.data for each in pages]
+        rows, hidden = residual.shape
+        qkv, out, gate_up, down = (weight.panels for weight in self._weights)
+        widths = (
+            hidden,
+            self._weights[0].outputs,
+            out.shape[1],
+            out.shape[1],
+            2 * down.shape[1],
+            down.shape[1],
+        )
+        normed, *others = (np.empty((rows, width), np.float32) for width in widths)
+        arrays = residual, np.zeros_like(residual), normed, *others, rotation, self._gains
+        pieces = threads * (4 if rows >= LONG_STEP_ROWS and threads > 1 else 1)
+        claims = np.zeros((PHASES * len(self._layers) - (DOWN - ATTEND), pieces + 1), np.int64)
+        given = *arrays, qkv, out, gate_up, down, pages[0], slots, *tasks, self._addresses, claims
+        if threads == 1:
+            _work(given, *self._numbers, 0, 1)
+        else:
+            _work_together(given, *self._numbers, threads)
+        return others[2]
+
+
+def _weights_of(layer: CpuLayer) -> list[PackedWeight]:
+    return [fused.weight for fused in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+
+
+@kernel
+def _work(given: Any, scale: float, eps: float, thread: int, threads: int) -> None:
+    residual, x, normed, qkv, queries, mixed, gate_up, gated, rotation, head_gains = given[:10]
+    pages, slots, bounds, tokens, tables, addresses, claims = given[14:]
+    rows, pieces, heads = len(x), claims.shape[1] - 1, (len(x), -1, rotation.shape[1])
+    for number in range(len(claims)):
+        layer, phase = divmod(number, PHASES)
+        at, own_pages = addresses[layer, phase], like(pages, addresses[layer, STORE, 1])
+        done = pointer(claims, number * (pieces + 1) + pieces)
+        for turn in range(pieces):
+            piece = (thread * pieces // threads + turn) % pieces
+            if increment(pointer(claims, number * (pieces + 1) + piece)):
+                continue
+            own = slice(rows * piece // pieces, rows * (piece + 1) // pieces)
+            if phase in (NORM, MLP_NORM):
+                add_norm(residual[own], x[own], like(x[0], at[0]), eps, normed[own])
+            elif phase == STORE:
+                norm_heads(qkv[own], like(head_gains, at[0]), eps)
+                turned = queries.reshape(heads)[own]
+                rope_store(qkv[own], rotation[own], own_pages, slots[own], turned)
+            elif phase == ATTEND:
+                tasks, result = Tasks(bounds, tokens, tables), mixed.reshape(heads)
+                attend(
+                    queries.reshape(heads), own_pages, tasks, scale, at[0], result, piece, pieces
+                )
+            elif phase == SWIGLU:
+                swiglu(gate_up[own], gated[own])
+            else:
+                source, panels, target = normed, given[10], qkv
+                if phase == OUT:
+                    source, panels, target = mixed, given[11], x
+                elif phase == GATE_UP:
+                    source, panels, target = normed, given[12], gate_up
+                elif phase == DOWN:
+                    source, panels, target = gated, given[13], x
+                multiply(source, like(panels, at[0]), like(target[0], at[1]), target, piece, pieces)
+            increment(done)
+        wait_for(done, pieces)
+
+
+@parallel_kernel
+def _work_together(given: Any, scale: float, eps: float, threads: int) -> None:
+    for thread in prange(threads):
+        _work(given, scale, eps, np.int64(thread), threads)  # type: ignore[arg-type]

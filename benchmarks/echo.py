@@ -1,0 +1,26 @@
+"""Two Serve deployments that do nothing, with the options that ours have: the cost of Serve."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray import serve
+from starlette.requests import Request
+
+from cluster.pools import control
+
+
+class Back:
+    async def __call__(self, body: object) -> AsyncIterator[object]:
+        yield body
+
+
+class Front:
+    def __init__(self, back: Any) -> None:
+        self._back = back.options(stream=True)
+
+    async def __call__(self, request: Request) -> object:
+        return [item async for item in self._back.remote(await request.json())]
+
+
+back = serve.deployment(Back).options(**control.options()).bind()
+app = serve.deployment(Front).options(**control.options()).bind(back)
