@@ -14,7 +14,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from actors.kernels.cuda import attention, rowwise
-from actors.kernels.cuda.tiles import PREFILL_SPAN, choose_tile, cut_spans
+from actors.kernels.cuda.tiles import (
+    MIN_SPLIT,
+    MOST_SPLITS,
+    PREFILL_SPAN,
+    choose_tile,
+    count_splits,
+    cut_spans,
+)
 from actors.kernels.interface import Batch
 from actors.kernels.reference import ReferenceKernels, TorchStep
 from actors.settings import UnsupportedModelError
@@ -122,7 +129,8 @@ class CudaKernels(ReferenceKernels):
     ) -> Tensor:
         assert isinstance(step, CudaStep)
         _, _, kv_heads, block_size, head_dim = pages.shape
-        group = queries.shape[1] // kv_heads
+        heads, table_width = queries.shape[1], step.tables.shape[1]
+        group = heads // kv_heads
         result = torch.empty_like(queries)
         # Decodes get a launch of their own: they would leave a prefill's tile nearly empty.
         for spans, span in (step.decodes, 1), (step.prefills, PREFILL_SPAN):
@@ -130,10 +138,15 @@ class CudaKernels(ReferenceKernels):
                 continue
             tile = choose_tile(span, head_dim, queries.dtype)
             tiles = cdiv(span * group, tile.queries)
+            splits, target, log_sums = 1, result, None
+            if span == 1:
+                splits = count_splits(len(spans) * tiles * kv_heads, table_width * block_size)
+                log_sums = queries.new_empty(len(spans), heads, splits, dtype=torch.float32)
+                target = log_sums.new_empty(*log_sums.shape, head_dim)
             _launch(
-                attention.attend[len(spans) * tiles, kv_heads],
-                (queries, pages, result, spans, step.tables),
-                table_width=step.tables.shape[1],
+                attention.attend[len(spans) * tiles, kv_heads, splits],
+                (queries, pages, target, log_sums, spans, step.tables),
+                table_width=table_width,
                 window=min(window or NO_WINDOW, NO_WINDOW),
                 scale=scale * math.log2(math.e),
                 KV_HEADS=kv_heads,
@@ -144,9 +157,20 @@ class CudaKernels(ReferenceKernels):
                 QUERIES=tile.queries,
                 KEYS=tile.keys,
                 LANES=tile.lanes,
+                MIN_SPLIT=MIN_SPLIT,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
+            if span == 1:
+                _launch(
+                    attention.merge[len(spans), heads],
+                    (target, log_sums, result, spans),
+                    splits=splits,
+                    HEADS=heads,
+                    HEAD_DIM=head_dim,
+                    MAX_SPLITS=MOST_SPLITS,
+                    LANES=tile.lanes,
+                )
         return result.flatten(1)
 
 

@@ -1,4 +1,4 @@
-"""The Triton kernel for paged attention. `tiles` says what spans and tiles are."""
+"""The Triton kernels for paged attention. `tiles` says what spans, tiles and splits are."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,7 @@ def attend(
     queries,
     pages,
     result,
+    log_sums,
     spans,
     tables,
     table_width,
@@ -22,11 +23,15 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     LANES: tl.constexpr,
+    MIN_SPLIT: tl.constexpr,
 ):
     """Write one tile of `result`, which is shaped as `queries`: `[rows, heads, HEAD_DIM]`.
 
-    The grid is `(spans * TILES, KV_HEADS)`. `spans` and `tables` are int64, which makes every
-    offset into `queries` and `pages` 64 bits wide. `scale` gives scores in base 2.
+    The grid is `(spans * TILES, KV_HEADS, splits)`. `spans` and `tables` are int64, which makes
+    every offset into `queries` and `pages` 64 bits wide. `scale` gives scores in base 2.
+
+    Without `log_sums` there is one split. With it, spans have one token at most, and the outputs
+    are for `merge`: float32 `[spans, heads, splits, HEAD_DIM]` and `[spans, heads, splits]`.
     """
     span = spans + 4 * (tl.program_id(0) // TILES)
     kv_head = tl.program_id(1)
@@ -46,14 +51,24 @@ def attend(
     lanes = tl.arange(0, LANES)[None, :]
     offsets = heads[:, None] * HEAD_DIM + lanes
     wanted = (numbers <= last)[:, None] & (lanes < HEAD_DIM)
+    start = tl.maximum(position + first // GROUP + 1 - window, 0)
+    stop = position + last // GROUP + 1
+    if log_sums is not None:
+        split, splits = tl.program_id(2), tl.num_programs(2)
+        share = tl.cdiv(tl.maximum(tl.cdiv(stop - start, splits), MIN_SPLIT), KEYS) * KEYS
+        start += split * share
+        stop = tl.minimum(start + share, stop)
+        owner = (tl.program_id(0) // TILES).to(tl.int64)
+        parts = ((owner * KV_HEADS + kv_head) * GROUP + numbers) * splits + split
+        if start >= stop:
+            tl.store(log_sums + parts, float("-inf"), mask=numbers <= last)
+            return
     q = tl.load(queries + offsets, mask=wanted, other=0.0)
 
     # The peak starts finite: a window can hide a whole round of keys, and -inf - -inf is NaN.
     peak = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, LANES], tl.float32)
-    start = tl.maximum(position + first // GROUP + 1 - window, 0)
-    stop = position + last // GROUP + 1
     for base in range(start, stop, KEYS):
         seen = base + tl.arange(0, KEYS)
         blocks = tl.load(table + seen // BLOCK_SIZE, mask=seen < stop, other=0)
@@ -66,6 +81,7 @@ def attend(
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         distance = (position + tokens)[:, None] - seen[None, :]
+        # A split ends with a whole round or at the query, so no other split's key is let in.
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -73,4 +89,41 @@ def attend(
         total = total * decay + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
-    tl.store(result + offsets, (mixed / total[:, None]).to(q.dtype), mask=wanted)
+    mixed /= total[:, None]
+    if log_sums is not None:
+        tl.store(result + parts[:, None] * HEAD_DIM + lanes, mixed, mask=wanted)
+        tl.store(log_sums + parts, peak + tl.log2(total), mask=numbers <= last)
+    else:
+        tl.store(result + offsets, mixed.to(q.dtype), mask=wanted)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    partials,
+    log_sums,
+    result,
+    spans,
+    splits,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """Average a head's splits by their shares of the softmax. The grid is `(spans, HEADS)`.
+
+    The row of a span without tokens becomes zero.
+    """
+    span, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.load(spans + 4 * span + 1)
+    count = tl.load(spans + 4 * span + 3)
+    numbers = tl.arange(0, MAX_SPLITS)
+    parts = (span * HEADS + head) * splits + numbers
+    logs = tl.load(log_sums + parts, mask=numbers < splits * count, other=float("-inf"))
+    lanes = tl.arange(0, LANES)
+    written = (logs != float("-inf"))[:, None] & (lanes < HEAD_DIM)[None, :]
+    values = tl.load(partials + parts[:, None] * HEAD_DIM + lanes[None, :], mask=written, other=0.0)
+    weights = tl.exp2(logs - tl.maximum(tl.max(logs, 0), -1e30))
+    total = tl.maximum(tl.sum(weights, 0), 1.0)  # the heaviest split, if any, weighs 1
+    mixed = tl.sum(values * weights[:, None], 0) / total
+    target = result + (row * HEADS + head) * HEAD_DIM + lanes
+    tl.store(target, mixed.to(result.dtype.element_ty), mask=lanes < HEAD_DIM)

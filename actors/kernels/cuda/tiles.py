@@ -2,6 +2,7 @@
 
 A span is a run of one chunk's tokens. Under one KV head it has a query for each token and each head
 of the group, and a program takes a tile of those queries, so that they share every load of KV.
+A few decodes would leave most of a GPU idle, so each one's keys are also cut into splits.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,9 @@ from actors.settings import UnsupportedModelError
 PREFILL_SPAN = 128  # tokens; a multiple of every tile's queries, so full spans give full tiles
 MAX_HEAD_DIM = 256
 MIN_TILE = 16  # the shortest side that `tl.dot` takes
+MIN_SPLIT = 128  # keys; fewer aren't worth a partial result
+FEWEST_SPLITS, MOST_SPLITS = 4, 64  # even a full batch may hold one context far above the rest
+BUSY_PROGRAMS = 1024  # several for each multiprocessor of the largest GPUs
 
 
 class Tile(NamedTuple):
@@ -39,6 +43,16 @@ def cut_spans(batch: Batch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     counts = np.diff(rows, append=len(chunks))
     spans = np.stack([chunks[rows], rows, batch.positions[rows], counts], axis=1)
     return spans[counts == 1], spans[counts > 1]
+
+
+def count_splits(programs: int, table_tokens: int) -> int:
+    """How many times to launch each of a step's decode `programs`.
+
+    Only shapes decide, so a captured launch suits any lengths: the kernel sizes the splits, and
+    those past the end of a short context return at once.
+    """
+    wanted = min(max(BUSY_PROGRAMS // programs, FEWEST_SPLITS), MOST_SPLITS)
+    return min(wanted, -(-table_tokens // MIN_SPLIT))
 
 
 def choose_tile(span: int, head_dim: int, dtype: torch.dtype) -> Tile:

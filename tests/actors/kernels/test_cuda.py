@@ -128,6 +128,8 @@ def test_kernels_equal_the_reference_under_the_interpreter(pytestconfig):
         pytest.param(SHORT, 4, 1, 128, 256, None, id="large-blocks"),
         pytest.param(SHORT, 2, 1, 256, 16, None, id="largest-heads"),
         pytest.param([(63, 64), (64, 65)], 4, 2, 80, 16, None, id="only-decodes"),
+        pytest.param([(0, 2), (256, 257), (4, 5)], 2, 1, 20, 16, None, id="split-and-empty-splits"),
+        pytest.param([(299, 300)], 4, 2, 16, 5, 140, id="split-window"),
         pytest.param([(0, 130)], 1, 1, 32, 16, None, id="only-prefill"),
     ],
 )
@@ -141,6 +143,14 @@ def test_attention_equals_the_reference_and_ignores_unused_slots(
     assert_close(actual, reference.attend(queries, pages, reference.prepare(batch), scale, window))
 
 
+def test_splits_grow_to_cover_a_context_when_there_are_few(kernels, reference, monkeypatch):
+    monkeypatch.setattr("actors.kernels.cuda.count_splits", lambda *_: 2)
+    batch = scattered([(290, 291)], block_size=16)
+    pages, queries = poisoned_pages(kernels, batch, 1, 16, 16), randn(kernels, 1, 2, 16)
+    expected = reference.attend(queries, pages, reference.prepare(batch), 0.25, None)
+    assert_close(kernels.attend(queries, pages, kernels.prepare(batch), 0.25, None), expected)
+
+
 def test_attention_never_reads_blocks_behind_the_window(kernels, reference):
     batch = scattered([(40, 41), (40, 60)], block_size=4)
     pages = poisoned_pages(kernels, batch, 1, 4, 16)
@@ -151,7 +161,7 @@ def test_attention_never_reads_blocks_behind_the_window(kernels, reference):
 
 
 def test_attention_survives_scores_that_overflow_an_exponential(kernels):
-    batch = scattered([(99, 100)], block_size=16)
+    batch = scattered([(139, 140)], block_size=16)
     pages = poisoned_pages(kernels, batch, 1, 16, 16)
     key, value = pages[batch.tables[0, 4], :, 0, 3]
     key *= 100

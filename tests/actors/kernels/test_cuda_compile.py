@@ -71,10 +71,12 @@ def run_layer(ranges, window=None):
 
 
 def test_every_kernel_compiles_and_no_batch_compiles_it_again(compiled):
-    variants = {"add_norm": 2, "norm_heads": 1, "rope_store": 2, "attend": 2, "swiglu": 1}
+    variants = {"add_norm": 2, "norm_heads": 1, "rope_store": 2, "swiglu": 1}
+    variants |= {"attend": 2, "merge": 1}
     run_layer([(0, 1), (0, 2)])
     assert {name: len(binaries) for name, binaries in compiled.items()} == variants
     run_layer([(0, 1)], window=1)
+    run_layer([(9999, 10000)])
     run_layer([(255, 256)] * 16, window=4096)
     run_layer([(0, 300), (40, 41), (7, 9)], window=7)
     assert {name: len(binaries) for name, binaries in compiled.items()} == variants
