@@ -1,6 +1,7 @@
 """Runs a step's plan on the model."""
 
 import threading
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,6 +13,9 @@ from actors.sampling import sample
 from actors.scoring import Scorer
 from actors.shifting import shift_kv
 
+if TYPE_CHECKING:  # It imports Triton, which a node without a GPU may lack.
+    from actors.graphs import DecodeGraphs
+
 
 class ModelExecutor:
     """Implements `Executor`, and owns the KV pages. Call it from one thread at a time.
@@ -20,10 +24,16 @@ class ModelExecutor:
     """
 
     def __init__(
-        self, model: Model, kernels: AnyKernels, pages: torch.Tensor, threads: int
+        self,
+        model: Model,
+        kernels: AnyKernels,
+        pages: torch.Tensor,
+        threads: int,
+        graphs: "DecodeGraphs | None" = None,
     ) -> None:
         self.pages = pages  # as `cache.pages.allocate_pages` describes
         self._model = model
+        self._graphs = graphs
         self._kernels = kernels
         self._layers = [kernels.array(layer) for layer in pages]
         self._adapters = DeviceAdapters(kernels.device)
@@ -41,6 +51,8 @@ class ModelExecutor:
                 layout, turn = self._kernels.layout, self._model.rope.turn
                 shift_kv(self.pages, layout, chunk, chunk.shift, turn)
         batch = Batch.pack(plan.chunks, block_size=self.pages.shape[-2])
+        if self._graphs and self._graphs.covers(plan.chunks):
+            return self._graphs.forward(batch)
         lora = self._adapters.for_step(plan.chunks, batch)
         return self._model.forward(batch, self._layers, lora).float()
 

@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -14,9 +14,14 @@ from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
 from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
+from actors.models.interface import Model
+from actors.models.llama import Llama
 from actors.plan import Chunk, Sampling, StepPlan
 from actors.settings import EngineSettings, ModelCard, UnsupportedModelError
 from cache.pages import PageShape, allocate_pages
+
+if TYPE_CHECKING:
+    from actors.graphs import DecodeGraphs
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 MAX_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -63,6 +68,11 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
     if backend != "reference":
         check_kernels(kernels, shape, heads, checkpoint.dtype)
 
+    # Graphs are tied to their pages, so a trial set takes up their memory while the cache is sized.
+    graphed = settings.cuda_graphs and on_gpu and backend == "cuda"
+    limits = min(max_running, max_step_tokens), max_model_len
+    trial = _graphs(model, allocate_pages(shape, 1, device), *limits) if graphed else None
+
     # On a GPU the largest step shows how much memory the cache must leave free.
     rows, requests = (max_step_tokens, max_running) if on_gpu else (8, 2)
     if on_gpu:
@@ -75,6 +85,13 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
     per_rank = sum(map(sum, model.linears.values())) * dtype.itemsize
     adapter_bytes = settings.max_adapters * settings.max_adapter_rank * per_rank
     blocks = _kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
+    graphed = trial is not None
+    del trial
+    if on_gpu:
+        torch.cuda.empty_cache()
+    pages = allocate_pages(shape, blocks, device)
+    graphs = _graphs(model, pages, *limits) if graphed else None
+
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
     card = ModelCard(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
@@ -94,13 +111,20 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
         max_step_ms=_given(settings.max_step_ms, MAX_STEP_MS[device.type]),
         double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
         can_shift=model.rope is not None,
+        cuda_graphs=graphs is not None,
         scheduling=settings.scheduling,
         capacity_policy=settings.capacity_policy,
         max_adapters=settings.max_adapters,
         max_adapter_rank=settings.max_adapter_rank,
         linears=dict(model.linears),
     )
-    return ModelExecutor(model, kernels, allocate_pages(shape, blocks, device), threads), card
+    return ModelExecutor(model, kernels, pages, threads, graphs), card
+
+
+def _graphs(model: Model, pages: torch.Tensor, rows: int, longest: int) -> "DecodeGraphs | None":
+    from actors.graphs import capture_graphs  # imports Triton
+
+    return capture_graphs(model, pages, rows, longest) if isinstance(model, Llama) else None
 
 
 def _given(value: T | None, default: T) -> T:

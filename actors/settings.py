@@ -18,6 +18,7 @@ class EngineSettings:
     host_cache: int = 0  # bytes, as is the next
     disk_cache: int = 0
     gpu_fraction: float = 1.0
+    cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
     max_model_len: int | None = None
     max_step_tokens: int | None = None
     max_running: int | None = None
@@ -52,6 +53,7 @@ class ModelCard:
     scheduling: str
     capacity_policy: str
     can_shift: bool = False  # whether chunk reuse works with this model
+    cuda_graphs: bool = False  # whether decode steps are replayed
     max_adapters: int = 4
     max_adapter_rank: int = 64
     linears: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)

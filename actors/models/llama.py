@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from actors.adapters.lora import Lora
 from actors.kernels.interface import Array, Batch, Kernels, Step, Weight
@@ -58,7 +60,7 @@ class Llama(Generic[Array, Weight, Step]):
         self._kernels = kernels
         self.linears: dict[str, tuple[int, int]] = {}
         self._eps = float(config.rms_norm_eps)
-        self._vocab_size = config.vocab_size
+        self.vocab_size: int = config.vocab_size
         self.rope = Rope(config, head_dim, kernels.device)
         # The largest matrices go first, while there is little else in memory beside their copies.
         self._embedding, self._head = self._load_vocabulary(checkpoint)
@@ -68,10 +70,31 @@ class Llama(Generic[Array, Weight, Step]):
     def forward(
         self, batch: Batch, pages: Sequence[Array], lora: Lora | None = None
     ) -> torch.Tensor:
-        kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
+        kernels = self._kernels
         step = kernels.prepare(batch)
         rotation = kernels.array(self.rope.rotation(torch.from_numpy(batch.positions)))
-        outputs = kernels.tensor(kernels.array(torch.from_numpy(batch.outputs)))
+        x = self._run_layers(step, rotation, pages, batch.outputs, lora)
+        if x is None:
+            return torch.empty(0, self.vocab_size, device=kernels.device)
+        return kernels.tensor(kernels.linear(x, self._head))
+
+    def decode(self, step: Step, positions: torch.Tensor, pages: Sequence[Array]) -> torch.Tensor:
+        """Every row's logits, from inputs on the device alone, so that a graph can capture it."""
+        kernels = self._kernels
+        x = self._run_layers(step, kernels.array(self.rope.rotation(positions)), pages, None, None)
+        assert x is not None
+        return kernels.tensor(kernels.linear(x, self._head))
+
+    def _run_layers(
+        self,
+        step: Step,
+        rotation: Array,
+        pages: Sequence[Array],
+        outputs: NDArray[np.int64] | None,
+        lora: Lora | None,
+    ) -> Array | None:
+        """The head's input for the `outputs` rows, or by default for all. None if there is none."""
+        kernels, eps, scale = self._kernels, self._eps, self.shape.head_dim**-0.5
         residual, x = kernels.embed(self._embedding, step), None
         for layer, kv in zip(self._layers, pages, strict=True):
             x = kernels.add_norm(residual, x, layer.attention_gain, eps)
@@ -79,18 +102,18 @@ class Llama(Generic[Array, Weight, Step]):
             if layer.head_gains is not None:
                 kernels.norm_heads(qkv, layer.head_gains, eps)
             queries = kernels.rope_store(qkv, rotation, kv, step)
-            last = layer is self._layers[-1]
-            if last and not len(outputs):
-                return torch.empty(0, self._vocab_size, device=kernels.device)
+            kept = outputs if layer is self._layers[-1] else None
+            if kept is not None and not len(kept):
+                return None
             x = kernels.attend(queries, kv, step, scale, layer.window)
-            if last:  # all KV is stored, so only the rows that sample still matter
-                x, residual = (kernels.array(kernels.tensor(a)[outputs]) for a in (x, residual))
-                lora = lora.only(batch.outputs) if lora else None
+            if kept is not None:  # all KV is stored, so only the rows that sample still matter
+                rows = kernels.tensor(kernels.array(torch.from_numpy(kept)))
+                x, residual = (kernels.array(kernels.tensor(a)[rows]) for a in (x, residual))
+                lora = lora.only(kept) if lora else None
             x = kernels.add_norm(residual, self._project(x, layer.out, lora), layer.mlp_gain, eps)
             x = kernels.swiglu(self._project(x, layer.gate_up, lora))
             x = self._project(x, layer.down, lora)
-        x = kernels.add_norm(residual, x, self._final_gain, eps)
-        return kernels.tensor(kernels.linear(x, self._head))
+        return kernels.add_norm(residual, x, self._final_gain, eps)
 
     def _project(self, x: Array, fused: Fused[Weight], lora: Lora | None) -> Array:
         y = self._kernels.linear(x, fused.weight)

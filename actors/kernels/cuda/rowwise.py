@@ -78,7 +78,10 @@ def rope_store(
     TILE_HEADS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """Write `queries` and `pages`. The grid is `(rows, tiles of heads)`, and `slots` is int64."""
+    """Write `queries` and `pages`. The grid is `(rows, tiles of heads)`, and `slots` is int64.
+
+    A row with a negative slot is padding, and stores no KV.
+    """
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     lanes = tl.arange(0, LANES)[None, :]
@@ -98,4 +101,5 @@ def rope_store(
     slot = tl.load(slots + row)
     tiles = slot // BLOCK_SIZE * 2 * KV_HEADS + heads - HEADS
     target = pages + (tiles * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
-    tl.store(target + lanes, x, mask=inside & (heads >= HEADS))
+    if slot >= 0:
+        tl.store(target + lanes, x, mask=inside & (heads >= HEADS))

@@ -14,10 +14,13 @@ import numpy as np
 import pytest
 import torch
 
+from actors.executor import ModelExecutor
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Batch
 from actors.loading import load
+from actors.models import build_model
+from actors.models.checkpoint import Checkpoint
 from actors.plan import Chunk, Sampling, StepPlan
 from actors.settings import EngineSettings, UnsupportedModelError
 from cache.pages import PageShape, allocate_pages
@@ -262,6 +265,29 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
         StepPlan([chunk(13, 6, 13, [2, 7, 0, 4]), chunk(10, 9, 10, [5, 1, 3])]),
     ]
     assert relative_error(logits("cuda"), logits("reference")) < 2 * TOLERANCE[kernels.dtype]
+
+
+def test_padded_replays_equal_eager_steps_and_write_only_their_own_slots(kernels, tmp_path):
+    from actors.graphs import CudaCapture, DecodeGraphs  # Triton is only built for Linux
+
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = build_model(Checkpoint(save_tiny_model(tmp_path, **sizes)), kernels)
+    pages = randn(kernels, 1, 8, 2, 1, 4, 24)
+    eager = ModelExecutor(model, kernels, pages.clone(), 1)
+    graphs = DecodeGraphs(model, pages, 4, 200, (lambda w: w) if INTERPRETED else CudaCapture())
+    replayed = ModelExecutor(model, kernels, pages, 1, graphs)
+    # The second step pads the row that the first one used for block 6.
+    for tables in [[5, 1, 3], [2], [4], [6]], [[2], [5, 1, 3], [4, 0]]:
+        lengths = [4 * len(table) - len(tables) + 1 for table in tables]
+        chunks = [
+            Chunk("request", range(9, 9 + n), n, n - 1, n, table, Sampling())
+            for n, table in zip(lengths, tables, strict=True)
+        ]
+        assert graphs.covers(chunks)
+        actual, expected = (each.logits(StepPlan(chunks)) for each in (replayed, eager))
+        assert relative_error(actual, expected) < 2 * TOLERANCE[kernels.dtype]
+        assert_close(pages, eager.pages)
+        pages[:, 6] = eager.pages[:, 6] = 0
 
 
 def test_a_strided_array_is_refused(kernels):
