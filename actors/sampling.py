@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actors.plan import Chunk, Sampling
+from actors.transfer import send, send_index, send_list
 
 # Changes one request's float32 `[vocab]` logits in place, from its settings and tokens so far.
 LogitsProcessor: TypeAlias = Callable[[Tensor, Chunk], None]
@@ -23,7 +24,7 @@ FIRST_CANDIDATES = 1024
 
 def penalize_repetition(logits: Tensor, chunk: Chunk) -> None:
     if (penalty := chunk.sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list(set(chunk.tokens)), device=logits.device)
+        seen = send_index(list(set(chunk.tokens)), logits.device)
         values = logits[seen].double()  # a legal penalty may be 0 or infinite in float32
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
 
@@ -44,7 +45,7 @@ def follow_guide(logits: Tensor, chunk: Chunk) -> None:
         mask = np.frombuffer(chunk.guide.allowed(chunk.tokens[chunk.prompt_length :]), np.uint8)
         barred = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
         logits.clamp_(min=-LARGEST_LOGIT / 2)  # A penalty must not sink a token to the barred.
-        logits.masked_fill_(torch.from_numpy(barred).to(logits.device), -math.inf)
+        logits.masked_fill_(send(torch.from_numpy(barred), logits.device), -math.inf)
 
 
 PROCESSORS: Sequence[LogitsProcessor] = (
@@ -68,7 +69,7 @@ def sample(
     weights = token_weights(_rows(logits, drawn), [chunks[row].sampling for row in drawn])
     tokens = _draw(weights, [chunks[row] for row in drawn])
     if len(drawn) < len(chunks):
-        tokens = logits.argmax(dim=1).index_put_((tokens.new_tensor(drawn),), tokens)
+        tokens = logits.argmax(dim=1).index_put_((send_index(drawn, tokens.device),), tokens)
     return tokens.tolist()
 
 
@@ -77,22 +78,23 @@ def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
 
     Applies temperature, top-k, top-p and min-p, in that order. Tokens tied at a cut all stay.
     """
-    vocab = logits.shape[1]
+    vocab, dtype, device = logits.shape[1], logits.dtype, logits.device
     logits.nan_to_num_(-LARGEST_LOGIT, LARGEST_LOGIT, -LARGEST_LOGIT)
     logits -= logits.amax(dim=1, keepdim=True)
-    logits /= logits.new_tensor([[min(each.temperature, HOTTEST)] for each in settings])
+    logits /= send_list([[min(each.temperature, HOTTEST)] for each in settings], dtype, device)
     weights = logits.exp_()
     top_k = [each.top_k if 0 < each.top_k < vocab else vocab for each in settings]
     cut = [row for row, each in enumerate(settings) if top_k[row] < vocab or each.top_p < 1]
     if not cut and not any(each.min_p for each in settings):
         return weights
-    floors = weights.new_tensor([[each.min_p] for each in settings])
+    floors = send_list([[each.min_p] for each in settings], dtype, device)
     if cut:
         # Widening needs answers on the host, which costs a GPU more than a full sort does.
         candidates = FIRST_CANDIDATES if weights.is_cpu else vocab
-        ks = torch.tensor([[top_k[row]] for row in cut], device=weights.device)
-        ps = weights.new_tensor([[settings[row].top_p] for row in cut], dtype=torch.float64)
-        floors[cut] = floors[cut].maximum(_least_kept(_rows(weights, cut), ks, ps, candidates))
+        ks = send_list([[top_k[row]] for row in cut], torch.int64, device)
+        ps = send_list([[settings[row].top_p] for row in cut], torch.float64, device)
+        rows = send_index(cut, device)
+        floors[rows] = floors[rows].maximum(_least_kept(_rows(weights, cut), ks, ps, candidates))
     return weights.masked_fill_(weights < floors, 0)
 
 
@@ -123,7 +125,7 @@ def _largest(weights: Tensor, count: int) -> Tensor:
 
 def _rows(matrix: Tensor, rows: list[int]) -> Tensor:
     """`matrix[rows]` for ascending rows, without the copy when they are all of them."""
-    return matrix if len(rows) == len(matrix) else matrix[rows]
+    return matrix if len(rows) == len(matrix) else matrix[send_index(rows, matrix.device)]
 
 
 def _draw(weights: Tensor, chunks: Sequence[Chunk]) -> Tensor:
@@ -136,7 +138,7 @@ def _draw(weights: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     side = math.isqrt(vocab - 1) + 1
     groups = functional.pad(weights, (0, side * side - vocab)).view(rows, side, side)
     times = torch.stack([_exponentials(chunk, 2 * side) for chunk in chunks])
-    group_times, token_times = times.to(weights.device).chunk(2, dim=1)
+    group_times, token_times = send(times, weights.device).chunk(2, dim=1)
     group = (groups.sum(dim=2) / group_times).argmax(dim=1)
     members = groups[torch.arange(rows, device=weights.device), group]
     return group * side + (members / token_times).argmax(dim=1)
@@ -156,4 +158,5 @@ def _is_greedy(sampling: Sampling) -> bool:
 
 def _add(logits: Tensor, amounts: dict[int, float]) -> None:
     if amounts:
-        logits[list(amounts)] += logits.new_tensor(list(amounts.values()))
+        values = send_list(list(amounts.values()), logits.dtype, logits.device)
+        logits[send_index(list(amounts), logits.device)] += values

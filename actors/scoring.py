@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from actors.plan import Chunk, Score
+from actors.transfer import send_index
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -23,7 +24,8 @@ class Scorer:
                 self._logprobs[chunk.request_id] = logits[start:stop].log_softmax(dim=1)
             sampling += [stop - 1] * chunk.samples
             start = stop
-        self.to_sample = logits if len(sampling) == len(logits) else logits[sampling]
+        every = len(sampling) == len(logits)
+        self.to_sample = logits if every else logits[send_index(sampling, logits.device)]
 
     def scores(self, sampled: Sequence[int]) -> dict[str, list[Score]]:
         drawn, scores = iter(sampled), {}
@@ -37,7 +39,7 @@ class Scorer:
 
 def _score(logprobs: Tensor, tokens: list[int], count: int) -> list[Score]:
     best = logprobs.topk(min(count, logprobs.shape[1]))
-    own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])
+    own = logprobs.gather(1, send_index(tokens, logprobs.device)[:, None])
     values = torch.cat([own, best.values], dim=1).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
     return [
         Score(token, logprob, list(zip(ids, top, strict=True)))

@@ -13,6 +13,7 @@ from torch import Tensor
 from actors.adapters.files import AdapterError, AdapterFiles
 from actors.kernels.interface import Batch
 from actors.plan import Chunk
+from actors.transfer import send
 
 # By projection: `[in, rank]`, and `[rank, out]` with the scale multiplied in.
 Weights: TypeAlias = dict[str, tuple[Tensor, Tensor]]
@@ -38,7 +39,7 @@ class Lora:
 
     def __init__(self, groups: Sequence[tuple[Weights, Rows]], device: torch.device) -> None:
         self._groups, self._device = groups, device
-        self._rows = [torch.from_numpy(rows).to(device) for _, rows in groups]
+        self._rows = [send(torch.from_numpy(rows), device) for _, rows in groups]
 
     def only(self, kept: Rows) -> "Lora":
         """For arrays from which all other rows were dropped."""

@@ -19,6 +19,7 @@ from actors.models.interface import AttentionShape
 from actors.models.support import NOT_A_DECODER, layer_window, unsupported
 from actors.plan import Chunk, Sampling
 from actors.settings import UnsupportedModelError
+from actors.transfer import send
 from cache.pages import PageShape, allocate_pages
 
 IMPLEMENTATION = "warmfront"
@@ -72,7 +73,7 @@ class ModuleModel:
             return kernels.tensor(result).view(1, rows, heads, head_dim)
 
         arrays = batch.tokens, batch.positions, batch.outputs
-        return self._run(attend, *(torch.from_numpy(a).to(kernels.device) for a in arrays))
+        return self._run(attend, *(send(torch.from_numpy(a), kernels.device) for a in arrays))
 
     def _run(
         self, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, outputs: Tensor

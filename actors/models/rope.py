@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from actors.transfer import send
+
 SCALINGS = ("default", "linear", "llama3", "yarn")
 
 
@@ -20,7 +22,7 @@ class Rope:
 
     def rotation(self, positions: torch.Tensor) -> torch.Tensor:
         """Float32 `[rows, head_dim]`, as `Kernels.rope_store` takes it."""
-        angles = positions.to(self._frequencies.device)[:, None] * self._frequencies
+        angles = send(positions, self._frequencies.device)[:, None] * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain
 
     def turn(self, keys: torch.Tensor, distance: int) -> torch.Tensor:
