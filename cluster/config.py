@@ -94,6 +94,7 @@ class EngineConfig(Model):
     max_step_ms: Annotated[Annotated[Number, Field(gt=0)] | None, Auto] = None
     scheduling: Literal["fair", "fcfs"] = "fair"
     capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
+    cuda_graphs: StrictBool = EngineSettings.cuda_graphs
     max_adapters: Annotated[Positive, Field(le=1024)] = EngineSettings.max_adapters
     max_adapter_rank: Annotated[Positive, Field(le=4096)] = EngineSettings.max_adapter_rank
     adapter_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(EngineSettings.adapter_cache)

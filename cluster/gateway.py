@@ -84,8 +84,8 @@ class Gateway:
                 route, body = f"{WORKFLOWS}/{workflow}", {"inputs": prompt, **options}
                 caller = self._services.registry.active(tenant)
                 self._services.jobs.workflows.check(workflow, WorkflowBody.parse(body))
-            job = Job.new(caller, "handle", route, body, idempotency_key)
-            return (await self._services.jobs.desk.submit(caller, job)).id
+            job = Job.new(caller, "handle", route, body)
+            return (await self._services.jobs.desk.submit(caller, job, idempotency_key)).id
 
     async def result(self, job: str, tenant: str = DEFAULT, timeout: float | None = None) -> Json:
         """Wait for a job's result, or raise its error. After `timeout` seconds: `TimeoutError`."""

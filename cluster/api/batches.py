@@ -40,19 +40,26 @@ class BatchBody(Model):
 @routes.post("")
 async def create(body: BatchBody, asker: Asker) -> Response:
     jobs, job = asker.cluster.jobs, asker.job(BATCHES, body.model_dump())
-    if not await jobs.desk.find(asker.tenant, job.id):
-        shown = body.model_dump(exclude={"output_expires_after"}) | {
-            "id": job.id,
-            "object": "batch",
-            "status": "validating",
-            "created_at": job.created,
-            "expires_at": job.created + DEADLINE_SECONDS,
-            "request_counts": {"total": 0, "completed": 0, "failed": 0},
-            **dict.fromkeys(["errors", "output_file_id", "error_file_id"]),
-        }
-        job = replace(job, shown=shown)
-        await asyncio.to_thread(jobs.files.start_batch, job, body.input_file_id)
-    return json_response(await _batch(jobs.desk, await asker.submit(job)))
+    if first := await jobs.desk.first(asker.tenant, BATCHES, asker.idempotency_key):
+        return json_response(await _batch(jobs.desk, await asker.submit(first)))
+    shown = body.model_dump(exclude={"output_expires_after"}) | {
+        "id": job.id,
+        "object": "batch",
+        "status": "validating",
+        "created_at": job.created,
+        "expires_at": job.created + DEADLINE_SECONDS,
+        "request_counts": {"total": 0, "completed": 0, "failed": 0},
+        **dict.fromkeys(["errors", "output_file_id", "error_file_id"]),
+    }
+    await asyncio.to_thread(jobs.files.start_batch, job, body.input_file_id)
+    try:
+        accepted = await asker.submit(replace(job, shown=shown))
+    except RequestError:
+        jobs.files.clear_batch(job)
+        raise
+    if accepted.id != job.id:
+        jobs.files.clear_batch(job)
+    return json_response(await _batch(jobs.desk, accepted))
 
 
 @routes.get("")
@@ -100,11 +107,8 @@ async def _find(desk: Desk, tenant: Tenant, id: str) -> Job:
 async def _batch(desk: Desk, job: Job) -> Json:
     notes = await desk.notes(job)  # first, since they go when the job ends
     outcome = (await desk.read(job)).outcome
-    if outcome and outcome.status == 200:
-        return job.shown | outcome.body
     if outcome:
-        errors = {"object": "list", "data": [outcome.body["error"]]}
-        return job.shown | {"status": "failed", "errors": errors}
+        return job.shown | (outcome.body if outcome.status == 200 else {"status": "cancelled"})
     batch: Json = job.shown | json.loads(notes.get("progress", "{}"))
     if asked := notes.get("cancelling_at"):
         batch |= {"status": "cancelling", "cancelling_at": int(asked)}

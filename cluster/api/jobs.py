@@ -33,10 +33,10 @@ class Asking:
     idempotency_key: str | None
 
     def job(self, route: str, body: Json) -> Job:
-        return Job.new(self.tenant, self.key, route, body, self.idempotency_key)
+        return Job.new(self.tenant, self.key, route, body)
 
     async def submit(self, job: Job) -> Job:
-        return await self.cluster.jobs.desk.submit(self.tenant, job)
+        return await self.cluster.jobs.desk.submit(self.tenant, job, self.idempotency_key)
 
 
 async def _asking(

@@ -28,7 +28,7 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
     if body.previous_response_id:
         body = ResponsesBody.parse(fields := await with_history(desk, tenant, fields))
     waits = asker.synchronous and not body.background
-    job = Job.new(tenant, asker.key, RESPONSES, fields) if waits else asker.job(RESPONSES, fields)
+    job = asker.job(RESPONSES, fields)
     call = job.own(body.call(tenant, asker.key))
     job = replace(job, model=model, shown=body.response(call, model, "queued"))
     if not waits:
@@ -89,6 +89,8 @@ async def _events(desk: Desk, job: Job, offset: int) -> AsyncGenerator[Json]:
                 offset += 1
                 yield item
             elif item.status != 200:  # Nobody wrote a last event for it.
-                response = ended(job, item)
+                if not offset:
+                    yield {"type": "response.created", "response": job.shown, "sequence_number": 0}
+                response, offset = ended(job, item), offset or 1
                 kind = "failed" if response["status"] == "failed" else "incomplete"
                 yield {"type": f"response.{kind}", "response": response, "sequence_number": offset}

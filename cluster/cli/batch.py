@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +36,8 @@ def batch(
 ) -> None:
     """Run FILE as a batch, and write every line's result or error in FILE's order."""
     output = output or file.with_suffix(".results.jsonl")
+    if not file.is_file():
+        fail(f"{file} is a pipe or a device; save it as a file first")
     if output.exists():
         fail(f"{output} exists; remove it, or give another --output")
     headers = {"authorization": f"Bearer {key}"} if key else {}
@@ -62,7 +65,7 @@ def batch(
 def _usual_url(file: Path) -> str:
     urls = Counter[str]()
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
-        for line, _ in zip(lines, range(100), strict=False):
+        for line in islice(filter(str.strip, lines), 100):
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 urls[str(json.loads(line)["url"])] += 1
     return max(urls, key=urls.__getitem__, default="/v1/chat/completions")
@@ -115,6 +118,8 @@ def _download(client: httpx.Client, ended: Any, output: Path) -> None:
             for _, offset in sorted(places.items()):
                 both.seek(offset)
                 ordered.write(both.readline())
+    for id in ids:  # or they would use up the tenant's quota
+        client.delete(f"/v1/files/{id}")
 
 
 def _message(response: httpx.Response) -> str:

@@ -6,6 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from hashlib import sha256
 from typing import BinaryIO
 
@@ -20,7 +21,7 @@ from cluster.jobs.conversations import with_history
 from cluster.jobs.desk import Desk
 from cluster.jobs.files import FILE_TTL, Files
 from cluster.jobs.generating import PatientGenerator
-from cluster.jobs.journal import Journal
+from cluster.jobs.journal import Journal, patiently
 from cluster.jobs.records import Job, Json, Outcome
 
 logger = logging.getLogger("ray.serve")
@@ -48,6 +49,14 @@ class BatchRunner:
                 state = await self._work(journal, input, lines, results)
             made = await asyncio.to_thread(self._publish, job, results)
         return Outcome(200, state | results.shown(len(lines)) | made)
+
+    def salvage(self, job: Job, failure: Outcome) -> Outcome:
+        """Publish the lines that had ended. If even that fails, the batch stays queued."""
+        state = {"status": "failed", "failed_at": int(time.time())}
+        if (folder := self._files.folder(job.owner) / job.id).exists():
+            results = Results(folder)
+            state |= results.shown(len(results.done)) | self._publish(job, results)
+        return Outcome(200, state | {"errors": {"object": "list", "data": [failure.body["error"]]}})
 
     async def _work(
         self, journal: Journal, input: BinaryIO, lines: list[Line], results: Results
@@ -98,7 +107,8 @@ class BatchRunner:
             if fields.get(field):
                 raise RequestError("is not for a batch", param=field)
         if route == "/v1/responses":
-            fields = await with_history(self._desk, tenant, fields | {"store": False})
+            fields = await patiently(partial(with_history, self._desk, tenant, fields))
+            fields |= {"store": False}
         body = BODIES[route].parse(fields)
         return await self._generator.answer(job, body, body.call(tenant, job.key))
 

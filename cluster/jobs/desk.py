@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, Callable, Iterator
+from hashlib import sha256
 from typing import NamedTuple
 
 from cache.connection import REDIS_ERRORS, Breaker
@@ -11,7 +12,7 @@ from cache.results import QuotaError, ResultStore
 from cluster.errors import CancelledJobError, RateLimitError, UnavailableError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import JobQueue, Queued
-from cluster.jobs.records import Entry, Job, Json, Outcome
+from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Json, Outcome
 from cluster.requests.sharing import pauses
 from cluster.tenants.settings import Tenant
 
@@ -30,22 +31,46 @@ class Desk:
         self._store, self._queue, self._ttl, self._wake = store, queue, ttl, wake
         self._breaker = Breaker(deadline=0.5)
 
-    async def submit(self, tenant: Tenant, job: Job) -> Job:
-        """Returns once it is stored and queued: itself, or the first with its idempotency key."""
-        terms = tenant.settings
+    async def submit(self, tenant: Tenant, job: Job, once: str | None = None) -> Job:
+        """Returns once it is stored and queued: itself, or the first with the key `once`."""
+        with _reachable():  # Shielded, since a job that is stored but not queued would never run.
+            return await asyncio.shield(self._submit(tenant, job, once))
+
+    async def first(self, tenant: Tenant, route: str, once: str | None) -> Job | None:
         with _reachable():
-            try:
-                new = await self._store.create(
-                    job.owner, job.id, job.encode(), UNFINISHED_TTL, terms.max_result_bytes
-                )
-            except QuotaError:
-                raise _full(tenant, "max_result_bytes") from None
+            found = once and await self._store.head(tenant.owner, _key_of(route, once))
+        return await self.find(tenant, First.decode(found).id) if found else None
+
+    async def _submit(self, tenant: Tenant, job: Job, once: str | None) -> Job:
+        terms, chosen, queued = tenant.settings, await self.first(tenant, job.route, once), False
+        try:
+            if not chosen:
+                await self._create(tenant, job.id, job.encode(), UNFINISHED_TTL)
+                chosen = await self._claim(tenant, job, once) if once else job
             # Also if it isn't new: the first submission's gateway may have died just here.
-            if not await self._queue.add(Queued.of(job), terms.max_jobs) and new:
-                await self._store.remove(job.owner, job.id)
-                raise _full(tenant, "max_jobs")
+            queued = await self._queue.add(Queued.of(chosen), terms.max_jobs)
+        finally:
+            if not queued or chosen is not job:
+                await self._breaker.call(lambda: self._store.remove(job.owner, job.id))
+        if not queued and chosen is job:
+            raise _full(tenant, "max_jobs")
         self._wake()
-        return job if new else await self.find(tenant, job.id) or job
+        return chosen
+
+    async def _claim(self, tenant: Tenant, job: Job, once: str) -> Job:
+        key, ttl = _key_of(job.route, once), self._ttl + DEADLINE_SECONDS
+        while not await self._create(tenant, key, First(job.id).encode(), ttl):
+            if first := await self.first(tenant, job.route, once):
+                return first
+            await self._store.remove(job.owner, key)  # Its job was deleted, or has expired.
+        return job
+
+    async def _create(self, tenant: Tenant, key: str, head: bytes, ttl: float) -> bool:
+        try:
+            quota = tenant.settings.max_result_bytes
+            return await self._store.create(tenant.owner, key, head, ttl, quota)
+        except QuotaError:
+            raise _full(tenant, "max_result_bytes") from None
 
     async def record(self, tenant: Tenant, job: Job, outcome: Outcome) -> bool:
         """Keep what ran in the foreground, if possible. Half of the quota stays for jobs."""
@@ -96,10 +121,11 @@ class Desk:
             await asyncio.sleep(next(waits))
 
     async def cancel(self, job: Job, outcome: Outcome | None = None, ttl: float = 0) -> bool:
-        """False if it had already ended otherwise. Its gateway stops the work within a second."""
+        """False if it had already ended. Its gateway stops the work within a second."""
         end = (outcome or Outcome.of(CancelledJobError("the job was cancelled"))).encode()
         with _reachable():
-            cancelled = await self._store.finish(job.owner, job.id, end, ttl or self._ttl)
+            cancelled = not (await self.read(job)).outcome
+            cancelled &= await self._store.finish(job.owner, job.id, end, ttl or self._ttl)
             await self._queue.remove(Queued.of(job))
         return cancelled
 
@@ -129,6 +155,10 @@ def _reachable() -> Iterator[None]:
         yield
     except REDIS_ERRORS as error:
         raise UnavailableError(f"the store of jobs is away: {error}") from None
+
+
+def _key_of(route: str, once: str) -> str:
+    return "once_" + sha256(ascii((route, once)).encode()).hexdigest()
 
 
 def _full(tenant: Tenant, limit: str) -> RateLimitError:

@@ -47,7 +47,7 @@ class Files:
     def upload(self, tenant: Tenant, content: BinaryIO, size: int, filename: str, ttl: int) -> File:
         folder, limit = self.folder(tenant.owner), tenant.settings.max_file_bytes
         with FileLock(folder / "lock"):
-            if size + sum(file.bytes for file in self.all(tenant.owner)) > limit:
+            if size + _bytes_in(folder) > limit:
                 problem = f"tenant {tenant.name!r} would pass its max_file_bytes of {limit:,}"
                 raise RateLimitError(f"{problem}; delete some files", 60)
             path = folder / f"file-{uuid.uuid4().hex}"
@@ -117,3 +117,12 @@ class Files:
                         described.unlink()
                 elif path.stat().st_ctime < now - FILE_TTL:
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)
+
+
+def _bytes_in(folder: Path) -> int:
+    """Of the files, and of deleted ones that a batch still reads."""
+    sizes = {}
+    for path in [*folder.glob("file-" + "?" * 32), *folder.glob("batch_*/input")]:
+        with contextlib.suppress(FileNotFoundError):
+            sizes[(found := path.stat()).st_ino] = found.st_size
+    return sum(sizes.values())

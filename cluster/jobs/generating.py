@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -20,8 +20,11 @@ from cluster.tenants.settings import Tenant
 
 
 class PatientGenerator:
-    def __init__(self, generator: Generator, registry: Registry) -> None:
-        self._generator, self._registry = generator, registry
+    def __init__(
+        self, generator: Generator, registry: Registry, window: Callable[[str], int]
+    ) -> None:
+        self._generator, self._registry, self._window = generator, registry, window
+        self._turns: dict[tuple[str, int], asyncio.Semaphore] = {}  # by tenant and window
 
     def tenant_of(self, job: Job) -> Tenant:
         if (tenant := self._registry.active(job.tenant)).owner != job.owner:
@@ -45,8 +48,10 @@ class PatientGenerator:
         so_far = list(call.earlier)
         while True:
             attempt = replace(call, tenant=self.tenant_of(job), earlier=tuple(so_far), headers={})
+            size = self._window(job.tenant)
+            turn = self._turns.setdefault((job.tenant, size), asyncio.Semaphore(size))
             try:
-                async with aclosing(self._generator.pieces(attempt)) as pieces:
+                async with turn, aclosing(self._generator.pieces(attempt)) as pieces:
                     async for piece in pieces:
                         so_far.append(piece)
                         yield piece

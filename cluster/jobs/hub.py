@@ -22,6 +22,8 @@ BATCHES_AT_ONCE = 1  # per tenant and gateway, since two would evict each other'
 
 
 class Jobs:
+    """Implements the worker's `Work`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -31,10 +33,10 @@ class Jobs:
         generator: Generator,
     ) -> None:
         self._settings, self._registry = settings, registry
-        self.worker = Worker(store, queue, settings.jobs, self._perform, self._tidy, self._capacity)
+        self.worker = Worker(store, queue, settings.jobs, self)
         self.desk = Desk(store, queue, settings.jobs.result_ttl, self.worker.wake)
         self.files = Files(settings.state_dir / "files")
-        self._generator = PatientGenerator(generator, registry)
+        self._generator = PatientGenerator(generator, registry, self._window)
         self._batches = BatchRunner(self.files, self.desk, self._generator, self._window)
         self.workflows = Workflows(settings.workflows, generator, self._generator, self._window)
 
@@ -45,18 +47,23 @@ class Jobs:
         await asyncio.to_thread(self.files.forget, tenant.owner)
         await self.desk.forget(tenant)
 
-    async def _perform(self, journal: Journal) -> Outcome:
+    async def perform(self, journal: Journal) -> Outcome:
         if journal.job.route == BATCHES:
             return await self._batches.run(journal)
         if journal.job.route.startswith(WORKFLOWS):
             return await self.workflows.run_job(journal)
         return await self._generator.run(journal)
 
-    async def _tidy(self, job: Job) -> None:
+    async def salvage(self, job: Job, failure: Outcome) -> Outcome:
+        if job.route != BATCHES:
+            return failure
+        return await asyncio.to_thread(self._batches.salvage, job, failure)
+
+    async def tidy(self, job: Job) -> None:
         if job.route == BATCHES:
             await asyncio.to_thread(self.files.clear_batch, job)
 
-    def _capacity(self, lane: Lane) -> int:
+    def capacity(self, lane: Lane) -> int:
         return BATCHES_AT_ONCE if lane.kind == "batches" else self._window(lane.tenant)
 
     def _window(self, name: str) -> int:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
+from cluster.errors import UnavailableError
 from cluster.jobs.queue import JobQueue, Queued
 from cluster.jobs.records import Entry, Job
 
@@ -22,7 +23,7 @@ async def patiently(operation: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             return await operation()
-        except REDIS_ERRORS:
+        except (*REDIS_ERRORS, UnavailableError):
             await asyncio.sleep(0.5)
 
 

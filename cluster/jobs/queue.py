@@ -98,9 +98,10 @@ class JobQueue:
         names = await self._redis.smembers(self._lanes)
         return [Lane(*name.decode().split(":")) for name in names]  # type: ignore[union-attr]
 
-    async def take(self, lane: Lane, count: int) -> dict[bytes, Queued]:
-        """Abandoned jobs, and then new ones, by their entries."""
-        arguments: list[str | int] = [str(lane), self._consumer, count, int(LEASE_SECONDS * 1000)]
+    async def take(self, lane: Lane, count: int, abandoned: bool) -> dict[bytes, Queued]:
+        """Abandoned jobs if asked, and then new ones, by their entries."""
+        idle = int(LEASE_SECONDS * 1000) if abandoned else 2**50
+        arguments: list[str | int] = [str(lane), self._consumer, count, idle]
         taken = await self._take([self._lanes, self._stream(lane)], arguments)
         return {entry: Queued(lane, own.decode(), id.decode()) for entry, (_, own, _, id) in taken}
 

@@ -4,7 +4,6 @@ import secrets
 import time
 import uuid
 from dataclasses import dataclass, field, replace
-from hashlib import sha256
 from typing import Any
 
 from cluster.errors import RequestError
@@ -33,12 +32,8 @@ class Job(Stored):
     seed: int = field(default_factory=lambda: secrets.randbits(63))  # the same in every try
 
     @classmethod
-    def new(
-        cls, tenant: Tenant, key: str, route: str, body: Json, once: str | None = None
-    ) -> "Job":
-        """Jobs with the same idempotency key, `once`, get the same id."""
-        named = sha256(ascii((tenant.owner, route, once)).encode()).hexdigest()[:32]
-        id = ("batch_" if route == BATCHES else "") + (named if once else uuid.uuid4().hex)
+    def new(cls, tenant: Tenant, key: str, route: str, body: Json) -> "Job":
+        id = ("batch_" if route == BATCHES else "") + uuid.uuid4().hex
         return cls(id, tenant.name, tenant.owner, key, route, body)
 
     @property
@@ -47,6 +42,13 @@ class Job(Stored):
 
     def own(self, call: Call) -> Call:
         return replace(call, id=self.id, created=self.created, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class First(Stored):
+    """The job that an idempotency key stands for."""
+
+    id: str
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
@@ -19,7 +20,20 @@ from cluster.jobs.settings import JobsConfig
 logger = logging.getLogger("ray.serve")
 
 IDLE_SECONDS = 0.5  # between two looks for other gateways' jobs
+OUTAGE_SECONDS = 3.0
 SUSPECT_AFTER = 2  # tries that ended with their gateway
+
+
+class Work(Protocol):
+    def capacity(self, lane: Lane) -> int: ...
+
+    async def perform(self, journal: Journal) -> Outcome: ...
+
+    async def salvage(self, job: Job, failure: Outcome) -> Outcome:
+        """What a job that failed has to show."""
+
+    async def tidy(self, job: Job) -> None:
+        """Called once its outcome is stored."""
 
 
 class Worker:
@@ -28,16 +42,13 @@ class Worker:
         store: ResultStore,
         queue: JobQueue,
         settings: JobsConfig,
-        perform: Callable[[Journal], Awaitable[Outcome]],
-        tidy: Callable[[Job], Awaitable[None]],
-        capacity: Callable[[Lane], int],
+        work: Work,
     ) -> None:
-        """`tidy` runs once a job's outcome is stored."""
-        self._store, self._queue, self._settings = store, queue, settings
-        self._perform, self._tidy, self._capacity = perform, tidy, capacity
+        self._store, self._queue, self._settings, self._work = store, queue, settings, work
         self._running: dict[Lane, dict[bytes, asyncio.Task[None]]] = defaultdict(dict)
         self._wanted = asyncio.Event()
-        self._one_suspect = asyncio.Lock()
+        self._one_suspect: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
+        self._looked = self._claim_from = time.monotonic()
         self._closing = False
 
     def wake(self) -> None:
@@ -49,10 +60,14 @@ class Worker:
             async with asyncio.timeout(IDLE_SECONDS):
                 await self._wanted.wait()
         self._wanted.clear()
-        for lane in await self._queue.lanes():
+        lanes, now = await self._queue.lanes(), time.monotonic()
+        if now - self._looked > OUTAGE_SECONDS:  # The others couldn't renew their claims either.
+            self._claim_from = now + OUTAGE_SECONDS
+        self._looked, abandoned = now, now >= self._claim_from
+        for lane in lanes:
             running = self._running[lane]
-            if (room := self._capacity(lane) - len(running)) > 0:
-                for entry, job in (await self._queue.take(lane, room)).items():
+            if (room := self._work.capacity(lane) - len(running)) > 0:
+                for entry, job in (await self._queue.take(lane, room, abandoned)).items():
                     if entry not in running:  # Our own lease lapses while Redis is away.
                         running[entry] = asyncio.create_task(self._attend(entry, job))
 
@@ -78,10 +93,13 @@ class Worker:
             page = await patiently(lambda: store.read(owner, id, 0, 0))
             if head and page and page.end is None:
                 job = Job.decode(head)
-                end = (await self._outcome(Journal(store, self._queue, job))).encode()
+                outcome = await self._outcome(Journal(store, self._queue, job))
+                end = (
+                    outcome if outcome.status == 200 else await self._work.salvage(job, outcome)
+                ).encode()
                 ttl = FILE_TTL if job.route == BATCHES else self._settings.result_ttl
                 await patiently(lambda: store.finish(owner, id, end, ttl))
-                await self._tidy(job)
+                await self._work.tidy(job)
             await patiently(lambda: self._queue.remove(queued))
         except SupersededError:
             pass  # If it is still queued, its lease lapses and it is looked at again.
@@ -97,10 +115,10 @@ class Worker:
             return Outcome.of(ServerError(f"the job's gateway died during each of {tries} tries"))
         # Suspects take turns, or the one that kills gateways would use up the others' tries too.
         suspect = tries >= SUSPECT_AFTER and journal.job.route != BATCHES
-        async with self._one_suspect if suspect else contextlib.nullcontext():
+        async with self._one_suspect[journal.job.tenant] if suspect else contextlib.nullcontext():
             try:
                 await journal.note("tries", tries + 1)
-                return await self._perform(journal)
+                return await self._work.perform(journal)
             except RequestError as error:
                 return Outcome.of(error)
             except SupersededError:

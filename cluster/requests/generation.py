@@ -55,8 +55,6 @@ class Generator:
             choices, key = await asyncio.to_thread(_prepare, call, model)
             orders = [choice.order for choice in choices]
             await self._admission.reserve(ticket, await self._estimate(call, model, orders))
-            for piece in call.earlier:
-                self._admission.record(ticket, piece)
 
             def compute(earlier: Sequence[Piece]) -> AsyncGenerator[Piece]:
                 left = [choice for choice in choices if choice.resume(earlier)]

@@ -31,6 +31,7 @@ _TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}
 class Shared(Stored):
     writer: str  # empty once it has left
     piece: Piece | None = None
+    origin: str = ""  # the first writer, which tells a log from one made after it expired
 
 
 def pauses() -> Iterator[float]:
@@ -50,7 +51,14 @@ def shared_key(call: Call, orders: Sequence[Order]) -> str | None:
         return None
     echoed = call.prompts if call.options.echo else None
     digest = sha256(
-        ascii((call.options.model_dump(include=_TEXT_OPTIONS), call.is_chat, echoed)).encode()
+        ascii(
+            (
+                call.options.model_dump(include=_TEXT_OPTIONS),
+                call.is_chat,
+                echoed,
+                call.service_tier,
+            )
+        ).encode()
     )
     for order in orders:  # Its root has the model, the adapter, the tenant and the salt.
         draws = replace(order.sampling, seed=0) if greedy else order.sampling
@@ -88,6 +96,7 @@ class _Log:
     def __init__(self, store: ResultStore, breaker: Breaker, owner: str, key: str) -> None:
         self._store, self._breaker, self._name = store, breaker, (owner, key)
         self._writer, self._length, self._ours = secrets.token_hex(8), 0, False
+        self._origin = self._writer
         self._writing = asyncio.Lock()
 
     async def open(self, ttl: float, quota: int) -> None:
@@ -99,8 +108,13 @@ class _Log:
         """Ends when this request has to compute, as the writer or for itself alone."""
         writer, heard, waits = "", time.monotonic(), pauses()
         while page := await self._breaker.call(self._next_page):
-            for item in map(Shared.decode, page.items):
-                self._length, writer = self._length + 1, item.writer
+            items = list(map(Shared.decode, page.items))
+            if self._length and (
+                page.length < self._length or {i.origin for i in items} - {self._origin}
+            ):
+                return
+            for item in items:
+                self._length, self._origin, writer = self._length + 1, item.origin, item.writer
                 if item.piece:
                     yield item.piece
                 heard, waits = time.monotonic(), pauses()
@@ -126,7 +140,7 @@ class _Log:
         return await self._store.read(*self._name, self._length, 1000)
 
     async def _append(self, item: Shared) -> bool | None:
-        items = [item.encode()]
+        items = [replace(item, origin=self._origin).encode()]
         done = await self._breaker.call(
             lambda: self._store.append(*self._name, self._length, items)
         )

@@ -6,6 +6,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from string import Template
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ from cluster.workflows.settings import ITEM, Step, Workflow
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 MAX_ITEMS = 1024
+_THREADS = ThreadPoolExecutor(32)  # not the default ones, on which every request is tokenized
 
 
 class WorkflowBody(Model):
@@ -98,10 +100,15 @@ class _Run:
     async def _step(self, name: str, step: Step) -> Any:
         values = self._inputs | self._workflow.config_of(step).constants
         values |= {used: await self._steps[used] for used in step.uses & self._steps.keys()}
-        if not step.for_each:
-            return await self._once(name, 0, step, values)
-        items = enumerate(_items(values[step.for_each], step.for_each))
-        return await _all(self._once(name, n, step, values | {ITEM: item}) for n, item in items)
+        items = _items(values[step.for_each], step.for_each) if step.for_each else [None]
+        if not step.function:  # Once for all the items, and off the loop, as inputs may be large.
+            names = sorted(step.quotes - ({ITEM} if step.for_each else set()))
+            quoted = [values[each] for each in names]
+            texts, items = await _aside(lambda: [[*map(_text, each)] for each in (quoted, items)])
+            values = dict(zip(names, texts, strict=True))
+        each = (values | ({ITEM: item} if step.for_each else {}) for item in items)
+        results = await _all(self._once(name, n, step, own) for n, own in enumerate(each))
+        return results if step.for_each else results[0]
 
     async def _once(self, name: str, item: int, step: Step, values: Json) -> Any:
         if (name, item) not in self._done:
@@ -116,8 +123,8 @@ class _Run:
                 await self._journal.write(Entry(done))
         return self._done[name, item]["value"]
 
-    async def _ask(self, step: Step, values: Json) -> Json:
-        options, texts = self._workflow.config_of(step), {n: _text(values[n]) for n in step.uses}
+    async def _ask(self, step: Step, texts: Json) -> Json:
+        options = self._workflow.config_of(step)
         prompt: Prompt = Template(step.prompt or "").substitute(texts)
         if step.messages:
             turns = ((turn.role, Template(turn.content)) for turn in step.messages)
@@ -140,13 +147,17 @@ async def _call(step: Step, values: Json) -> Json:
     names = [*step.needs, *([ITEM] if step.for_each else [])]
     try:
         # Copied through JSON, so that a function neither changes nor returns what can't be stored.
-        arguments = json.loads(json.dumps({name: values[name] for name in names}))
-        value = await asyncio.to_thread(step.load(), **arguments)
+        arguments = await _aside(lambda: json.loads(json.dumps({n: values[n] for n in names})))
+        value = await _aside(partial(step.load(), **arguments))
         value = await value if inspect.isawaitable(value) else value
         return {"value": json.loads(json.dumps(value, allow_nan=False)), "usage": {}}
     except Exception as error:
         logger.exception("The workflow function %s failed.", step.function)
         raise ServerError(f"its function raised {type(error).__name__}") from None
+
+
+async def _aside(work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
 async def _all(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -44,10 +44,13 @@ class Step(Model):
     config: Name | None = None
 
     @property
-    def uses(self) -> set[str]:
+    def quotes(self) -> set[str]:
         texts = [self.prompt or "", *(turn.content for turn in self.messages or ())]
-        named = {name for text in texts for name in Template(text).get_identifiers()}
-        return named | {*self.needs, *([self.for_each] if self.for_each else [])}
+        return {name for text in texts for name in Template(text).get_identifiers()}
+
+    @property
+    def uses(self) -> set[str]:
+        return self.quotes | {*self.needs, *([self.for_each] if self.for_each else [])}
 
     def load(self) -> Callable[..., Any]:
         try:

@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import random
@@ -136,6 +137,29 @@ async def test_cancelling_keeps_what_is_done_whether_it_runs_or_waits(start, mod
     assert (batch.status, len(output), model.counts["running"]) == ("cancelled", 2, 0)
     listed = [each.id async for each in client.batches.list(limit=1)]
     assert sorted(listed) == sorted([running.id, waiting.id])
+
+
+async def test_a_batch_that_fails_keeps_what_is_done(start, model, end, until):
+    gateway, model.allowance = start(jobs={"concurrency": 1}), 6
+    batch = await begin(gateway.openai(), list(map(line, range(9))))
+    await until(lambda: len(model.orders) == 3)
+    await gateway.die()
+    batch, output, _ = await end(start(jobs={"max_tries": 1}).openai(), batch)
+    assert (batch.status, len(output), "died" in batch.errors.data[0].message) == (
+        "failed",
+        2,
+        True,
+    )
+
+
+async def test_a_batch_and_jobs_together_leave_half_of_max_concurrent(start, model, until):
+    gateway, model.allowance = start(tenants={"default": {"max_concurrent": 4}}), 0
+    await begin(gateway.openai(), list(map(line, range(9))))
+    for _ in range(3):
+        await gateway.openai().responses.create(input="Hi", background=True)
+    await until(lambda: sum(map(len, gateway.jobs.worker._running.values())) == 3)
+    await asyncio.sleep(0.3)
+    assert model.counts["running"] == 2
 
 
 async def test_lines_left_at_the_end_of_the_window_are_errors(start, model, end, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.errors import ServerError
-from cluster.jobs.records import Job
+from cluster.jobs.records import First, Job
 from cluster.requests.sharing import Shared
 
 pytestmark = pytest.mark.anyio
@@ -84,7 +84,11 @@ async def test_a_file_and_a_half_run_batch_of_format_1_are_read(
     assert ((await client.files.content(FILE)).text, len(model.orders)) == ("content", 1)
 
 
-def test_a_shared_piece_of_format_1_is_read_and_a_newer_format_is_named():
-    assert Shared.decode(f'{{"format":1,"writer":"w","piece":{PIECE}}}').piece["text"] == "old"
+def test_a_shared_piece_and_a_key_of_format_1_are_read_and_a_newer_format_is_named():
+    assert First.decode(f'{{"format":1,"id":"{ID}"}}').id == ID
+    assert (
+        Shared.decode(f'{{"format":1,"writer":"w","origin":"w","piece":{PIECE}}}').piece["text"]
+        == "old"
+    )
     with pytest.raises(ServerError, match="format 2"):
         Job.decode(b'{"format":2}')

@@ -129,6 +129,15 @@ async def test_an_idempotency_key_gives_the_first_job_of_that_tenant(start, mode
     assert await submit(gateway.client("other"), **same) != tokens[0]
 
 
+async def test_a_deleted_jobs_idempotency_key_starts_a_job_of_its_own(start, model, until):
+    http, same, model.allowance = start().http, {"idempotency-key": "once"}, 0
+    first = await submit(http, **same)
+    await until(lambda: model.counts["running"])
+    await http.delete(f"/v1/jobs/{first}")
+    second, model.allowance = await submit(http, BODY | {"max_tokens": 3}, **same), 99
+    assert (await collect(http, second)).json()["usage"]["completion_tokens"] == 3
+
+
 async def test_jobs_wait_for_a_limit_rather_than_fail_and_hold_up_no_other_tenant(start, model):
     limits = {"other": {"requests_per_minute": 60}, "third": {"tokens_per_minute": 5}}
     gateway = start(tenants=limits)
