@@ -1,6 +1,7 @@
 """Routing rules side by side on simulated replicas near saturation."""
 
 import argparse
+import gc
 from pathlib import Path
 
 from benchmarks import loads, peers
@@ -20,6 +21,7 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=loads.NAMES, default=["trace"])
     parser.add_argument("--profiles", nargs="+", default=peers.NAMES)
     args, results = parser.parse_args(), dict[str, Samples]()
+    gc.set_threshold(100_000)  # Millions of small objects live long, and few are in cycles.
     for name in args.loads:
         load = loads.copied(loads.load_of(name, args.trace, args.requests), args.copies)
         for profile in args.profiles:

@@ -36,11 +36,18 @@ class NewPrefill:
         return request.prompt_tokens - replica.cached_tokens - replica.movable_tokens + fetching
 
 
+@dataclass
 class QueuedPrefill:
-    """The prompt tokens that the replica has to compute first."""
+    """The prompt tokens that the replica has to compute first.
+
+    The fair scheduler lets a short prompt pass a long one, unless that has waited long enough. So
+    `passing` of what longer prompts have beyond this one's length doesn't count.
+    """
+
+    passing: float = 0.75
 
     def cost(self, request: Request, replica: Candidate) -> float:
-        return replica.queued_tokens
+        return replica.queued_tokens - self.passing * replica.passable_tokens
 
 
 class InFlight:

@@ -14,6 +14,7 @@ from cluster.routing.anchors import SPACING
 from cluster.routing.protocols import Candidate, Request
 
 DIRECTORY_LAG_SECONDS = 1.0
+LEAST_PASSABLE_TOKENS = 512  # A prompt is passed only between steps, and so not a short one.
 
 
 class Ledger:
@@ -21,6 +22,7 @@ class Ledger:
         self._replica, self._total_blocks = replica, total_blocks
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
         self._queued_tokens: Counter[str] = Counter()  # by tenant
+        self._long: dict[str, tuple[str, int]] = {}  # those that can be passed, with their tenant
         self.elsewhere = 0, 0  # the other gateways' `load`
         self.adapters: dict[str, float] = {}  # the last few sent there, by any gateway, and when
         self._adapter_slots = adapter_slots
@@ -50,6 +52,8 @@ class Ledger:
         # Tenants take turns, so another's queue delays a request by no more than its own tenant's.
         turn = self._queued_tokens[request.tenant] + request.prompt_tokens - cached
         ahead = sum(min(tokens, turn) for tokens in self._queued_tokens.values())
+        own = max(request.prompt_tokens - cached, LEAST_PASSABLE_TOKENS)
+        passable = sum(n - own for of, n in self._long.values() if n > own and of == request.tenant)
         familiar = SPACING * sum(anchor in self._anchors for anchor in request.anchors)
         return Candidate(
             self._replica,
@@ -61,11 +65,14 @@ class Ledger:
             disk_tokens=(blocks - in_memory) * size,
             has_adapter=request.adapter in self.adapters,
             movable_tokens=max(0, min(familiar, request.prompt_tokens) - cached),
+            passable_tokens=passable,
         )
 
     def open(self, request: Request, uncached_tokens: int) -> None:
         self._queued[request.id] = uncached_tokens
         self._queued_tokens[request.tenant] += uncached_tokens
+        if uncached_tokens > LEAST_PASSABLE_TOKENS:
+            self._long[request.id] = request.tenant, uncached_tokens
         self._in_flight.update(request.keys)
 
     def note_adapters(self, sent: Mapping[str, float]) -> None:
@@ -77,6 +84,7 @@ class Ledger:
     def prefilled(self, request: Request) -> None:
         self._queued_tokens -= Counter({request.tenant: self._queued[request.id]})
         self._queued[request.id] = 0
+        self._long.pop(request.id, None)
 
     def close(self, request: Request, computed: Sequence[Key], now: float) -> None:
         """`computed` are the keys that the request is known to have left in the cache."""

@@ -34,6 +34,7 @@ class Candidate:
     disk_tokens: int = 0
     movable_tokens: int = 0  # beyond them, an estimate of what chunk reuse would find
     has_adapter: bool = False  # the request's, on its device
+    passable_tokens: int = 0  # of `queued_tokens`, what its tenant's longer prompts have beyond it
 
     @property
     def held_tokens(self) -> int:

@@ -120,6 +120,17 @@ def test_the_directory_overrules_old_placements_and_they_stand_in_for_it():
     assert ledger.candidate(request, None, now=60).cached_tokens == 64
 
 
+def test_a_warm_prompt_stays_behind_a_long_one_that_it_can_pass():
+    ledger, long = Ledger("warm", total_blocks=1000), request_for(range(5000, 13_000))
+    request, listed = request_for(range(1000)), Match(62, 62, 62)
+    ledger.open(long, 8000)
+    warm = ledger.candidate(request, listed, now=0)
+    assert (warm.queued_tokens, warm.passable_tokens) == (8000, 8000 - 512)
+    assert pick("warmest", warm, Candidate("cold")) == "warm"
+    ledger.prefilled(long)
+    assert ledger.candidate(request, listed, now=0).passable_tokens == 0
+
+
 def test_a_users_plugin_loads_by_import_path_with_its_weight_and_options():
     replicas = Candidate("a"), Candidate("b", requests=5)
     plugin = {"plugin": f"{__name__}:Named", "options": {"name": "b"}}
