@@ -1,6 +1,7 @@
 # `make serve` and `make test` each set up a fresh machine first.
 PYTHON ?= python3
 CONFIG ?= configs/app.yaml
+ARGS ?= -n 2 --dist loadgroup
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.

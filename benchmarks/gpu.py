@@ -148,7 +148,10 @@ def main(arguments: list[str] | None = None) -> None:
 
     results = {}
     for name, case in cases.items():
-        sides = {"warmfront": partial(ours, executor, card, case), "limit": partial(limit, case)}
+        sides: dict[str, Callable[[], float]] = {
+            "warmfront": ours(executor, card, case),
+            "limit": partial(limit, case),
+        }
         peer = {} if args.no_peer else {"transformers": partial(theirs, model, case)}
         results[f"{name} (tokens/s)"] = alternate(sides | peer, args.repeats)
     hardware = torch.cuda.get_device_name() if on_gpu else "cpu"

@@ -14,6 +14,7 @@ logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 
 REDIS_ERRORS = (RedisError, OSError)  # TimeoutError is an OSError
+STORE_SECONDS = 0.5  # that a request waits for a result store which it can do without
 
 
 @dataclass(frozen=True)

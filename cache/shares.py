@@ -18,6 +18,9 @@ class Share(NamedTuple):
     generation: str = ""  # a new one purges its blocks
 
 
+_USUAL = Share()
+
+
 class Accounts(Generic[Item]):
     """Each tenant's blocks in a store of `total`: a count of held ones, and the evictable ones."""
 
@@ -30,10 +33,10 @@ class Accounts(Generic[Item]):
         self._now = 0.0
 
     def weight(self, tenant: str) -> float:
-        return self._shares.get(tenant, Share()).weight
+        return self._shares.get(tenant, _USUAL).weight
 
     def cap(self, tenant: str) -> int:
-        return int(self._total * self._shares.get(tenant, Share()).cap)
+        return int(self._total * self._shares.get(tenant, _USUAL).cap)
 
     def evictable(self, tenant: str) -> int:
         return len(self._evictable.get(tenant, ()))

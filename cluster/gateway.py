@@ -23,6 +23,7 @@ from cluster.requests.results import Piece, Prewarmed, Result, join, result_of
 from cluster.services import Services
 from cluster.status import PoolState, Status
 from cluster.tenants.settings import DEFAULT, Tenant
+from cluster.text.tokenizer import tokenizer_class
 from cluster.workflows.runner import WorkflowBody
 
 SUPERVISOR_WAIT_SECONDS = 60.0
@@ -33,6 +34,7 @@ class Gateway:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, settings: Settings, source: ModelSource, supervisor: DeploymentHandle[Any]
     ) -> None:
+        tokenizer_class()  # now, while the replicas load
         async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):  # Serve then starts us again.
             records = await supervisor.options(_by_reference=True).records.remote()
         self._services = Services(settings, source, records)

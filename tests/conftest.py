@@ -6,6 +6,22 @@ import pytest
 from cluster.config import Settings
 from tests.servers import RedisServer
 
+CLUSTERS = ("test_lifecycle.py", "test_real_cluster.py", "/live/")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs the clusters in turn, the most sensitive last, and another all the rest."""
+
+    def place(item):
+        return next((n for n, part in enumerate(CLUSTERS) if part in item.nodeid), len(CLUSTERS))
+
+    items.sort(key=place)
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("clusters" if place(item) < len(CLUSTERS) else "rest")
+        )
+
 
 @pytest.fixture(scope="session")
 def real_model():

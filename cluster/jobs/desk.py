@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from hashlib import sha256
 from typing import NamedTuple
 
-from cache.connection import REDIS_ERRORS, Breaker
+from cache.connection import REDIS_ERRORS, STORE_SECONDS, Breaker
 from cache.results import QuotaError, ResultStore
 from cluster.errors import CancelledJobError, RateLimitError, UnavailableError
 from cluster.jobs.journal import PAGE_ITEMS
@@ -29,7 +29,7 @@ class Desk:
         self, store: ResultStore, queue: JobQueue, ttl: float, wake: Callable[[], None]
     ) -> None:
         self._store, self._queue, self._ttl, self._wake = store, queue, ttl, wake
-        self._breaker = Breaker(deadline=0.5)
+        self._breaker = Breaker(STORE_SECONDS)
 
     async def submit(self, tenant: Tenant, job: Job, once: str | None = None) -> Job:
         """Returns once it is stored and queued: itself, or the first with the key `once`."""
@@ -42,20 +42,22 @@ class Desk:
         return await self.find(tenant, First.decode(found).id) if found else None
 
     async def _submit(self, tenant: Tenant, job: Job, once: str | None) -> Job:
-        terms, chosen, queued = tenant.settings, await self.first(tenant, job.route, once), False
+        limit, kept = tenant.settings.max_jobs, False
+        if first := await self.first(tenant, job.route, once):
+            await self._queue.add(Queued.of(first), limit)  # Its gateway may have died just before.
+            return first
         try:
-            if not chosen:
-                await self._create(tenant, job.id, job.encode(), UNFINISHED_TTL)
-                chosen = await self._claim(tenant, job, once) if once else job
-            # Also if it isn't new: the first submission's gateway may have died just here.
-            queued = await self._queue.add(Queued.of(chosen), terms.max_jobs)
+            await self._create(tenant, job.id, job.encode(), UNFINISHED_TTL)
+            if once and (first := await self._claim(tenant, job, once)) is not job:
+                await self._queue.add(Queued.of(first), limit)
+                return first
+            if not (kept := await self._queue.add(Queued.of(job), limit)):
+                raise _full(tenant, "max_jobs")
         finally:
-            if not queued or chosen is not job:
+            if not kept:
                 await self._breaker.call(lambda: self._store.remove(job.owner, job.id))
-        if not queued and chosen is job:
-            raise _full(tenant, "max_jobs")
         self._wake()
-        return chosen
+        return job
 
     async def _claim(self, tenant: Tenant, job: Job, once: str) -> Job:
         key, ttl = _key_of(job.route, once), self._ttl + DEADLINE_SECONDS

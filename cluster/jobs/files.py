@@ -124,5 +124,6 @@ def _bytes_in(folder: Path) -> int:
     sizes = {}
     for path in [*folder.glob("file-" + "?" * 32), *folder.glob("batch_*/input")]:
         with contextlib.suppress(FileNotFoundError):
-            sizes[(found := path.stat()).st_ino] = found.st_size
+            found = path.stat()
+            sizes[found.st_ino] = found.st_size
     return sum(sizes.values())

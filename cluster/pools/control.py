@@ -20,6 +20,7 @@ _ENVIRONMENT = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",  # or every process wakes ten times a second
     "RAY_worker_niceness": "0",
     "TRANSFORMERS_VERBOSITY": "error",
 }

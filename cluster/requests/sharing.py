@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from actors.request import Order
-from cache.connection import Breaker
+from cache.connection import STORE_SECONDS, Breaker
 from cache.results import Page, QuotaError, ResultStore
 from cluster.requests.call import Call
 from cluster.requests.results import Piece
@@ -69,7 +69,7 @@ def shared_key(call: Call, orders: Sequence[Order]) -> str | None:
 
 class Sharing:
     def __init__(self, store: ResultStore, ttl: float) -> None:
-        self._store, self._ttl, self._breaker = store, ttl, Breaker(deadline=0.5)
+        self._store, self._ttl, self._breaker = store, ttl, Breaker(STORE_SECONDS)
 
     async def pieces(self, call: Call, key: str, compute: Compute) -> AsyncGenerator[Piece]:
         log, seen = _Log(self._store, self._breaker, call.tenant.owner, key), list[Piece]()

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 from cluster.errors import RequestError
 from cluster.text.reasoning import THINK_END
 from cluster.text.tool_calls import HERMES, LLAMA, CallFormat
@@ -27,7 +25,7 @@ _ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     def render(

@@ -5,13 +5,16 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-
-from transformers import PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from typing import Any
 
 from cluster.text.template import ChatTemplate
 
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+def tokenizer_class() -> Any:
+    """Imported late, as it takes a second that only a gateway has to spend."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast
 
 
 class Tokenizer:
@@ -22,7 +25,7 @@ class Tokenizer:
             for name, content in files.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(content)
-            loaded = PreTrainedTokenizerFast.from_pretrained(folder)
+            loaded = tokenizer_class().from_pretrained(folder)
         loaded.chat_template = chat_template or loaded.chat_template
         self.template = ChatTemplate(loaded)
         self.backend = loaded.backend_tokenizer
@@ -50,4 +53,7 @@ class Tokenizer:
         piece = self.backend.id_to_token(token)
         if fallback := re.fullmatch("<0x(..)>", piece):
             return bytes.fromhex(fallback[1])
-        return bytes(map(_BYTE_OF.__getitem__, piece)) if {*piece} <= {*_BYTE_OF} else text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        return bytes(map(byte_of.__getitem__, piece)) if {*piece} <= {*byte_of} else text.encode()

@@ -115,6 +115,8 @@ async def start(redis_server, served, model, tmp_path, monkeypatch):
     monkeypatch.setattr("cluster.jobs.queue.LEASE_SECONDS", 0.5)
     monkeypatch.setattr("cluster.jobs.worker.IDLE_SECONDS", 0.05)
     monkeypatch.setattr("cluster.jobs.batch_run.REPORT_SECONDS", 0.05)
+    for module in "cluster.jobs.desk", "cluster.requests.sharing":  # however busy the machine is
+        monkeypatch.setattr(f"{module}.STORE_SECONDS", 30)
     gateways = []
 
     def start_one(**args):

@@ -114,14 +114,16 @@ async def test_another_gateway_resumes_without_the_input_file_and_repeats_no_lin
     batch = await begin(client, lines)
 
     async def counted():
-        return (await client.batches.retrieve(batch.id)).request_counts.completed == 12
+        return (await client.batches.retrieve(batch.id)).request_counts.completed >= 9
 
     await until(counted)
     await client.files.delete(batch.input_file_id)
     await first.die()
-    with next(tmp_path.glob(f"files/*/{batch.id}/output")).open("a") as output:
+    written = next(tmp_path.glob(f"files/*/{batch.id}/output"))
+    left = 30 - written.read_text().count("\n")
+    with written.open("a") as output:
         output.write('{"id": "cut sh')
-    model.allowance, client = 18 * 3, start().openai()
+    model.allowance, client = left * 3, start().openai()
     batch, output, _ = await end(client, batch)
     assert (answers(output), batch.usage.output_tokens) == (answers(expected), 90)
     await until(lambda: not list(tmp_path.glob("files/*/batch_*")))
@@ -160,6 +162,13 @@ async def test_a_batch_and_jobs_together_leave_half_of_max_concurrent(start, mod
     await until(lambda: sum(map(len, gateway.jobs.worker._running.values())) == 3)
     await asyncio.sleep(0.3)
     assert model.counts["running"] == 2
+
+
+async def test_an_idempotency_key_gives_the_first_batch(start, model, end):
+    client = start().openai().with_options(default_headers={"idempotency-key": "once"})
+    first, second = [await begin(client, [line(n)]) for n in range(2)]
+    _, output, _ = await end(client, second)
+    assert (first.id, [id for id, _ in answers(output)], len(model.orders)) == (second.id, ["0"], 1)
 
 
 async def test_lines_left_at_the_end_of_the_window_are_errors(start, model, end, monkeypatch):
