@@ -19,7 +19,7 @@ from actors.kernels.cpu.rowwise import Floats, Indices, exp
 from actors.kernels.cpu.tile import ROWS, pointer, tile
 from actors.kernels.interface import Batch
 
-TASK_TOKENS = 36
+TASK_TOKENS = 18
 SHARING_TOKENS = 8  # few, so that the threads have enough tasks between them
 SPAN_TOKENS = 256
 COLUMNS = 16  # in a tile; other block and head sizes leave a remainder to a plain loop
@@ -67,51 +67,37 @@ def plan_tasks(batch: Batch, block_size: int) -> Tasks:
 
 
 @kernel
-def _score(
-    scores: Floats, queries: Floats, pages: Floats, keys: Indices, count: int, top: int, bottom: int
+def _add_product(
+    out: Floats,
+    out_column: int,
+    left: Floats,
+    left_column: int,
+    pages: Floats,
+    page: int,
+    next_page: int,
+    top: int,
+    bottom: int,
+    depth: int,
+    width: int,
 ) -> None:
-    """Those rows of `queries` times `count` pages. `keys` goes on with what to prefetch."""
-    block_size, head_dim = pages.shape[3:]
-    stride, tiled = scores.shape[1], block_size - block_size % COLUMNS
-    zeros = pointer(scores, stride - COLUMNS), 0
-    pace = -(-COLUMNS // -(-(bottom - top) // ROWS))  # The tiles share the fetching.
-    for i in range(count):
-        for row in range(top, bottom, ROWS):
-            a = pointer(queries, row * head_dim), head_dim
-            for column in range(0, tiled, COLUMNS):
-                b = pointer(pages, keys[i] + column), block_size
-                out = pointer(scores, row * stride + i * block_size + column), stride
-                fetched = (column + min((row - top) // ROWS * pace, COLUMNS - pace)) * head_dim
-                ahead = pointer(pages, keys[count + i] + fetched), pace
-                tile(COLUMNS, min(ROWS, bottom - row), head_dim, a, b, zeros, out, ahead)
-        for column in range(tiled, block_size):
-            for row in range(top, bottom):
-                key, total = pointer(pages, keys[i] + column), np.float32(0)
-                for k in range(head_dim):
-                    total += queries[row, k] * key[k * block_size]
-                scores[row, i * block_size + column] = total
-
-
-@kernel
-def _mix(
-    sums: Floats, weights: Floats, pages: Floats, values: Indices, used: int, top: int, bottom: int
-) -> None:
-    """Add those rows of `weights` times `used` slots: later ones may hold NaN."""
-    block_size, head_dim = pages.shape[3:]
-    stride, tiled = weights.shape[1], head_dim - head_dim % COLUMNS
-    following = pointer(values, -(-used // block_size))
-    for column in range(0, tiled, COLUMNS):
-        b = pointer(pages, column), head_dim, pointer(values, 0), block_size
-        ahead = pointer(pages, column * block_size), COLUMNS, following, block_size
-        for row in range(top, bottom, ROWS):
-            a = pointer(weights, row * stride), stride
-            out = pointer(sums, row * head_dim + column), head_dim
-            tile(COLUMNS, min(ROWS, bottom - row), used, a, b, out, out, ahead)
-    for column in range(tiled, head_dim):
-        for slot in range(used):
-            value = pointer(pages, values[slot // block_size] + slot % block_size * head_dim)
-            for row in range(top, bottom):
-                sums[row, column] += weights[row, slot] * value[column]
+    """Add `depth` columns of `left`, times the `[depth, width]` at `page`, to a part of `out`."""
+    out_stride, left_stride = out.shape[1], left.shape[1]
+    tiled = width - width % COLUMNS
+    for row in range(top, bottom, ROWS):
+        a = pointer(left, row * left_stride + left_column), left_stride
+        for column in range(0, tiled, COLUMNS):
+            b = pointer(pages, page + column), width
+            sums = pointer(out, row * out_stride + out_column + column), out_stride
+            ahead = pointer(pages, next_page + column * depth), COLUMNS
+            tile(COLUMNS, min(ROWS, bottom - row), depth, a, b, sums, sums, ahead)
+    if tiled < width:
+        for row in range(top, bottom):
+            target = pointer(out, row * out_stride + out_column + tiled)
+            for k in range(depth):
+                factor = left[row, left_column + k]
+                source = pointer(pages, page + k * width + tiled)
+                for i in range(width - tiled):
+                    target[i] += factor * source[i]
 
 
 @kernel
@@ -152,9 +138,8 @@ def attend(
     (bounds, tokens, tables), most = tasks, TASK_TOKENS * group
     scaled, sums = np.empty((most, head_dim), np.float32), np.empty((most, head_dim), np.float32)
     scores = np.empty((most, span * block_size + COLUMNS), np.float32)
-    scores[0, -COLUMNS:] = 0
     peaks, totals = np.empty(most, np.float32), np.empty(most, np.float32)
-    at = np.empty(3 * span, np.int64)  # a span's keys, its values, and the next span's keys
+    at = np.empty(span + 1, np.int64)  # where a span's keys are, then what to prefetch
 
     for work in range(part, len(bounds) * kv_heads, parts):
         task, head = divmod(work, kv_heads)
@@ -183,10 +168,13 @@ def attend(
                 used = min(count * block_size, length - origin)
                 for i in range(count):
                     at[i] = tables[chunk, block + i] * 2 * values + head * page
-                    at[count + i] = at[i] + values
-                    following = tables[chunk, min(block + count + i, end - 1)]
-                    at[2 * count + i] = following * 2 * values + head * page
-                _score(scores, scaled, pages, at, count, top, bottom)
+                for row in range(top, bottom):
+                    for i in range(count * block_size):
+                        scores[row, i] = 0
+                at[count] = at[0] + values
+                for i in range(count):
+                    sizes = top, bottom, head_dim, block_size
+                    _add_product(scores, i * block_size, scaled, 0, pages, at[i], at[i + 1], *sizes)
                 for row in range(top, bottom):
                     seen = tokens[first + row // group, 1] + 1 - origin
                     hidden = max(0, seen - window)
@@ -195,7 +183,13 @@ def attend(
                     peaks[row], totals[row] = peak, totals[row] * fade + total
                     for i in range(head_dim):
                         sums[row, i] *= fade
-                _mix(sums, scores, pages, at[count:], used, top, bottom)
+                following = tables[chunk, min(block + count, end - 1)]
+                at[count] = following * 2 * values + head * page - values
+                for i in range(count):
+                    filled = min(block_size, used - i * block_size)  # later slots may hold NaN
+                    here, after = at[i] + values, at[i + 1] + values
+                    sizes = top, bottom, filled, head_dim
+                    _add_product(sums, 0, scores, i * block_size, pages, here, after, *sizes)
                 block += count
 
         for row in range((stop - first) * group):

@@ -84,19 +84,22 @@ def multiply(
         tiles = -(-height // ROWS)
         # The tiles share the fetching of the next panel, so memory is busy while they compute.
         pace = -(-PANEL // tiles)
-        for panel in range(len(panels) * part // parts, len(panels) * (part + 1) // parts):
+        # With many rows, each gets a few panels at a time: lone writes to far rows miss the cache.
+        group, stop = 4 if rows >= 96 else 1, len(panels) * (part + 1) // parts
+        for first in range(len(panels) * part // parts, stop, group):
             for index in range(tiles):
-                row = top + index * ROWS
-                tile(
-                    PANEL,
-                    min(ROWS, top + height - row),
-                    depth,
-                    (pointer(x, row * depth), depth),
-                    (pointer(panels, panel * size), PANEL),
-                    (pointer(bias, panel * PANEL), 0),
-                    (pointer(y, row * width + panel * PANEL), width),
-                    (pointer(panels, (panel + 1) * size + min(index * pace, PANEL) * depth), pace),
-                )
+                row, fetched = top + index * ROWS, min(index * pace, PANEL) * depth
+                for panel in range(first, min(first + group, stop)):
+                    tile(
+                        PANEL,
+                        min(ROWS, top + height - row),
+                        depth,
+                        (pointer(x, row * depth), depth),
+                        (pointer(panels, panel * size), PANEL),
+                        (pointer(bias, panel * PANEL), 0),
+                        (pointer(y, row * width + panel * PANEL), width),
+                        (pointer(panels, (panel + group) * size + fetched), pace),
+                    )
 
 
 @parallel_kernel

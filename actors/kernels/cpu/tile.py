@@ -35,8 +35,6 @@ def _tile(
 
     `width` is a constant, and `rows` is 1 to `ROWS`. All are float32 but `b`, which may be 16-bit.
     Each step of `depth` also prefetches one row of `ahead`, which may point anywhere.
-
-    `b` and `ahead` may be paged: `(pointer, stride, offsets of the pages, rows in a page)`.
     """
     if not isinstance(width, types.IntegerLiteral):
         return None
@@ -64,30 +62,20 @@ def _emit_tile(builder: Any, rows: int, width: int, depth: Any, stored: Any, ope
     def row(operand: Any, index: Any) -> Any:
         return builder.gep(operand[0], [builder.mul(operand[1], index)])
 
-    def accumulate(steps: Any, a: Any, b: Any, ahead: Any) -> None:
-        with cgutils.for_range(builder, steps) as loop:
-            upcoming = builder.bitcast(row(ahead, loop.index), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _INT(0), _INT(3), _INT(1))
-            right = _widen(builder, row(b, loop.index), stored, width)
-            for r, total in enumerate(sums):
-                value = builder.load(builder.gep(row(a, _LONG(r)), [loop.index]))
-                left = builder.insert_element(floats(None), value, _INT(0))
-                left = builder.shuffle_vector(left, left, ir.VectorType(_INT, width)([0] * width))
-                terms = left, right, builder.load(total)
-                builder.store(call(builder, f"llvm.fmuladd.v{width}f32", floats, *terms), total)
-
-    def page(operand: Any, index: Any) -> Any:
-        return builder.gep(operand[0], [builder.load(builder.gep(operand[2], [index]))]), operand[1]
-
     starts = [_load(builder, row(base, _LONG(r)), floats) for r in range(rows)]
     sums = [cgutils.alloca_once_value(builder, start) for start in starts]
-    if len(b) == 2:
-        accumulate(depth, a, b, ahead)
-    else:
-        with cgutils.for_range_slice(builder, _LONG(0), depth, b[3]) as (first, index):
-            steps = call(builder, "llvm.smin.i64", _LONG, b[3], builder.sub(depth, first))
-            columns = builder.gep(a[0], [first]), a[1]
-            accumulate(steps, columns, page(b, index), page(ahead, index))
+    with cgutils.for_range(builder, depth) as loop:
+        upcoming = builder.bitcast(row(ahead, loop.index), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _INT(0), _INT(3), _INT(1))
+        right = _widen(builder, row(b, loop.index), stored, width)
+        for r, total in enumerate(sums):
+            value = builder.load(builder.gep(row(a, _LONG(r)), [loop.index]))
+            left = builder.insert_element(floats(None), value, _INT(0))
+            left = builder.shuffle_vector(left, left, ir.VectorType(_INT, width)([0] * width))
+            added = call(
+                builder, f"llvm.fmuladd.v{width}f32", floats, left, right, builder.load(total)
+            )
+            builder.store(added, total)
     for r, total in enumerate(sums):
         target = builder.bitcast(row(out, _LONG(r)), floats.as_pointer())
         builder.store(builder.load(total), target, align=4)
