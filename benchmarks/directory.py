@@ -34,7 +34,7 @@ def fleet_of(replicas: int) -> Any:
 
 
 async def measure(url: str, replicas: int) -> list[list[float]]:
-    """Milliseconds, in five rounds."""
+    """Milliseconds, in three rounds."""
     async with RedisAddress(url, "").connect() as redis:
         await redis.flushall()
         directory, fleet = Directory(redis, "", lease=3600), fleet_of(replicas)
@@ -52,7 +52,7 @@ async def measure(url: str, replicas: int) -> list[list[float]]:
                 assert placement.replica == str(number % replicas)
                 return 1000 * (time.perf_counter() - began)
 
-        return [[await route() for _ in range(300)] for _ in range(5)]
+        return [[await route() for _ in range(min(300, 50_000 // replicas))] for _ in range(3)]
 
 
 async def wait_for(url: str) -> None:

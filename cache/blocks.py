@@ -11,7 +11,7 @@ request asked for it to be kept.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cache.keys import NO_PARENT, Key
@@ -112,7 +112,8 @@ class BlockPool:
         if self.cost(table, size, matched) > self.total - self.held:
             return False
         table += [self._hold(tenant, block) for block in matched]
-        table += [self._hold(tenant, self._vacant(tenant)) for _ in range(size - len(table))]
+        victims = self.accounts.victims(new := size - len(table), tenant)
+        table += [self._hold(tenant, self._vacant(tenant, victims)) for _ in range(new)]
         return True
 
     def publish(
@@ -183,11 +184,11 @@ class BlockPool:
         else:
             self._free.append(block)
 
-    def _vacant(self, tenant: str) -> int:
+    def _vacant(self, tenant: str, victims: Iterator[str]) -> int:
         accounts = self.accounts
         at_cap = accounts.evictable(tenant) and accounts.usage(tenant) >= accounts.cap(tenant)
         if at_cap or not self._free:
-            victim = accounts.first(tenant if at_cap else accounts.furthest_over())
+            victim = accounts.first(tenant if at_cap else next(victims))
             if victim not in self._returned:
                 age = max(0.0, self._clock() - self._published[victim].priority)
                 self._lifetime += (age - self._lifetime) / 16

@@ -24,23 +24,26 @@ _BATCH = 2000  # entries per command, so that a republish never blocks Redis for
 
 # A replica's entries are prefix-closed, and their tiers only get worse along a prefix. So a binary
 # search finds the longest match, and two more find where the disk's and the host's parts begin.
+# Most replicas have as much as the one before, such as a system prompt, so that is tried first.
 _LONGEST_MATCH = """
-local width, matches = tonumber(ARGV[2]), {}
+local width, matches, guess = tonumber(ARGV[2]), {}, 0
 for i, hash in ipairs(KEYS) do
   local lengths, high, last = {}, #ARGV[1] / width, nil
   for worst = 2, 0, -1 do
     local low = (last and last <= worst) and high or 0
     while low < high do
       local middle = math.ceil((low + high) / 2)
+      if low < guess and guess <= high then middle = guess
+      elseif low == guess then middle = guess + 1 end
       local key = string.sub(ARGV[1], (middle - 1) * width + 1, middle * width)
       local tier = tonumber(redis.call('HGET', hash, key) or 3)
       if tier <= worst then low, last = middle, tier else high = middle - 1 end
     end
     lengths[3 - worst] = low
   end
-  matches[i] = lengths
+  matches[i], guess = table.concat(lengths, ' '), lengths[1]
 end
-return matches
+return table.concat(matches, ',')
 """
 
 
@@ -55,7 +58,8 @@ class Directory:
     ) -> dict[str, Match]:
         hashes = [self._name(tenant, replica) for replica in replicas]
         matches = await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])
-        return {replica: Match(*match) for replica, match in zip(replicas, matches, strict=True)}
+        pairs = zip(replicas, matches.split(b","), strict=False)
+        return {replica: Match(*map(int, match.split())) for replica, match in pairs}
 
     async def update(
         self, tenant: str, replica: str, stored: Mapping[Key, int], removed: Sequence[Key]

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", int, bytes)
@@ -45,7 +46,7 @@ class Accounts(Generic[Item]):
         return self.held[tenant] + self.evictable(tenant)
 
     def tenants(self) -> set[str]:
-        return {*self._evictable, *+self.held}
+        return {*self._evictable, *filter(self.held.get, self.held)}
 
     def add(self, tenant: str, item: Item, rank: Rank) -> None:
         items, heap = self._evictable.setdefault(tenant, {}), self._heaps.setdefault(tenant, [])
@@ -72,25 +73,34 @@ class Accounts(Generic[Item]):
 
     def furthest_over(self) -> str:
         """Whose block to evict: a tenant over its share, else an idle one, else the fullest."""
-        if len(self._evictable) == 1:
-            return next(iter(self._evictable))
+        return next(self.victims(1))
+
+    def victims(self, count: int, *others: str) -> Iterator[str]:
+        """`furthest_over` for `count` evictions in a row, ranking all tenants only for the first.
+
+        Meanwhile only the victims and `others` may change.
+        """
         per_weight = self._total / sum(map(self.weight, self.tenants()))
 
         def excess(tenant: str) -> tuple[bool, bool, float]:
             used = self.usage(tenant) / self.weight(tenant)
             return used > per_weight, not self._is_active(tenant), used
 
-        return max(self._evictable, key=excess)
+        leaders = [*heapq.nlargest(count, self._evictable, key=excess), *others]
+        while True:
+            yield max((tenant for tenant in leaders if tenant in self._evictable), key=excess)
 
     def spare(self, tenant: str, new: int, revived: int) -> int:
         """What can be evicted with nobody going below a share, as `tenant` takes more blocks."""
-        active = {tenant, *filter(self._is_active, self.tenants())}
-        per_weight = self._total / sum(map(self.weight, active))
-        shares = {each: per_weight * self.weight(each) for each in active}
-        shares[tenant] -= new
-        over = {t: max(0, self.usage(t) - shares.get(t, 0)) for t in self._evictable}
-        left = {t: self.evictable(t) - revived * (t == tenant) for t in over}
-        return int(sum(min(left[t], over[t]) for t in over))
+        active = {each: self.weight(each) for each in self.tenants() if self._is_active(each)}
+        active[tenant] = self.weight(tenant)
+        per_weight, spare = self._total / sum(active.values()), 0.0
+        for each, items in self._evictable.items():
+            over, left = self.held[each] + len(items) - per_weight * active.get(each, 0), len(items)
+            if each == tenant:
+                over, left = over + new, left - revived
+            spare += min(left, max(0, over))
+        return int(spare)
 
     def _is_active(self, tenant: str) -> bool:
         return self._now - self._last_active.get(tenant, self._now) < ACTIVE_SECONDS

@@ -48,9 +48,9 @@ class Desk:
             return first
         try:
             await self._create(tenant, job.id, job.encode(), UNFINISHED_TTL)
-            if once and (first := await self._claim(tenant, job, once)) is not job:
-                await self._queue.add(Queued.of(first), limit)
-                return first
+            if once and (winner := await self._claim(tenant, job, once)) is not job:
+                await self._queue.add(Queued.of(winner), limit)
+                return winner
             if not (kept := await self._queue.add(Queued.of(job), limit)):
                 raise _full(tenant, "max_jobs")
         finally:

@@ -71,8 +71,8 @@ class Placer:
                 return Survey(request, pool.name, members, listed)
 
     def place(self, order: Order, survey: Survey, pool: str) -> Placement:
-        choice = self._router.on_request(survey.request, survey.candidates(pool))
-        member, peer = survey.members[choice.id], self._peer(survey, choice)
+        choice = self._router.on_request(survey.request, candidates := survey.candidates(pool))
+        member, peer = survey.members[choice.id], self._peer(survey, choice, candidates)
         return Placement(order, survey.request, choice, member, peer, self._router.on_response)
 
     def splits(self, order: Order, survey: Survey, decoder: Placement) -> bool:
@@ -82,9 +82,10 @@ class Placer:
             survey.request, decoder.choice, helpers, self._routing.prefill_threshold
         )
 
-    def _peer(self, survey: Survey, choice: Candidate) -> Peer | None:
+    def _peer(self, survey: Survey, choice: Candidate, rivals: list[Candidate]) -> Peer | None:
         pools = {member.pool.name for member in survey.members.values()}
-        others = [each for pool in pools for each in survey.candidates(pool)]
+        pools.remove(survey.members[choice.id].pool.name)
+        others = rivals + [each for pool in pools for each in survey.candidates(pool)]
         best = max(others, key=lambda each: (each.held_tokens, -each.requests))
         size = survey.request.block_size
         gain = (best.held_tokens - choice.held_tokens) // size

@@ -43,12 +43,12 @@ class Ledger:
         """`listed` is the directory's answer, or None if it gave none."""
         since = float("-inf") if listed is None else now - DIRECTORY_LAG_SECONDS
         blocks, in_memory, on_device = listed or (0, 0, 0)
-        served = _leading(request.keys, lambda key: self._served.get(key, since) > since)
+        served = _leading(request.keys, lambda key: self._served.get(key, since) > since, blocks)
         size = request.block_size
         most = (request.prompt_tokens - 1) // size  # A prompt's last token is always computed.
         most = 0 if request.recomputes else most
-        held = min(max(blocks, served), most) * size
-        cached = max(held, min(_leading(request.keys, self._in_flight.__contains__), most) * size)
+        held = min(served, most) * size
+        cached = min(_leading(request.keys, self._in_flight.__contains__, served), most) * size
         # Tenants take turns, so another's queue delays a request by no more than its own tenant's.
         turn = self._queued_tokens[request.tenant] + request.prompt_tokens - cached
         ahead = sum(min(tokens, turn) for tokens in self._queued_tokens.values())
@@ -109,5 +109,8 @@ class Ledger:
             self._served.popitem(last=False)
 
 
-def _leading(keys: Sequence[Key], known: Callable[[Key], bool]) -> int:
-    return bisect_left(keys, True, key=lambda key: not known(key))
+def _leading(keys: Sequence[Key], known: Callable[[Key], bool], least: int) -> int:
+    """How many are known from the start, if that is more than `least`. It seldom is."""
+    if least >= len(keys) or not known(keys[least]):
+        return least
+    return bisect_left(keys, True, least, key=lambda key: not known(key))

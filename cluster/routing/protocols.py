@@ -36,6 +36,9 @@ class Candidate:
     has_adapter: bool = False  # the request's, on its device
     passable_tokens: int = 0  # of `queued_tokens`, what its tenant's longer prompts have beyond it
 
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     @property
     def held_tokens(self) -> int:
         return self.cached_tokens - self.coming_tokens
