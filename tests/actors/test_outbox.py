@@ -20,3 +20,13 @@ async def test_the_first_token_goes_alone_and_the_rest_together():
 async def test_a_queued_request_still_says_that_its_replica_lives(monkeypatch):
     monkeypatch.setattr(outbox_module, "HEARTBEAT_SECONDS", 0)
     assert await anext(Outbox("r", lambda: 0).messages()) == ("r", [], None, None, [])
+
+
+async def test_a_long_prompts_scores_go_in_bounded_messages_in_order(monkeypatch):
+    monkeypatch.setattr(outbox_module, "MOST_SCORES", 4)
+    outbox = Outbox("r", lambda: 3600)
+    for start in range(0, 10, 2):
+        outbox.put(Update("a", None, None, 0, [start, start + 1]))
+    outbox.put(Update("a", 7, "length", 0, [10]))
+    messages = [(message.tokens, message.scores) async for message in outbox.messages()]
+    assert messages == [([], [0, 1, 2, 3]), ([], [4, 5, 6, 7]), ([7], [8, 9, 10])]

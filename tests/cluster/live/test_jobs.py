@@ -10,10 +10,16 @@ ROUTE = "/v1/completions"
 
 def test_200_jobs_each_end_once_though_a_gateway_a_replica_and_redis_are_killed(server, tenant):
     headers = {"x-tenant": tenant}
-    server.http.patch(f"/admin/tenants/{tenant}", json={"max_concurrent": 32}).raise_for_status()
     asked = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
     prompts = [[100 + n % 20] * 8 for n in range(200)]
     answers = server.complete(prompts[:20], tenant, **asked)["choices"]
+
+    def allow(rate):
+        """Holds jobs back, so that some are left for each death however fast the machine is."""
+        limit = {"requests_per_minute": rate}
+        eventually(lambda: server.http.patch(f"/admin/tenants/{tenant}", json=limit).is_success)
+
+    allow(60)
     tokens, heard = {}, [""] * 200
     for n, prompt in enumerate(prompts):
         body = asked | {"prompt": prompt, "stream": n % 2 == 0}
@@ -25,12 +31,14 @@ def test_200_jobs_each_end_once_though_a_gateway_a_replica_and_redis_are_killed(
             return client.xlen(f"warmfront:{{jobs}}:1:stream:{tenant}:requests")
 
     status = server.status()
-    for victim in status["gateways"][0], server.replicas()[0], status["redis"]:
+    for n, victim in enumerate([status["gateways"][0], server.replicas()[0], status["redis"]]):
+        allow(85 + 25 * n)
         eventually(lambda: server.work()["running"])
         assert queued()
         psutil.Process(victim["pid"]).kill()
         eventually(lambda pid=victim["pid"]: not psutil.pid_exists(pid))
         eventually(lambda: answers_soon(server))
+    allow("unlimited")
 
     def all_collected():
         for n, token in list(tokens.items()):

@@ -45,6 +45,7 @@ def steady_traffic(server, tenant):
 
 
 def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, tenant, tokens):
+    lost_before = server.log.read_text().count("lost its replica")
     document, shared = tokens(200), pids(server)
     server.complete(document)
     with steady_traffic(server, tenant) as served:
@@ -78,7 +79,7 @@ def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, te
         eventually(lambda: not any(map(psutil.pid_exists, both)))
     assert (pids(server), server.complete(document)["cached"]) == (shared, 192)
     assert server.cached_blocks(tenant, lambda replica: replica not in ids(server)) == 0
-    assert "lost its replica" not in server.log.read_text()
+    assert server.log.read_text().count("lost its replica") == lost_before
 
     server.handle.scale.remote(tenant, 1).result()  # A pool that was deleted can come back.
     eventually(lambda: server.complete("Go", tenant)["replica"] in ids(server, tenant))

@@ -12,6 +12,10 @@ from cluster.tenants.registry import Registry
 from cluster.tenants.withdrawn import WithdrawnKeys
 
 
+async def no_adapters(adapters):
+    assert not adapters
+
+
 def declare(records, **fields):
     return apply_config(records, {"acme": fields})
 
@@ -70,7 +74,7 @@ async def test_concurrent_changes_all_land_and_an_empty_redis_erases_nothing(red
     registries = [
         Registry(RedisAddress(redis_server.url, "p").connect(), "p", {}, {}) for _ in "ab"
     ]
-    admins = [TenantAdmin(registry, None, registry.refresh) for registry in registries]
+    admins = [TenantAdmin(registry, None, registry.refresh, no_adapters) for registry in registries]
     await registries[0].change(lambda _: declare({}))
     await asyncio.gather(*(admins[n % 2].put(f"t{n}", {}) for n in range(10)))
     with pytest.raises(RequestError, match="need admin_key"):
@@ -99,5 +103,5 @@ def test_a_removed_key_stays_out_at_a_start_without_redis(tmp_path):
 def test_defaults_fill_only_what_a_tenant_leaves_unset():
     records = declare({}, requests_per_minute="unlimited")
     registry = Registry(None, "", records, {"requests_per_minute": 5, "weight": 2})
-    shown = TenantAdmin(registry, None, None).describe("acme")
+    shown = TenantAdmin(registry, None, None, None).describe("acme")
     assert (shown["requests_per_minute"], shown["weight"]) == ("unlimited", 2)
