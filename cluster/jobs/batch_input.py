@@ -77,9 +77,11 @@ def _json(line: bytes) -> dict[str, Any]:
         data = json.loads(line.decode("utf-8-sig").strip())
     except UnicodeDecodeError:
         raise RequestError("isn't UTF-8; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.pos + 1}" if hasattr(error, "pos") else "too deep"  # type: ignore[union-attr]
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg} at column {error.colno}"
         raise RequestError(f"isn't one JSON object: {cause}") from None
+    except (ValueError, RecursionError):
+        raise RequestError("is nested too deep, or has a number that is too long") from None
     if not isinstance(data, dict):
         raise RequestError("isn't one JSON object")
     return data

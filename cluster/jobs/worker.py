@@ -38,11 +38,7 @@ class Work(Protocol):
 
 class Worker:
     def __init__(
-        self,
-        store: ResultStore,
-        queue: JobQueue,
-        settings: JobsConfig,
-        work: Work,
+        self, store: ResultStore, queue: JobQueue, settings: JobsConfig, work: Work
     ) -> None:
         self._store, self._queue, self._settings, self._work = store, queue, settings, work
         self._running: dict[Lane, dict[bytes, asyncio.Task[None]]] = defaultdict(dict)
@@ -94,9 +90,9 @@ class Worker:
             if head and page and page.end is None:
                 job = Job.decode(head)
                 outcome = await self._outcome(Journal(store, self._queue, job))
-                end = (
-                    outcome if outcome.status == 200 else await self._work.salvage(job, outcome)
-                ).encode()
+                if outcome.status != 200:
+                    outcome = await self._work.salvage(job, outcome)
+                end = outcome.encode()
                 ttl = FILE_TTL if job.route == BATCHES else self._settings.result_ttl
                 await patiently(lambda: store.finish(owner, id, end, ttl))
                 await self._work.tidy(job)

@@ -50,16 +50,9 @@ def shared_key(call: Call, orders: Sequence[Order]) -> str | None:
     if not (call.tenant.settings.result_cache and fixed and call.generates) or call.earlier:
         return None
     echoed = call.prompts if call.options.echo else None
-    digest = sha256(
-        ascii(
-            (
-                call.options.model_dump(include=_TEXT_OPTIONS),
-                call.is_chat,
-                echoed,
-                call.service_tier,
-            )
-        ).encode()
-    )
+    text_options = call.options.model_dump(include=_TEXT_OPTIONS)
+    # With the tier, since a request must not wait for one that ranks below it.
+    digest = sha256(ascii((text_options, call.is_chat, echoed, call.service_tier)).encode())
     for order in orders:  # Its root has the model, the adapter, the tenant and the salt.
         draws = replace(order.sampling, seed=0) if greedy else order.sampling
         asked = order.root, order.prompt, order.max_tokens, sorted(order.stop_ids), order.grammar
