@@ -213,6 +213,7 @@ async def test_a_background_response_is_polled_continued_and_deleted(start, mode
 async def test_a_background_stream_resumes_after_any_event_and_any_gateway(start, model, until):
     first, model.allowance = start(), 4
     body = {"input": "Hi", "max_output_tokens": 9, "background": True, "stream": True}
+    body |= {"temperature": 0}  # A drawn token may be held back, and so make no event of its own.
     job = await submit(first.http, body | {"background": False}, "/v1/responses")
     await collect(first.http, f"{job}.7", "/v1/responses")
     await first.die()
