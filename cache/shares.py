@@ -73,6 +73,8 @@ class Accounts(Generic[Item]):
 
     def furthest_over(self) -> str:
         """Whose block to evict: a tenant over its share, else an idle one, else the fullest."""
+        if len(self._evictable) == 1:
+            return next(iter(self._evictable))
         return next(self.victims(1))
 
     def victims(self, count: int, *others: str) -> Iterator[str]:

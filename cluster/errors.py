@@ -64,6 +64,13 @@ class ServerError(RequestError):
     status, type = 500, "server_error"
 
 
+class InternalError(ServerError):
+    """Stands for an exception that nobody expected, and whose text isn't for callers."""
+
+    def __init__(self) -> None:
+        super().__init__("an internal error; see the gateway's log")
+
+
 class UnavailableError(ServerError):
     status = 503
     default_headers: ClassVar = {"retry-after": "1"}

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from cluster.errors import RequestError, ServerError
+from cluster.errors import InternalError, RequestError
 from cluster.validation import locate, request_error
 
 
@@ -48,4 +48,4 @@ def add_error_handlers(api: FastAPI) -> None:
 
     @api.exception_handler(Exception)
     async def unexpected(_: Request, error: Exception) -> Response:
-        return error_response(ServerError("an internal error; see the gateway's log"))
+        return error_response(InternalError())

@@ -38,9 +38,9 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
         return _stream(desk, job, 0) if body.stream else json_response(job.shown)
 
     async def keep(said: Json) -> Json:
-        response, unstreamed = said.get("response", said), fields | {"stream": False}
+        response = said.get("response", said)
         if body.store and response.get("status") in ("completed", "incomplete", "failed"):
-            outcome = Outcome(200, response)
+            outcome, unstreamed = Outcome(200, response), fields | {"stream": False}
             response["store"] = await desk.record(tenant, replace(job, body=unstreamed), outcome)
         return said
 

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from cluster.errors import RequestError, ServerError
+from cluster.errors import InternalError, RequestError
 
 logger = logging.getLogger("ray.serve")
 DONE = "data: [DONE]\n\n"
@@ -46,7 +46,7 @@ async def _encode(
         yield event_line(error.envelope())
     except Exception:
         logger.exception("A stream failed.")
-        yield event_line(ServerError("an internal error; see the gateway's log").envelope())
+        yield event_line(InternalError().envelope())
     if ends_with_done:
         yield DONE
 

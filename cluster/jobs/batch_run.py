@@ -14,10 +14,10 @@ from filelock import AsyncFileLock
 
 from cluster.chores import stop
 from cluster.dialects import BODIES
-from cluster.errors import RequestError, ServerError
+from cluster.errors import InternalError, RequestError, ServerError
 from cluster.jobs.batch_input import Line, body_of, survey
 from cluster.jobs.batch_output import Results
-from cluster.jobs.conversations import with_history
+from cluster.jobs.conversations import RESPONSES, with_history
 from cluster.jobs.desk import Desk
 from cluster.jobs.files import FILE_TTL, Files
 from cluster.jobs.generating import PatientGenerator
@@ -94,7 +94,7 @@ class BatchRunner:
                 outcome = Outcome.of(error)
             except Exception:
                 logger.exception("Line %d of %s failed.", line.number, job.id)
-                outcome = Outcome.of(ServerError("an internal error; see the gateway's log"))
+                outcome = Outcome.of(InternalError())
             results.add(line, outcome)
             await asyncio.sleep(0)  # A run of bad lines never waits for anything else.
 
@@ -106,7 +106,7 @@ class BatchRunner:
         for field in "stream", "background":
             if fields.get(field):
                 raise RequestError("is not for a batch", param=field)
-        if route == "/v1/responses":
+        if route == RESPONSES:
             fields = await patiently(partial(with_history, self._desk, tenant, fields))
             fields |= {"store": False}
         body = BODIES[route].parse(fields)

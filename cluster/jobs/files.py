@@ -95,9 +95,8 @@ class Files:
     def start_batch(self, job: Job, input_id: str) -> None:
         """Give it a folder, with a link to its input, so that deleting the file doesn't stop it."""
         _, path = self.find(job.owner, input_id, "input_file_id")
-        (folder := self.folder(job.owner) / job.id).mkdir(exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            (folder / "input").hardlink_to(path)
+        (folder := self.folder(job.owner) / job.id).mkdir()
+        (folder / "input").hardlink_to(path)
 
     def clear_batch(self, job: Job) -> None:
         shutil.rmtree(self._root / job.owner / job.id, ignore_errors=True)

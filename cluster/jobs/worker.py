@@ -10,7 +10,7 @@ from typing import Protocol
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
 from cluster.chores import stop
-from cluster.errors import RequestError, ServerError
+from cluster.errors import InternalError, RequestError, ServerError
 from cluster.jobs.files import FILE_TTL
 from cluster.jobs.journal import Journal, SupersededError, patiently
 from cluster.jobs.queue import JobQueue, Lane, Queued
@@ -126,4 +126,4 @@ class Worker:
                 raise
             except Exception:
                 logger.exception("Job %s failed.", journal.job.id)
-                return Outcome.of(ServerError("an internal error; see the gateway's log"))
+                return Outcome.of(InternalError())
