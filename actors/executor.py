@@ -1,20 +1,19 @@
 """Runs a step's plan on the model."""
 
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import torch
 
 from actors.adapters.lora import DeviceAdapters
+from actors.ahead import Decoder, Lookahead
 from actors.kernels.interface import AnyKernels, Batch
 from actors.models.interface import Model
-from actors.plan import StepPlan, StepResult
+from actors.plan import Chunk, StepPlan, StepResult
 from actors.sampling import sample
 from actors.scoring import Scorer
 from actors.shifting import shift_kv
-
-if TYPE_CHECKING:  # It imports Triton, which a node without a GPU may lack.
-    from actors.graphs import DecodeGraphs
+from actors.transfer import receive
 
 
 class ModelExecutor:
@@ -29,11 +28,12 @@ class ModelExecutor:
         kernels: AnyKernels,
         pages: torch.Tensor,
         threads: int,
-        graphs: "DecodeGraphs | None" = None,
+        graphs: Decoder | None = None,
     ) -> None:
         self.pages = pages  # as `cache.pages.allocate_pages` describes
         self._model = model
         self._graphs = graphs
+        self._ahead = Lookahead(graphs, pages.shape[-2]) if graphs else None
         self._kernels = kernels
         self._layers = [kernels.array(layer) for layer in pages]
         self._adapters = DeviceAdapters(kernels.device)
@@ -46,20 +46,30 @@ class ModelExecutor:
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
-        for chunk in plan.chunks:
-            if chunk.shift and self._model.rope:
-                layout, turn = self._kernels.layout, self._model.rope.turn
-                shift_kv(self.pages, layout, chunk, chunk.shift, turn)
-        batch = Batch.pack(plan.chunks, block_size=self.pages.shape[-2])
-        if self._graphs and self._graphs.covers(plan.chunks):
-            return self._graphs.forward(batch)
-        lora = self._adapters.for_step(plan.chunks, batch)
-        return self._model.forward(batch, self._layers, lora).float()
+        if self._ahead:
+            return self._ahead.logits(plan.chunks, self._compute)
+        return self._compute(plan.chunks)
 
     @torch.inference_mode()
     def run(self, plan: StepPlan) -> StepResult:
         if not plan.chunks:
             return StepResult()
         scorer = Scorer(self.logits(plan), plan.chunks)
-        tokens = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
+        drawn = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
+        arrival = receive(drawn)
+        # Scores are read after the tokens, and so would wait for the step that was started early.
+        if self._ahead and all(chunk.sampling.logprobs is None for chunk in plan.chunks):
+            self._ahead.launch(plan.chunks, drawn)
+        tokens = arrival()
         return StepResult(tokens, scorer.scores(tokens))
+
+    def _compute(self, chunks: Sequence[Chunk]) -> torch.Tensor:
+        for chunk in chunks:
+            if chunk.shift and self._model.rope:
+                layout, turn = self._kernels.layout, self._model.rope.turn
+                shift_kv(self.pages, layout, chunk, chunk.shift, turn)
+        batch = Batch.pack(chunks, block_size=self.pages.shape[-2])
+        if self._graphs and self._graphs.covers(chunks):
+            return self._graphs.forward(batch)
+        lora = self._adapters.for_step(chunks, batch)
+        return self._model.forward(batch, self._layers, lora).float()

@@ -50,7 +50,7 @@ class CudaCapture:
 
 
 class DecodeGraphs:
-    """A graph for each bucket, tied to these `pages`. The model must use the cuda kernels."""
+    """Implements `Decoder`: a graph for each bucket, tied to these `pages` and the cuda kernels."""
 
     def __init__(
         self, model: Llama[Any, Any, Any], pages: Tensor, rows: int, longest: int, capture: Capture
@@ -77,10 +77,10 @@ class DecodeGraphs:
         )
 
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         """As `Model.forward`, in float32, for chunks that `covers` accepts."""
         rows = len(batch.tokens)
-        self._inputs.fill(batch)
+        self._inputs.fill(batch, tokens)
         self._replays[self.sizes[bisect_left(self.sizes, rows)]]()
         return self._logits[:rows].to(torch.float32, copy=True)
 

@@ -62,7 +62,8 @@ class Chunk:
 
     `tokens` (prompt, then output so far) and `blocks` are the request's own lists. They hold still
     until the step is committed, and the executor only reads them. Position `p` lives in block
-    `blocks[p // block_size]`, and positions before `start` are already there.
+    `blocks[p // block_size]`, and positions before `start` are already there. `blocks` is the same
+    list for as long as the request runs, and a new one after a pause.
     """
 
     request_id: str
@@ -76,6 +77,7 @@ class Chunk:
     scored: range = range(0)  # the positions whose logits score the prompt's next token
     guide: Guide | None = None
     mount: Mount | None = None
+    continues: bool = False  # whether its length limit leaves room for a step after this one
 
     @property
     def samples(self) -> bool:

@@ -88,6 +88,7 @@ class Request:
     order: Order
     arrival: int  # counts up
     arrived_at: float
+    longest: int  # tokens, at which it ends
     equipment: Equipment = field(default_factory=Equipment)
     tokens: list[int] = field(init=False)
     keys: list[Key] = field(init=False)
@@ -118,6 +119,11 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.order.prompt)
+
+    @property
+    def continues(self) -> bool:
+        """Whether the token that it samples next may need KV of its own."""
+        return len(self.tokens) + 1 < self.longest
 
     @property
     def unscored(self) -> range:
@@ -151,4 +157,5 @@ class Request:
             range(self.scored, min(stop, self.unscored.stop)),
             self.equipment.guide,
             self.mount,
+            self.continues,
         )

@@ -53,11 +53,12 @@ class Blocks:
 
     per_tenant = optional = False
 
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
-        self.pool, self._size = pool, block_size
+    def __init__(self, pool: BlockPool, block_size: int, *, ahead: bool) -> None:
+        """With `ahead`, a request also holds a place for the token that it has yet to sample."""
+        self.pool, self._size, self._ahead = pool, block_size, ahead
 
     def size(self, request: Request) -> int:
-        return -(-len(request.tokens) // self._size)
+        return -(-(len(request.tokens) + (self._ahead and request.continues)) // self._size)
 
     def cost(self, request: Request) -> int:
         """How many more blocks would be held after `acquire`."""
@@ -82,7 +83,7 @@ class Blocks:
 
     def release(self, request: Request) -> None:
         self.pool.release(request.order.tenant, request.blocks, request.order.keep_seconds)
-        request.computed, request.cached_before = 0, request.cached_tokens
+        request.blocks, request.computed, request.cached_before = [], 0, request.cached_tokens
 
     def uncached(self, request: Request) -> int:
         """The tokens that the request has yet to compute, if it started now."""

@@ -58,19 +58,19 @@ PROCESSORS: Sequence[LogitsProcessor] = (
 
 def sample(
     logits: Tensor, chunks: Sequence[Chunk], processors: Sequence[LogitsProcessor] = PROCESSORS
-) -> list[int]:
+) -> Tensor:
     """A token for each row of float32 `[chunks, vocab]` logits, which are overwritten."""
     for row, chunk in zip(logits, chunks, strict=True):
         for process in processors:
             process(row, chunk)
     drawn = [row for row, chunk in enumerate(chunks) if not _is_greedy(chunk.sampling)]
     if not drawn:
-        return logits.argmax(dim=1).tolist()
+        return logits.argmax(dim=1)
     weights = token_weights(_rows(logits, drawn), [chunks[row].sampling for row in drawn])
     tokens = _draw(weights, [chunks[row] for row in drawn])
     if len(drawn) < len(chunks):
         tokens = logits.argmax(dim=1).index_put_((send_index(drawn, tokens.device),), tokens)
-    return tokens.tolist()
+    return tokens
 
 
 def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:

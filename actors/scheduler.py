@@ -32,6 +32,7 @@ class Limits:
     scheduling: str = "fair"
     capacity_policy: str = "max_utilization"
     max_adapters: int = 4
+    cuda_graphs: bool = False  # with them, decodes run a step ahead
 
     @classmethod
     def of(cls, card: ModelCard) -> "Limits":
@@ -45,7 +46,7 @@ class Scheduler:
         self.pool, self.limits, self.clock = pool, limits, clock
         self.requests: dict[str, Request] = {}
         self.computed: Counter[str] = Counter()  # tokens, by tenant, until someone clears it
-        self.blocks = Blocks(pool, limits.block_size)
+        self.blocks = Blocks(pool, limits.block_size, ahead=limits.cuda_graphs)
         self.adapters = AdapterSlots(limits.max_adapters)
         self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
         self._tenants = self._flex_requests = 0
@@ -73,7 +74,9 @@ class Scheduler:
 
     def add(self, order: Order, equipment: Equipment | None = None) -> Request:
         self.check(order)
-        request = Request(order, next(self._arrivals), self.clock(), equipment or Equipment())
+        longest = min(len(order.prompt) + order.max_tokens, self._max_length)
+        arrival = next(self._arrivals), self.clock()
+        request = Request(order, *arrival, longest, equipment or Equipment())
         self.requests[order.id] = request
         share = self.pool.shares.setdefault(order.tenant, Share(generation=order.generation))
         request.publishes = order.generation == share.generation
@@ -155,17 +158,14 @@ class Scheduler:
         return [*resources, self.blocks]  # last, since taking blocks evicts others for good
 
     def _blocks_at_end(self, request: Request) -> int:
-        length = min(len(request.order.prompt) + request.order.max_tokens, self._max_length)
-        return -(-(length - 1) // self.limits.block_size)
+        return -(-(request.longest - 1) // self.limits.block_size)
 
     def _finish_reason(self, request: Request) -> FinishReason | None:
         if (guide := request.equipment.guide) and guide.error:
             return "grammar"
         if request.tokens[-1] in request.order.stop_ids:
             return "stop"
-        if request.generated >= request.order.max_tokens or len(request.tokens) >= self._max_length:
-            return "length"
-        return None
+        return "length" if len(request.tokens) >= request.longest else None
 
     def _remove(self, request: Request) -> None:
         if request not in self.running:

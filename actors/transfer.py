@@ -1,6 +1,6 @@
-"""Sends a step's small inputs to the device without waiting for the work queued there."""
+"""Moves a step's small inputs and results, without waiting for other work on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,3 +20,16 @@ def send_list(values: Sequence[object], dtype: torch.dtype, device: torch.device
 def send_index(indices: Sequence[int], device: torch.device) -> Tensor:
     """To index with in place of the list, which torch would copy and wait for."""
     return send_list(indices, torch.int64, device)
+
+
+def receive(tensor: Tensor) -> Callable[[], list[int]]:
+    """`tensor.tolist`, which would also wait for whatever is launched after this call."""
+    if tensor.is_cpu:
+        return tensor.tolist
+    host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def values() -> list[int]:
+        copied.synchronize()
+        return host.tolist()
+
+    return values

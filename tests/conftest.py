@@ -3,9 +3,7 @@ import shutil
 
 import pytest
 
-from cluster.config import Settings
-from tests.servers import RedisServer
-
+# Fixtures import what they need, so that the engine's tests run where only torch is installed.
 CLUSTERS = ("test_lifecycle.py", "test_real_cluster.py", "/live/")
 
 
@@ -25,6 +23,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def real_model():
+    from cluster.config import Settings
+
     return Settings().source().fetch()
 
 
@@ -42,6 +42,8 @@ def tiny_model(tmp_path_factory, real_model):
 
 @pytest.fixture
 def redis_server(tmp_path):
+    from tests.servers import RedisServer
+
     server = RedisServer(tmp_path).start()
     yield server
     server.stop()

@@ -31,7 +31,7 @@ def processed(logits, request):
 
 
 def draws(logits, chunks):
-    return sample(logits.repeat(len(chunks), 1), chunks)
+    return sample(logits.repeat(len(chunks), 1), chunks).tolist()
 
 
 def test_a_mixed_batch_is_filtered_as_transformers_filters_each_row(noise):
@@ -69,7 +69,7 @@ def test_a_processor_can_rule_tokens_out(noise):
         logits[2:] = -torch.inf
 
     chunks = [chunk(seed=seed, temperature=1e300) for seed in range(50)]
-    assert set(sample(noise(50, 99), chunks, [allow_two])) == {0, 1}
+    assert set(sample(noise(50, 99), chunks, [allow_two]).tolist()) == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_request_draws_the_same_alone_and_batched(noise):
     chunks = [chunk(seed=seed, **kind) for seed in range(8) for kind in kinds]
     logits = noise(len(chunks), 1000)
     alone = [draws(row, [each])[0] for row, each in zip(logits, chunks, strict=True)]
-    assert sample(logits, chunks) == alone
+    assert sample(logits, chunks).tolist() == alone
 
 
 def test_a_draw_depends_on_neither_the_prompt_nor_the_request_id(noise):
@@ -124,7 +124,7 @@ def test_negative_and_huge_seeds_are_distinct(noise):
 def test_the_narrowest_settings_give_the_best_token(noise, settings):
     logits = 10 * noise(8, 300)
     best = logits.argmax(1).tolist()
-    assert sample(logits, [chunk(seed=seed, **settings) for seed in range(8)]) == best
+    assert sample(logits, [chunk(seed=seed, **settings) for seed in range(8)]).tolist() == best
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,12 @@ class StaticDecodes:
         unread = Batch.pack([Chunk("", [0], 1, 0, 1, [0], Sampling())], 1)  # by these kernels
         return CudaStep(unread, tokens, slots, tables, spans, spans[:0]), positions
 
-    def fill(self, batch: Batch) -> None:
-        """Replace the contents with `batch`, whose chunks have one token each, in one copy."""
-        if self._copied is not None:  # Long done, unless the last step's logits were never read.
+    def fill(self, batch: Batch, fed: Tensor | None = None) -> None:
+        """Replace the contents with `batch`, whose chunks have one token each, in one copy.
+
+        `fed` replaces its tokens with ones that are on the device.
+        """
+        if self._copied is not None:  # It was queued before the last step, and waits for no more.
             self._copied.synchronize()
         tokens, positions, slots, spans, tables = self._staged
         count, width = batch.tables.shape
@@ -43,6 +46,8 @@ class StaticDecodes:
         slots[:count], spans[:count, 2], spans[:count, 3] = batch.slots, batch.positions, 1
         tables[:count, :width] = batch.tables  # What lies past a row's length is never read.
         self._send(count)
+        if fed is not None:
+            self._device[:count] = fed
 
     def _send(self, count: int) -> None:
         tokens, positions, slots, spans, _ = self._staged
