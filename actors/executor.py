@@ -64,11 +64,14 @@ class ModelExecutor:
         return StepResult(tokens, scorer.scores(tokens))
 
     def _compute(self, chunks: Sequence[Chunk]) -> torch.Tensor:
+        size = self.pages.shape[-2]
         for chunk in chunks:
+            if chunk.copied is not None:
+                self.pages[:, chunk.blocks[chunk.start // size]] = self.pages[:, chunk.copied]
             if chunk.shift and self._model.rope:
                 layout, turn = self._kernels.layout, self._model.rope.turn
                 shift_kv(self.pages, layout, chunk, chunk.shift, turn)
-        batch = Batch.pack(chunks, block_size=self.pages.shape[-2])
+        batch = Batch.pack(chunks, size)
         if self._graphs and self._graphs.covers(chunks):
             return self._graphs.forward(batch)
         lora = self._adapters.for_step(chunks, batch)

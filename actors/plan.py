@@ -77,6 +77,7 @@ class Chunk:
     scored: range = range(0)  # the positions whose logits score the prompt's next token
     guide: Guide | None = None
     mount: Mount | None = None
+    copied: int | None = None  # a block to copy over the one of `start`, before any chunk runs
     continues: bool = False  # whether its length limit leaves room for a step after this one
 
     @property

@@ -12,6 +12,7 @@ from actors.policy import Policy
 from actors.request import Request
 from actors.resources import Blocks, Resource
 from actors.reuse import ChunkReuse
+from actors.tails import Tails
 from cache.keys import Key
 
 SCORED_ROWS = 256  # in a step: each is as many floats as the vocabulary has tokens
@@ -51,6 +52,7 @@ class Parts:
     policy: Policy
     pacer: Pacer
     reuse: ChunkReuse
+    tails: Tails
     may_pause: bool
     fetch: Fetch  # what a request that has just started should wait for, if anything
 
@@ -98,13 +100,14 @@ class Planner:
         return StepPlan(chunks)
 
     def _take(self, request: Request, tokens: int, work: float, least: int) -> Chunk:
-        shift, start = self._parts.reuse.skip(request), request.computed
+        shift = self._parts.reuse.skip(request)
+        copied, start = self._parts.tails.skip(request), request.computed
         stop = request.runs[0].position if request.runs else len(request.tokens)
         affordable = max(least, work / self._parts.pacer.work(start, start + 1))
         if len(request.unscored) > self._scorable:
             stop = request.scored + self._scorable
         request.in_flight = int(min(stop - start, tokens, affordable))
-        chunk = request.chunk(shift)
+        chunk = request.chunk(shift, copied)
         self._scorable -= len(chunk.scored)
         return chunk
 

@@ -142,7 +142,7 @@ class Request:
     def decoding(self) -> bool:
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
-    def chunk(self, shift: Shift | None) -> Chunk:
+    def chunk(self, shift: Shift | None, copied: int | None) -> Chunk:
         """Its tokens in flight."""
         order, stop = self.order, self.computed + self.in_flight
         return Chunk(
@@ -157,5 +157,6 @@ class Request:
             range(self.scored, min(stop, self.unscored.stop)),
             self.equipment.guide,
             self.mount,
+            copied,
             self.continues,
         )

@@ -17,6 +17,7 @@ from actors.request import FLEX, Equipment, FinishReason, Order, RefusedError, R
 from actors.resources import Allowance, Blocks, Resource, Units
 from actors.reuse import ChunkReuse
 from actors.settings import ModelCard
+from actors.tails import Tails
 from cache.blocks import BlockPool
 from cache.shares import Share
 
@@ -61,6 +62,7 @@ class Scheduler:
         self.running = self._holdings.running
         self.fetch: Fetch = lambda request: None
         self._reuse = ChunkReuse(pool, limits.block_size)
+        self._tails = Tails(pool, limits.block_size)
         self._arrivals = count()
 
     def check(self, order: Order) -> None:
@@ -114,8 +116,8 @@ class Scheduler:
         self._pace()
 
     def schedule(self) -> StepPlan:
-        parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._may_pause
-        return Planner(Parts(*parts, self.fetch)).plan(self.limits.max_step_tokens)
+        parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._tails
+        return Planner(Parts(*parts, self._may_pause, self.fetch)).plan(self.limits.max_step_tokens)
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
         """Apply a step that ran. Only now are its blocks published."""
@@ -170,6 +172,7 @@ class Scheduler:
     def _remove(self, request: Request) -> None:
         if request not in self.running:
             self.policy.dequeue(request)
+        self._tails.remember(request)
         self._holdings.release(request)
         del self.requests[request.order.id]
         self._pace(-(request.order.tier == FLEX))

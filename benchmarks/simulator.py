@@ -111,7 +111,8 @@ class Simulator:
         choice = self._router.on_request(request, candidates)
         replica = self._replicas[choice.id]
         replica.ledger.open(request, request.prompt_tokens - choice.cached_tokens)
-        replica.scheduler.add(Order(id, TENANT, [0] * call.length, NO_PARENT, keys, max_tokens=2))
+        prompt = [call.ids[-1]] * call.length  # Only its end is read, to see if it is a repeat.
+        replica.scheduler.add(Order(id, TENANT, prompt, NO_PARENT, keys, max_tokens=2))
         self._waiting[id] = call, request, self._now
         self._step(replica)
 

@@ -18,7 +18,7 @@ async def measure(url: str, repeats: int) -> Samples:
         async def time_on_both(prompt: list[int], first: str, second: str = "") -> None:
             for name in first, second:
                 answer = await complete(client, prompt, 1)
-                if answer.cached_tokens != (0 if name == "computed" else 1008):
+                if answer.cached_tokens // 16 != (0 if name == "computed" else 63):
                     raise RuntimeError(f"{answer.cached_tokens} tokens were cached for {name!r}")
                 samples[name].append(1000 * answer.first_token)
                 await asyncio.sleep(0.3)

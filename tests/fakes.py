@@ -30,6 +30,11 @@ class PagedEcho:
         self.size, self.pages, self.computed = block_size, {}, 0
 
     def run(self, plan):
+        for chunk in (chunk for chunk in plan.chunks if chunk.copied is not None):
+            for offset in range(self.size):
+                self.pages[self._slot(chunk, chunk.start)[0], offset] = self.pages[
+                    chunk.copied, offset
+                ]
         for chunk in plan.chunks:
             self.computed += chunk.stop - chunk.start
             for position in range(chunk.start, chunk.stop):

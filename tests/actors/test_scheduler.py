@@ -14,18 +14,27 @@ from tests.fakes import (
 )
 
 
-def test_a_repeated_prompt_recomputes_its_last_block_without_writing_into_the_shared_one():
+def test_a_repeated_prompt_recomputes_its_last_token_without_writing_into_the_shared_one():
     scheduler, model, prompt = make_scheduler(), PagedEcho(), list(range(32))
     (first,) = run_all(scheduler, model, make_order("a", prompt))
     shared = scheduler.pool.match(first.keys)
     second = scheduler.add(make_order("b", prompt))
     plan = scheduler.schedule()
-    assert (plan.chunks[0].start, plan.chunks[0].blocks[0]) == (16, shared[0])
+    assert (plan.chunks[0].start, plan.chunks[0].blocks[0]) == (31, shared[0])
     assert plan.chunks[0].blocks[1] not in shared
     scheduler.commit(plan, model.run(plan))
     run_all(scheduler, model)
     assert output_of(second) == output_of(first) == continuation(prompt, 4)
-    assert (first.cached_tokens, second.cached_tokens, scheduler.pool.cached) == (0, 16, 2)
+    assert (first.cached_tokens, second.cached_tokens, scheduler.pool.cached) == (0, 31, 2)
+
+
+def test_a_prompts_end_is_copied_only_if_its_block_was_filled_and_all_but_one_token_match():
+    scheduler, model, prompt = make_scheduler(), PagedEcho(), list(range(40))
+    run_all(scheduler, model, make_order("short", prompt, 4))
+    asked = [prompt, prompt, [*prompt[:-1], 99], [*prompt[:-2], 99, 39]]
+    done = [run_all(scheduler, model, make_order("a", each, 12))[0] for each in asked]
+    assert [request.cached_tokens for request in done] == [32, 39, 39, 32]
+    assert list(map(output_of, done)) == [continuation(each, 12) for each in asked]
 
 
 def test_generated_blocks_are_reused_by_the_next_turn():

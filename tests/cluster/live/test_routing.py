@@ -18,7 +18,7 @@ def test_follow_ups_find_their_document_through_the_directory(server, tenant, to
 def test_a_repeated_32_token_prompt_gives_the_same_output(server, tenant, tokens):
     prompt = tokens(32)
     cold, warm = server.complete(prompt, tenant), server.complete(prompt, tenant)
-    assert (warm["text"], cold["cached"], warm["cached"]) == (cold["text"], 0, 16)
+    assert (warm["text"], cold["cached"], warm["cached"]) == (cold["text"], 0, 31)
 
 
 def test_a_burst_on_a_new_document_prefills_it_once_per_replica(server, tenant, tokens):
