@@ -65,11 +65,11 @@ def tenant_root(model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter 
 def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | None) -> Order:
     tenant, options, card = call.tenant, call.options, model.card
     context = min(card.max_model_len, tenant.settings.max_context)
-    tokens = tokenize(model, prompt, options, context)
+    root = tenant_root(model, tenant, options.cache_salt, adapter)
+    tokens = tokenize(model, prompt, options, context, root)
     if len(tokens) > (capacity := card.kv_blocks * card.block_size):
         message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
         raise RequestError(message, param=param_of(prompt), code="context_length_exceeded")
-    root = tenant_root(model, tenant, options.cache_salt, adapter)
     scores_prompt = options.echo and options.logprobs is not None
     reuse = card.can_shift and not scores_prompt and tenant.settings.cache_reuse
     stage = _stage(call, model, tokens)

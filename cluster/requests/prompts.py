@@ -2,19 +2,25 @@
 
 from collections.abc import Sequence
 
+from cache.keys import Key
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
 from cluster.requests.messages import Chat, Prompt
 from cluster.requests.options import Namespace
 
 
-def tokenize(model: ServedModel, prompt: Prompt, options: Namespace, context: int) -> list[int]:
-    """Slow: call it on a thread."""
+def tokenize(
+    model: ServedModel, prompt: Prompt, options: Namespace, context: int, root: Key
+) -> list[int]:
+    """Slow: call it on a thread. `root` is that of the prompt's keys."""
     param, spelled = param_of(prompt), spell(model, prompt, options)
     if isinstance(spelled, str):
         if len(spelled) > context * model.tokenizer.longest_token:  # not worth tokenizing
             raise too_long(f"{len(spelled)} characters", context, param)
-        spelled = model.tokenizer.encode(spelled, special_tokens=not isinstance(prompt, Chat))
+        if isinstance(prompt, Chat):
+            spelled = model.tokenizer.turns.encode(spelled, root)
+        else:
+            spelled = model.tokenizer.encode(spelled, special_tokens=True)
     if not spelled:
         raise RequestError("is empty", param=param)
     if len(spelled) >= context:

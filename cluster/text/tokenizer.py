@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.text.template import ChatTemplate
+from cluster.text.turns import Turns
 
 
 def tokenizer_class() -> Any:
@@ -31,6 +32,7 @@ class Tokenizer:
         self.backend = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.turns = Turns(self.backend)
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}

@@ -1,0 +1,53 @@
+"""Remembers the tokens of a chat's turns, so that only its new ones are tokenized.
+
+A tokenizer first cuts its input at its added tokens, and no merge crosses a cut. So a text that is
+cut just before each of them has the tokens of its parts.
+"""
+
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from hashlib import sha256
+from itertools import chain, pairwise
+from typing import Any
+
+REMEMBERED_BYTES = 32 << 20
+_ENTRY_BYTES = 200
+_LEAST_CHARACTERS = 256  # in a part
+
+
+class Turns:
+    """Safe to use from several threads."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend, self._lock, self._bytes = backend, threading.Lock(), 0
+        self._known: OrderedDict[bytes, array[int]] = OrderedDict()
+        added = [t for t in backend.get_added_tokens_decoder().values() if not t.normalized]
+        marks = sorted((re.escape(token.content) for token in added), key=len, reverse=True)
+        looks_back = any(token.lstrip or token.single_word for token in added)
+        self._marks = re.compile("|".join(marks) if marks and not looks_back else "$^")
+
+    def encode(self, text: str, owner: bytes) -> list[int]:
+        """Without special tokens of its own. Owners share nothing, which timing could reveal."""
+        cuts = [0]
+        for mark in self._marks.finditer(text):
+            if mark.start() - cuts[-1] >= _LEAST_CHARACTERS:
+                cuts.append(mark.start())
+        parts = [text[start:stop] for start, stop in pairwise([*cuts, len(text)])]
+        keys = [sha256(owner + part.encode()).digest() for part in parts]
+        found = {key: tokens for key in keys if (tokens := self._known.get(key)) is not None}
+        new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
+        encodings = self._backend.encode_batch_fast([*new.values()], add_special_tokens=False)
+        found |= {key: array("I", each.ids) for key, each in zip(new, encodings, strict=True)}
+        self._remember(found)
+        return list(chain.from_iterable(map(found.__getitem__, keys)))
+
+    def _remember(self, parts: "dict[bytes, array[int]]") -> None:
+        with self._lock:
+            for key, tokens in parts.items():
+                self._bytes += 0 if key in self._known else _ENTRY_BYTES + 4 * len(tokens)
+                self._known[key] = tokens
+                self._known.move_to_end(key)
+            while self._bytes > REMEMBERED_BYTES:
+                self._bytes -= _ENTRY_BYTES + 4 * len(self._known.popitem(last=False)[1])
