@@ -41,7 +41,7 @@ for i, hash in ipairs(KEYS) do
     end
     lengths[3 - worst] = low
   end
-  matches[i], guess = table.concat(lengths, ' '), lengths[1]
+  matches[i], guess = string.format('%d %d %d', unpack(lengths)), lengths[1]
 end
 return table.concat(matches, ',')
 """
@@ -57,9 +57,9 @@ class Directory:
         self, tenant: str, replicas: Sequence[str], keys: Sequence[Key]
     ) -> dict[str, Match]:
         hashes = [self._name(tenant, replica) for replica in replicas]
-        matches = await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])
-        pairs = zip(replicas, matches.split(b","), strict=False)
-        return {replica: Match(*map(int, match.split())) for replica, match in pairs}
+        lines = (await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])).split(b",")
+        matches = {line: Match(*map(int, line.split())) for line in {*lines} if line}  # few differ
+        return {replica: matches[line] for replica, line in zip(replicas, lines, strict=False)}
 
     async def update(
         self, tenant: str, replica: str, stored: Mapping[Key, int], removed: Sequence[Key]

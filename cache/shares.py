@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", int, bytes)
@@ -30,7 +31,7 @@ class Accounts(Generic[Item]):
         self._total, self._shares = total, shares
         self._evictable: dict[str, dict[Item, Rank]] = {}
         self._heaps: dict[str, list[tuple[Rank, Item]]] = {}  # may also hold outdated pairs
-        self._last_active: dict[str, float] = {}
+        self._last_active: dict[str, float] = {}  # the longest idle first
         self._now = 0.0
 
     def weight(self, tenant: str) -> float:
@@ -69,6 +70,7 @@ class Accounts(Generic[Item]):
         return heap[0][1]
 
     def touch(self, tenant: str, now: float) -> None:
+        self._last_active.pop(tenant, None)
         self._last_active[tenant] = self._now = now
 
     def furthest_over(self) -> str:
@@ -82,11 +84,13 @@ class Accounts(Generic[Item]):
 
         Meanwhile only the victims and `others` may change.
         """
-        per_weight = self._total / sum(map(self.weight, self.tenants()))
+        weights, idle, held = self._weights(), self._idle(), self.held
+        per_weight = self._total / sum(weights.values())
 
         def excess(tenant: str) -> tuple[bool, bool, float]:
-            used = self.usage(tenant) / self.weight(tenant)
-            return used > per_weight, not self._is_active(tenant), used
+            weight = weights.get(tenant) or self.weight(tenant)
+            used = (held.get(tenant, 0) + len(self._evictable[tenant])) / weight
+            return used > per_weight, tenant in idle, used
 
         leaders = [*heapq.nlargest(count, self._evictable, key=excess), *others]
         while True:
@@ -94,15 +98,25 @@ class Accounts(Generic[Item]):
 
     def spare(self, tenant: str, new: int, revived: int) -> int:
         """What can be evicted with nobody going below a share, as `tenant` takes more blocks."""
-        active = {each: self.weight(each) for each in self.tenants() if self._is_active(each)}
+        active = self._weights()
+        for each in self._idle():
+            active.pop(each, None)
         active[tenant] = self.weight(tenant)
         per_weight, spare = self._total / sum(active.values()), 0.0
         for each, items in self._evictable.items():
             over, left = self.held[each] + len(items) - per_weight * active.get(each, 0), len(items)
             if each == tenant:
                 over, left = over + new, left - revived
-            spare += min(left, max(0, over))
+            if over > 0:
+                spare += min(left, over)
         return int(spare)
 
-    def _is_active(self, tenant: str) -> bool:
-        return self._now - self._last_active.get(tenant, self._now) < ACTIVE_SECONDS
+    def _weights(self) -> dict[str, float]:
+        return {tenant: self._shares.get(tenant, _USUAL).weight for tenant in self.tenants()}
+
+    def _idle(self) -> set[str]:
+        return {
+            *takewhile(
+                lambda t: self._now - self._last_active[t] >= ACTIVE_SECONDS, self._last_active
+            )
+        }

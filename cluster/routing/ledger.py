@@ -49,12 +49,14 @@ class Ledger:
         most = 0 if request.recomputes else most
         held = min(served, most) * size
         cached = min(_leading(request.keys, self._in_flight.__contains__, served), most) * size
-        # Tenants take turns, so another's queue delays a request by no more than its own tenant's.
-        turn = self._queued_tokens[request.tenant] + request.prompt_tokens - cached
-        ahead = sum(min(tokens, turn) for tokens in self._queued_tokens.values())
-        own = max(request.prompt_tokens - cached, LEAST_PASSABLE_TOKENS)
-        passable = sum(n - own for of, n in self._long.values() if n > own and of == request.tenant)
-        familiar = SPACING * sum(anchor in self._anchors for anchor in request.anchors)
+        new, ahead, passable = request.prompt_tokens - cached, 0, 0
+        if self._queued_tokens:
+            # Tenants take turns, so another's queue delays it by no more than its own tenant's.
+            turn = self._queued_tokens[request.tenant] + new
+            ahead = sum(min(tokens, turn) for tokens in self._queued_tokens.values())
+            own, long = max(new, LEAST_PASSABLE_TOKENS), self._long.values()
+            passable = sum(n - own for of, n in long if n > own and of == request.tenant)
+        familiar = SPACING * sum(map(self._anchors.__contains__, request.anchors))
         return Candidate(
             self._replica,
             cached,

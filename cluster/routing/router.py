@@ -37,13 +37,15 @@ class Router:
             with self._skipped_if_broken(plugin):
                 kept = set(plugin.keep(request, tuple(replicas)))
                 replicas = [replica for replica in replicas if replica in kept] or replicas
-        costs = dict.fromkeys(replicas, 0.0)
+        totals = [0.0] * len(replicas)
         for scorer, weight in self._scorers:
             with self._skipped_if_broken(scorer):
-                summed = {r: cost + weight * scorer.cost(request, r) for r, cost in costs.items()}
-                if not all(map(math.isfinite, summed.values())):
+                pairs = zip(replicas, totals, strict=True)
+                summed = [total + weight * scorer.cost(request, r) for r, total in pairs]
+                if not all(map(math.isfinite, summed)):
                     raise ValueError("a cost is not a finite number")
-                costs = summed
+                totals = summed
+        costs = dict(zip(replicas, totals, strict=True))
         for picker in self._pickers:
             with self._skipped_if_broken(picker):
                 return replicas[replicas.index(picker.pick(request, dict(costs)))]
