@@ -66,13 +66,13 @@ def client_of(url: str) -> httpx.AsyncClient:
 
 async def complete(
     client: httpx.AsyncClient,
-    prompt: list[int],
+    prompt: str | list[int],
     max_tokens: int,
     tenant: str = "default",
     **more: object,
 ) -> Answer:
-    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"stream": True, "stream_options": {"include_usage": True}, **more}
+    body: dict[str, object] = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+    body.update(ignore_eos=True, stream=True, stream_options={"include_usage": True}, **more)
     began, moments, last = time.perf_counter(), [], ""
     headers = {"x-tenant": tenant}
     async with client.stream("POST", "/v1/completions", json=body, headers=headers) as response:

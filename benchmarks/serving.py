@@ -7,43 +7,20 @@ import argparse
 import asyncio
 import contextlib
 import os
-import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import httpx
-
-from benchmarks.cluster import client_of, complete, free_port, running_cluster
+from benchmarks.cluster import client_of, complete, running_cluster
 from benchmarks.harness import Samples, random_tokens, report
+from benchmarks.llama import llama_server
 
 THREADS, CLIENTS, PROMPT_TOKENS, OUTPUT_TOKENS = 2, 16, 32, 128
 Start = Callable[[], contextlib.AbstractContextManager[str]]
-
-
-@contextlib.contextmanager
-def llama_server(folder: Path, gguf: Path, flash: str) -> Iterator[str]:
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    sizes = {"--port": port, "-t": THREADS, "-tb": THREADS, "-np": CLIENTS, "-c": CLIENTS * 1280}
-    command = [str(folder / "llama-server"), "-m", str(gguf), "-fa", flash]
-    command += [str(word) for pair in sizes.items() for word in pair]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None and not _answers(f"{url}/health"):
-                time.sleep(0.1)
-            yield url
-        finally:
-            server.terminate()
-
-
-def _answers(url: str) -> bool:
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(url).is_success
-    return False
 
 
 async def measure(url: str) -> dict[str, float]:
@@ -75,7 +52,8 @@ def main() -> None:
     ours = partial(running_cluster, shared={"replicas": 1}, engine={"threads": THREADS})
     sides = sides or {"warmfront": ours}
     for flash in ("on", "off") if args.llama_cpp else ():
-        sides[f"llama -fa {flash}"] = partial(llama_server, args.llama_cpp, args.gguf, flash)
+        server = args.llama_cpp, args.gguf, flash, THREADS, CLIENTS
+        sides[f"llama -fa {flash}"] = partial(llama_server, *server)
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
     for name, start in [*sides.items()] * args.repeats:
         began = time.perf_counter()
