@@ -16,7 +16,7 @@ from numba import prange
 
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.rowwise import Floats, Indices, exp
-from actors.kernels.cpu.tile import ROWS, pointer, tile
+from actors.kernels.cpu.tile import ROWS, larger, pointer, tile
 from actors.kernels.interface import Batch
 
 TASK_TOKENS = 18
@@ -68,34 +68,33 @@ def plan_tasks(batch: Batch, block_size: int) -> Tasks:
 
 @kernel
 def _add_product(
-    out: Floats,
-    out_column: int,
-    left: Floats,
-    left_column: int,
-    pages: Floats,
-    page: int,
-    next_page: int,
-    top: int,
-    bottom: int,
-    depth: int,
-    width: int,
+    out: Any, left: Any, pages: Any, at: Any, quarter: int, rows: int, depth: int, width: int
 ) -> None:
-    """Add `depth` columns of `left`, times the `[depth, width]` at `page`, to a part of `out`."""
-    out_stride, left_stride = out.shape[1], left.shape[1]
+    """Add `left` times the `[depth, width]` at `pages[at[0]]` to `out`. Both are tile operands.
+
+    Meanwhile fetch a `quarter` of each of the next four pages in `at`, so that each is whole when
+    its turn comes. Memory serves several streams faster than one.
+    """
     tiled = width - width % COLUMNS
-    for row in range(top, bottom, ROWS):
-        a = pointer(left, row * left_stride + left_column), left_stride
+    for row in range(0, rows, ROWS):
+        a = pointer(left[0], row * left[1]), left[1]
         for column in range(0, tiled, COLUMNS):
-            b = pointer(pages, page + column), width
-            sums = pointer(out, row * out_stride + out_column + column), out_stride
-            ahead = pointer(pages, next_page + column * depth), COLUMNS
-            tile(COLUMNS, min(ROWS, bottom - row), depth, a, b, sums, sums, ahead)
+            b, fetched = (pointer(pages, at[0] + column), width), column * depth // 4
+            sums = pointer(out[0], row * out[1] + column), out[1]
+            ahead = (
+                pointer(pages, at[1] + fetched + 3 * quarter),
+                pointer(pages, at[2] + fetched + 2 * quarter),
+                pointer(pages, at[3] + fetched + quarter),
+                pointer(pages, at[4] + fetched),
+                COLUMNS,
+            )
+            tile(COLUMNS, min(ROWS, rows - row), depth, a, b, sums, sums, ahead)
     if tiled < width:
-        for row in range(top, bottom):
-            target = pointer(out, row * out_stride + out_column + tiled)
+        for row in range(rows):
+            target = pointer(out[0], row * out[1] + tiled)
             for k in range(depth):
-                factor = left[row, left_column + k]
-                source = pointer(pages, page + k * width + tiled)
+                factor = left[0][row * left[1] + k]
+                source = pointer(pages, at[0] + k * width + tiled)
                 for i in range(width - tiled):
                     target[i] += factor * source[i]
 
@@ -108,7 +107,7 @@ def _soften(scores: Floats, row: int, first: int, stop: int, used: int, peak: An
     """
     seen, total = pointer(scores, row * scores.shape[1] + first), np.float32(0)
     for i in range(stop - first):
-        peak = seen[i] if seen[i] > peak else peak
+        peak = larger(peak, seen[i])
     for i in range(stop - first):
         seen[i] = exp(seen[i] - peak)
         total += seen[i]
@@ -137,9 +136,10 @@ def attend(
     values = kv_heads * page  # from a page of keys to its page of values
     (bounds, tokens, tables), most = tasks, TASK_TOKENS * group
     scaled, sums = np.empty((most, head_dim), np.float32), np.empty((most, head_dim), np.float32)
-    scores = np.empty((most, span * block_size + COLUMNS), np.float32)
+    memory, wide = pointer(pages, 0), span * block_size + COLUMNS
+    scores = np.empty((most, wide), np.float32)
     peaks, totals = np.empty(most, np.float32), np.empty(most, np.float32)
-    at = np.empty(span + 1, np.int64)  # where a span's keys are, then what to prefetch
+    at = np.empty(2 * span + 4, np.int64)  # a span's keys, its values, and four keys more
 
     for work in range(part, len(bounds) * kv_heads, parts):
         task, head = divmod(work, kv_heads)
@@ -163,18 +163,24 @@ def attend(
                 )
             block, end = max(0, earliest + 1 - window) // block_size, -(-length // block_size)
             block, end = (block, min(end, shared)) if turn < first else (max(block, shared), end)
+            own_queries = pointer(scaled, top * head_dim), head_dim
+            own_sums = pointer(sums, top * head_dim), head_dim
             while block < end:
                 count, origin = min(span - block % span, end - block), block * block_size
                 used = min(count * block_size, length - origin)
                 for i in range(count):
                     at[i] = tables[chunk, block + i] * 2 * values + head * page
+                    at[count + i] = at[i] + values
+                for i in range(4):
+                    following = tables[chunk, min(block + count + i, end - 1)]
+                    at[2 * count + i] = following * 2 * values + head * page
                 for row in range(top, bottom):
                     for i in range(count * block_size):
                         scores[row, i] = 0
-                at[count] = at[0] + values
                 for i in range(count):
-                    sizes = top, bottom, head_dim, block_size
-                    _add_product(scores, i * block_size, scaled, 0, pages, at[i], at[i + 1], *sizes)
+                    part_scores = pointer(scores, top * wide + i * block_size), wide
+                    sizes = page // 4, bottom - top, head_dim, block_size
+                    _add_product(part_scores, own_queries, memory, pointer(at, i), *sizes)
                 for row in range(top, bottom):
                     seen = tokens[first + row // group, 1] + 1 - origin
                     hidden = max(0, seen - window)
@@ -183,13 +189,11 @@ def attend(
                     peaks[row], totals[row] = peak, totals[row] * fade + total
                     for i in range(head_dim):
                         sums[row, i] *= fade
-                following = tables[chunk, min(block + count, end - 1)]
-                at[count] = following * 2 * values + head * page - values
                 for i in range(count):
                     filled = min(block_size, used - i * block_size)  # later slots may hold NaN
-                    here, after = at[i] + values, at[i + 1] + values
-                    sizes = top, bottom, filled, head_dim
-                    _add_product(sums, 0, scores, i * block_size, pages, here, after, *sizes)
+                    part_scores = pointer(scores, top * wide + i * block_size), wide
+                    sizes = page // 4, bottom - top, filled, head_dim
+                    _add_product(own_sums, part_scores, memory, pointer(at, count + i), *sizes)
                 block += count
 
         for row in range((stop - first) * group):

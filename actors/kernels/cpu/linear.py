@@ -18,6 +18,7 @@ from actors.kernels.cpu.tile import ROWS, pointer, tile
 _X86 = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else None
 PANEL = 32 if _X86 and _X86.get("avx512f") else 16  # outputs in a tile: two vectors on x86
 SLAB_BYTES = 256 << 10  # of input, which stays in the L2 cache while the weights stream past
+STREAMS = 4  # panels that a lone row reads at once
 VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
 
 
@@ -73,11 +74,35 @@ class PackedWeight:
 
 
 @kernel
+def _multiply_row(
+    x: Floats, panels: NDArray[Any], bias: Floats, y: Floats, start: int, stop: int
+) -> None:
+    """A lone row only waits for memory, which serves several distant streams faster than one."""
+    depth, apart = x.shape[1], -(-(stop - start) // STREAMS)
+    size = depth * PANEL
+    for panel in range(start, start + apart):
+        tile(
+            PANEL,
+            -(-(stop - panel) // apart),
+            depth,
+            (pointer(x, 0), 0),
+            (pointer(panels, panel * size), PANEL, apart * size),
+            (pointer(bias, panel * PANEL), apart * PANEL),
+            (pointer(y, panel * PANEL), apart * PANEL),
+            (pointer(x, 0), 0),  # nothing more to fetch
+        )
+
+
+@kernel
 def multiply(
     x: Floats, panels: NDArray[Any], bias: Floats, y: Floats, part: int, parts: int
 ) -> None:
     """Fill one part of the columns of `y`, which is as wide as `bias`."""
     (rows, depth), width, size = x.shape, len(bias), panels.shape[1] * PANEL
+    start, stop = len(panels) * part // parts, len(panels) * (part + 1) // parts
+    if rows == 1:
+        _multiply_row(x, panels, bias, y, start, stop)
+        return
     slab = max(4, SLAB_BYTES // (4 * depth * ROWS)) * ROWS
     for top in range(0, rows, slab):
         height = min(slab, rows - top)
@@ -85,8 +110,8 @@ def multiply(
         # The tiles share the fetching of the next panel, so memory is busy while they compute.
         pace = -(-PANEL // tiles)
         # With many rows, each gets a few panels at a time: lone writes to far rows miss the cache.
-        group, stop = 4 if rows >= 96 else 1, len(panels) * (part + 1) // parts
-        for first in range(len(panels) * part // parts, stop, group):
+        group = 4 if rows >= 96 else 1
+        for first in range(start, stop, group):
             for index in range(tiles):
                 row, fetched = top + index * ROWS, min(index * pace, PANEL) * depth
                 for panel in range(first, min(first + group, stop)):

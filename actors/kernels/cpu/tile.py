@@ -12,6 +12,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 ROWS = 6  # at 16 columns, the sums take 12 of AVX2's 16 registers, or 24 of Arm's 32
+UNROLL = 4  # steps of depth in one pass of the loop; a power of two
+LEAD = 24  # steps by which a row prefetches a `b` of its own
 
 # numpy has no bfloat16 and Numba no float16, so a pointer's integer type says which it holds.
 BFLOAT16, FLOAT16 = types.int16, types.uint16
@@ -20,12 +22,27 @@ _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
 def _pointer(_: Any, array: Any, offset: Any) -> Any:
-    """The address of a contiguous array's element. Unlike a slice, it counts no references."""
+    """The address `offset` elements into a contiguous array, or past another address.
+
+    Unlike a slice, it counts no references, so it doesn't keep the array alive.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        start = args[0]
+        if isinstance(array, types.Array):
+            start = context.make_array(array)(context, builder, start).data
+        return builder.gep(start, [args[1]])
 
     return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+def _larger(_: Any, a: Any, b: Any) -> Any:
+    """The `max` of two float32s. Unlike Numba's, a running one vectorizes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, "llvm.maxnum.f32", _FLOAT, *args)
+
+    return types.float32(types.float32, types.float32), emit
 
 
 def _tile(
@@ -34,7 +51,10 @@ def _tile(
     """`out = base + a @ b`, for `[rows, depth]` times `[depth, width]`.
 
     `width` is a constant, and `rows` is 1 to `ROWS`. All are float32 but `b`, which may be 16-bit.
-    Each step of `depth` also prefetches one row of `ahead`, which may point anywhere.
+    If `b` has a third item, each row has a `b` of its own, that many elements after the last.
+
+    `ahead` is any number of pointers, which may point anywhere, and then their stride. Each step
+    of `depth` also prefetches a row of one of them, in turn.
     """
     if not isinstance(width, types.IntegerLiteral):
         return None
@@ -64,26 +84,56 @@ def _emit_tile(builder: Any, rows: int, width: int, depth: Any, stored: Any, ope
 
     starts = [_load(builder, row(base, _LONG(r)), floats) for r in range(rows)]
     sums = [cgutils.alloca_once_value(builder, start) for start in starts]
-    with cgutils.for_range(builder, depth) as loop:
-        upcoming = builder.bitcast(row(ahead, loop.index), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _INT(0), _INT(3), _INT(1))
-        right = _widen(builder, row(b, loop.index), stored, width)
+    lefts = [_register(builder, a[0], builder.mul(a[1], _LONG(r))) for r in range(rows)]
+    rights, *streams = (cgutils.alloca_once_value(builder, each) for each in (b[0], *ahead[:-1]))
+
+    def step(index: Any) -> None:
+        own, due, *waiting = map(builder.load, (rights, *streams))
+        _prefetch(builder, due)
+        builder.store(_register(builder, own, b[1]), rights)
+        turns = *waiting, _register(builder, due, ahead[-1])
+        for address, stream in zip(turns, streams, strict=True):
+            builder.store(address, stream)
         for r, total in enumerate(sums):
-            value = builder.load(builder.gep(row(a, _LONG(r)), [loop.index]))
+            if len(b) > 2:
+                own = builder.gep(own, [b[2]]) if r else own
+                _prefetch(builder, row((own, b[1]), _LONG(LEAD)))
+            right = _widen(builder, own, stored, width)  # LLVM merges any repeats
+            value = builder.load(builder.gep(lefts[r], [index]))
             left = builder.insert_element(floats(None), value, _INT(0))
             left = builder.shuffle_vector(left, left, ir.VectorType(_INT, width)([0] * width))
             added = call(
                 builder, f"llvm.fmuladd.v{width}f32", floats, left, right, builder.load(total)
             )
             builder.store(added, total)
+        # A barrier, as loads moved up from later steps would push the sums out of registers.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    # Unrolling helps a tall tile. A short one waits for memory, and reads it slower unrolled.
+    whole = builder.and_(depth, _LONG(-UNROLL)) if rows > ROWS // 2 else _LONG(0)
+    for start, stop, steps in (_LONG(0), whole, UNROLL), (whole, depth, 1):
+        with cgutils.for_range_slice(builder, start, stop, _LONG(steps)) as (index, _):
+            for turn in range(steps):
+                step(builder.add(index, _LONG(turn)))
     for r, total in enumerate(sums):
         target = builder.bitcast(row(out, _LONG(r)), floats.as_pointer())
         builder.store(builder.load(total), target, align=4)
 
 
+def _register(builder: Any, address: Any, offset: Any) -> Any:
+    """`address + offset`, opaque so that LLVM keeps it rather than derive it again at each step."""
+    signature = ir.FunctionType(address.type, [address.type])
+    return builder.asm(signature, "", "=r,0", [builder.gep(address, [offset])], side_effect=False)
+
+
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
 
 
 def _load(builder: Any, address: Any, vector: Any) -> Any:
@@ -106,5 +156,5 @@ def _widen(builder: Any, address: Any, stored: Any, width: int) -> Any:
     return builder.bitcast(both, floats)
 
 
-pointer = intrinsic(_pointer)
+pointer, larger = intrinsic(_pointer), intrinsic(_larger)
 tile = intrinsic(prefer_literal=True)(_tile)

@@ -65,6 +65,14 @@ def test_linear_equals_the_reference_at_every_tile_height(cpu, reference, stored
             assert_close(cpu.tensor(actual), expected, atol=5e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("stored", STORED)
+def test_linear_gives_a_lone_row_the_same_bits_as_a_batch(cpu, stored):
+    x = cpu.array(torch.randn(6, 39))
+    for outputs in range(1, 700, 16):
+        weight = cpu.pack(torch.randn(outputs, 39).to(stored), torch.randn(outputs))
+        assert np.array_equal(cpu.linear(x[:1], weight), cpu.linear(x, weight)[:1])
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_packing_keeps_every_sixteen_bit_value(cpu, stored):
     values = torch.arange(-(2**15), 2**15).short().view(stored).nan_to_num(0, 0, 0)[:, None]
