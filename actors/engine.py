@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeVar
 from actors.plan import Executor, StepPlan
 from actors.request import Equipment, Order, Update
 from actors.scheduler import Scheduler
+from actors.settings import EngineSettings
 
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 
-STUCK_SECONDS = 300.0  # far above one step of a large model on a CPU
 FAILED_STEPS = 3  # in a row: the device is broken, rather than one batch
 
 
@@ -41,6 +41,7 @@ class Engine:
         executor: Executor,
         report: Callable[[Report], object],
         drain: Callable[[], object],
+        stuck_seconds: float = EngineSettings.step_timeout,
     ) -> None:
         """Starts the loop. The callbacks run on its thread, and must not block.
 
@@ -48,9 +49,10 @@ class Engine:
         """
         self._scheduler, self._executor = scheduler, executor
         self._report, self._drain = report, drain
-        self._busy_seconds = 0.0
+        self._stuck_seconds, self._busy_seconds = stuck_seconds, 0.0
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._step_began: float | None = None
+        self._turn_began: float | None = None
         self._failed_steps = 0
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -85,19 +87,21 @@ class Engine:
         return (self._step_began or time.monotonic()) - self._busy_seconds
 
     def check_health(self) -> None:
-        began = self._step_began
-        if not self._thread.is_alive():
+        began = self._turn_began
+        if not self._thread.is_alive() and not self._stopping:
             raise RuntimeError("the step loop has ended")
-        if began is not None and time.monotonic() - began > STUCK_SECONDS:
-            raise RuntimeError(f"a step has been running for over {STUCK_SECONDS:.0f} s")
+        if began is not None and time.monotonic() - began > self._stuck_seconds:
+            raise RuntimeError(f"a step has been running for over {self._stuck_seconds:g} s")
         if self._failed_steps >= FAILED_STEPS:
             raise RuntimeError(f"the last {self._failed_steps} steps failed")
 
     def _run(self) -> None:
         scheduler, pool, idle = self._scheduler, self._scheduler.pool, True
         while not self._stopping:
-            if idle:
-                self._commands.get()()
+            self._turn_began = None
+            first = self._commands.get() if idle else lambda: None
+            self._turn_began = time.monotonic()
+            first()
             for _ in range(self._commands.qsize()):
                 self._commands.get()()
             before = len(scheduler.running)
@@ -114,6 +118,9 @@ class Engine:
         self._step_began = began = time.monotonic()
         try:
             result = self._executor.run(plan)
+        except MemoryError as error:
+            logger.warning("A step ran out of memory, so steps will be smaller: %s", error)
+            return self._scheduler.shrink(plan)
         except Exception:
             logger.exception("A step failed, and with it %d requests.", len(plan.chunks))
             self._failed_steps += 1

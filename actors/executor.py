@@ -54,6 +54,14 @@ class ModelExecutor:
     def run(self, plan: StepPlan) -> StepResult:
         if not plan.chunks:
             return StepResult()
+        try:
+            return self._run(plan)
+        except RuntimeError as error:  # torch has a class for it only on a GPU
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise MemoryError(str(error)) from None
+            raise
+
+    def _run(self, plan: StepPlan) -> StepResult:
         scorer = Scorer(self.logits(plan), plan.chunks)
         drawn = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
         arrival = receive(drawn)

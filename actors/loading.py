@@ -1,14 +1,12 @@
 """From a model's folder and the engine's settings to an executor that is ready to serve."""
 
 import hashlib
-import os
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from actors.capacity import kv_blocks, usable_cores
 from actors.executor import ModelExecutor
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
@@ -27,12 +25,6 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 MAX_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 MAX_STEP_MS = {"cpu": 150, "cuda": 100}
 MAX_RUNNING = {"cpu": 64, "cuda": 256}
-# Left to memory alone, a tiny model would get many millions of blocks, each with its bookkeeping.
-MAX_BLOCKS = {"cpu": 1 << 16, "cuda": 1 << 20}
-CPU_KV_CACHE = 2 << 30
-CPU_MEMORY_SHARE = 0.25  # of what is available, since a node runs several replicas
-GPU_MEMORY_SHARE = 0.92  # the rest is for fragmentation
-CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
 
 T = TypeVar("T")
 
@@ -55,7 +47,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
     backend = _given(
         settings.kernels, device.type if on_gpu or dtype == torch.float32 else "reference"
     )
-    threads = _given(settings.threads, _usable_cores())
+    threads = _given(settings.threads, usable_cores())
     max_model_len = _max_model_len(settings.max_model_len, checkpoint.context_length)
     max_step_tokens = _given(settings.max_step_tokens, MAX_STEP_TOKENS[device.type])
     max_running = _given(settings.max_running, MAX_RUNNING[device.type])
@@ -84,7 +76,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
 
     per_rank = sum(map(sum, model.linears.values())) * dtype.itemsize
     adapter_bytes = settings.max_adapters * settings.max_adapter_rank * per_rank
-    blocks = _kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
+    blocks = kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
     graphed = trial is not None
     del trial
     if on_gpu:
@@ -169,52 +161,3 @@ def _warm_up_plans(rows: int, requests: int, longest: int) -> list[StepPlan]:
         rows -= length
     length = min(2, longest)
     return [StepPlan(chunks), StepPlan([chunk(length - 1, length)])]
-
-
-def _kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on_gpu: bool) -> int:
-    if settings.kv_blocks is not None:
-        size = settings.kv_blocks * block_bytes
-    elif settings.kv_cache is not None:
-        size = settings.kv_cache
-    elif on_gpu:
-        spare = _spare_gpu_memory(settings.gpu_fraction) - adapter_bytes
-        size = min(MAX_BLOCKS["cuda"] * block_bytes, spare)
-    else:
-        size = min(MAX_BLOCKS["cpu"] * block_bytes, CPU_KV_CACHE, _spare_host_memory())
-    if size < block_bytes:
-        raise UnsupportedModelError(
-            f"the KV cache has {max(size, 0):,} bytes, and one block takes {block_bytes:,}"
-        )
-    return size // block_bytes
-
-
-def _spare_gpu_memory(fraction: float) -> int:
-    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    ours = total * fraction - CUDA_CONTEXT - torch.cuda.memory_reserved()
-    return int(min(free, ours) * GPU_MEMORY_SHARE) - activations
-
-
-def _spare_host_memory() -> int:
-    available = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    available += [kb << 10 for kb in _numbers("/proc/meminfo", r"MemAvailable:\s+(\d+)")]
-    available += _numbers("/sys/fs/cgroup/memory.max", r"(\d+)")
-    return int(min(available) * CPU_MEMORY_SHARE)
-
-
-def _usable_cores() -> int:
-    """Not torch's own count, which follows the OMP_NUM_THREADS=1 that Ray gives its workers."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if limit := _numbers("/sys/fs/cgroup/cpu.max", r"^(\d+) (\d+)"):
-        quota, period = limit
-        cores = min(cores or 1, quota // period)
-    return cores or 1
-
-
-def _numbers(path: str, pattern: str) -> list[int]:
-    """The groups of a pattern in one of Linux's status files, or nothing."""
-    with suppress(OSError):
-        if match := re.search(pattern, Path(path).read_text()):
-            return [int(group) for group in match.groups()]
-    return []

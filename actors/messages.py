@@ -1,8 +1,8 @@
 """What a replica tells a gateway. Importing this needs neither Ray nor torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from actors.engine import Load
 from actors.plan import Score
@@ -32,6 +32,33 @@ class Progress(NamedTuple):
     cached_tokens: int | None  # known from the first token on
     finish_reason: str | None
     scores: Sequence[Score] = ()  # of more of the prompt, and then of `tokens`
+
+
+class Running(TypedDict):
+    """One choice of a call."""
+
+    id: str
+    tenant: str
+    replica: str
+    state: str
+    seconds: float
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Fork(NamedTuple):
+    token: int  # the first position at which a prompt differs from an earlier sequence
+    instead: list[int]  # how that went on
+
+
+class Reading(NamedTuple):
+    """For metrics. Hits and pauses are those since the last reading."""
+
+    tenants: Mapping[str, tuple[int, int, int]]  # running requests, waiting ones, and blocks
+    tiers: Mapping[str, tuple[int, int]]  # used and total blocks
+    held_blocks: int
+    hits: Mapping[tuple[str, str], int]  # tokens, by tenant and source
+    pauses: Mapping[str, int]
 
 
 class WrongReplicaError(RuntimeError):

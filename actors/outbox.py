@@ -42,7 +42,7 @@ class Outbox:
 
     def _bundle(self) -> Progress:
         tokens, scores, cached, reason = list[int](), list[Score](), None, None
-        while self._unsent and len(scores) < MOST_SCORES:
+        while self._unsent and not reason and len(scores) < MOST_SCORES:
             _, token, reason, cached, more = self._unsent.popleft()
             tokens += [] if token is None else [token]
             scores += more

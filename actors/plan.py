@@ -106,4 +106,4 @@ class StepResult(NamedTuple):
 
 class Executor(Protocol):
     def run(self, plan: StepPlan) -> StepResult:
-        """Compute every chunk."""
+        """Compute every chunk. After a `MemoryError`, the same chunks may be asked for again."""

@@ -66,7 +66,7 @@ class Planner:
         self._holdings, self._policy = holdings, policy
         self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
         self._admitted: list[Request] = []
-        self._paused: list[Request] = []
+        self.paused: list[Request] = []
         # Once a request can't start, none behind it may, or small ones would pass it forever.
         self._admitting = True
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
@@ -82,7 +82,7 @@ class Planner:
         for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
             if tokens < 1 or work < 1:
                 break
-            if request.parked or request in self._paused or self._must_wait_to_score(request):
+            if request.parked or request in self.paused or self._must_wait_to_score(request):
                 continue
             prepare = self._keep if request in self._holdings.running else self._admit
             if prepare(request):
@@ -92,7 +92,7 @@ class Planner:
                 work -= self._parts.pacer.work(chunk.start, chunk.stop)
         for request in self._admitted:
             policy.dequeue(request)
-        for request in self._paused:
+        for request in self.paused:
             policy.enqueue(request)
         running = (r for r in self._holdings.running if not r.parked)
         unsated = (r for r in running if r.computed + r.in_flight < len(r.tokens))
@@ -187,7 +187,7 @@ class Planner:
         self._holdings.release(request)
         self._unplanned.remove(request)
         request.runs = request.runs and []  # They were found for where it then stood.
-        self._paused.append(request)
+        self.paused.append(request)
 
     def _close(self, request: Request, short: Resource) -> None:
         if short.optional:

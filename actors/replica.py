@@ -1,4 +1,4 @@
-"""One replica as a Serve deployment: an engine, and the publisher of what it has cached."""
+"""One replica as a Serve deployment: wires up an engine, and answers the calls for it."""
 
 import asyncio
 import gc
@@ -6,25 +6,27 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import ray
 from ray import serve
 
-from actors.engine import Engine, Load, Report
+from actors.engine import Engine
 from actors.equipping import Outfitter
+from actors.gauges import read_gauges
 from actors.handover import hand_over, warm_up
 from actors.keeper import Copier, Keeper
-from actors.messages import HEARTBEAT_SECONDS, Progress, ReplicaCard, WrongReplicaError
-from actors.outbox import Outbox
+from actors.messages import Fork, Progress, Reading, ReplicaCard, Running, WrongReplicaError
+from actors.open_orders import OpenOrders
 from actors.peers import Gauge, keep_in_touch
 from actors.plan import Executor
 from actors.pool_names import POOL_APP_PREFIX, SHARED, base_of
 from actors.remote import PoolCalls, Remote
-from actors.request import Order, Peer, Update
+from actors.request import Order, Peer
 from actors.restorer import Restorer
 from actors.scheduler import Limits, Scheduler
 from actors.settings import EngineSettings
@@ -33,15 +35,22 @@ from cache.blocks import BlockPool
 from cache.board import Board
 from cache.connection import RedisAddress
 from cache.directory import Directory, Publisher
+from cache.keys import Key
 from cache.stores import DiskStore, MemoryStore, Store
 from cache.tiers import DISK, HOST, TIER_NAMES, Tiers
 
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 _RAY_NICENESS = 15
-_MESSAGES_PER_SECOND = 50  # over all of a replica's streams
-_LONGEST_BUNDLE_SECONDS = 0.5
-_LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets counted
+_READING_SECONDS = 2.0
+
+
+class Surroundings(NamedTuple):
+    """What a replica needs of the cluster."""
+
+    calls_to: Callable[[str], PoolCalls]  # by pool
+    share_of_cores: Callable[[], int]
+    meter_of: Callable[[str], Callable[[Reading], None]]  # by pool
 
 
 class Replica:
@@ -51,42 +60,44 @@ class Replica:
         settings: EngineSettings,
         redis: RedisAddress,
         disk_root: Path | None,
-        calls_to: Callable[[str], PoolCalls],
+        around: Surroundings,
     ) -> None:
         context, loop = serve.get_replica_context(), asyncio.get_running_loop()
         self._id, self._source = context.replica_id.unique_id, source
         self._pool = context.app_name.removeprefix(POOL_APP_PREFIX)
-        self._calls_to = cache(calls_to)
-        self._load = Load()
-        self._outboxes: dict[str, Outbox] = {}
+        self._calls_to = cache(around.calls_to)
         for pool in self._pool, SHARED:
             self._calls_to(pool)  # It learns the pool's replicas while the model loads.
+        if settings.threads is None:
+            settings = replace(settings, threads=await asyncio.to_thread(around.share_of_cores))
         gc.disable()  # Loading makes millions of objects that stay, and would scan them all often.
         executor, copier = await asyncio.to_thread(self._load_model, settings)
         gc.freeze()
         gc.enable()
         tiers = await asyncio.to_thread(self._open_tiers, settings, disk_root, copier.block_bytes)
 
-        client = redis.connect()
-        self._publisher = Publisher(Directory(client, redis.prefix), self._id)
-        self._scheduler = Scheduler(BlockPool(self._model.kv_blocks), Limits.of(self._model))
-
         def on_loop(receive: Callable[[T], None]) -> Callable[[T], object]:
             return lambda news: loop.call_soon_threadsafe(receive, news)
 
-        self._keeper = Keeper(self._scheduler, copier, tiers, on_loop(self._publisher.record))
-        self._scheduler.fetch = Restorer(self._scheduler, self._keeper, self._reach).fetch
-        self._engine = Engine(self._scheduler, executor, on_loop(self._receive), self._keeper.drain)
-        self._keeper.engine = self._engine
-        if self._model.device == "cpu":
+        client, model = redis.connect(), self._model
+        self._publisher = Publisher(Directory(client, redis.prefix), self._id)
+        self._scheduler = scheduler = Scheduler(BlockPool(model.kv_blocks), Limits.of(model))
+        self._keeper = keeper = Keeper(scheduler, copier, tiers, on_loop(self._publisher.record))
+        self._orders = OpenOrders(self._id, scheduler, self._outfitter)
+        scheduler.fetch = Restorer(scheduler, keeper, self._reach).fetch
+        report = on_loop(self._orders.receive)
+        self._engine = Engine(scheduler, executor, report, keeper.drain, settings.step_timeout)
+        keeper.engine = self._orders.engine = self._engine
+        if model.device == "cpu":
             self._engine.ask(_yield_to_others)
 
         tenant = None if base_of(self._pool) == SHARED else base_of(self._pool)
         donors = self._others(self._pool) + (self._others(SHARED) if tenant else [])
-        await warm_up(self._keeper, donors, tenant, self._model.kv_blocks)
-        gauge, board = Gauge(self._scheduler), Board(client, redis.prefix)
+        await warm_up(keeper, donors, tenant, model.kv_blocks)
+        gauge, board = Gauge(scheduler), Board(client, redis.prefix)
         peers = keep_in_touch(self._engine, gauge, board, self._pool, self._id)
-        self._tasks = [asyncio.create_task(self._publisher.run()), asyncio.create_task(peers)]
+        chores = self._publisher.run(), peers, self._take_readings(around.meter_of(self._pool))
+        self._tasks = list(map(asyncio.create_task, chores))
 
     async def keeper(self, replica: str, fingerprint: str, method: str, *args: object) -> object:
         """The other end of `Remote`."""
@@ -96,14 +107,14 @@ class Replica:
         return await getattr(self._keeper, method)(*args)
 
     async def describe(self) -> ReplicaCard:
-        node = ray.get_runtime_context().get_node_id()
+        node, load = ray.get_runtime_context().get_node_id(), self._orders.load
         tiers = {
             TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
             for tier in self._keeper.tiers.lower
         }
         adapters = self._scheduler.adapters.loaded
         return ReplicaCard(
-            self._id, node, os.getpid(), self._source, self._model, self._load, tiers, adapters
+            self._id, node, os.getpid(), self._source, self._model, load, tiers, adapters
         )
 
     async def tokenizer(self, fingerprint: str) -> dict[str, bytes]:
@@ -113,48 +124,43 @@ class Replica:
     async def generate(
         self, fingerprint: str, order: Order, prompt_delivery: bool
     ) -> AsyncIterator[Progress]:
-        """Run `order` until it ends or the caller leaves.
-
-        Without `prompt_delivery` nobody is waiting for the tokens between the first and the last.
-        """
         self._expect(fingerprint)
         if order.peer:
             self._calls_to(order.peer.pool)  # here, since a handle belongs to the event loop
-        equipment = None
-        if order.grammar or order.adapter:
-            equipping = asyncio.ensure_future(self._outfitter.equip(order))
-            try:
-                while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
-                    yield Progress(self._id, [], None, None)  # An adapter may be downloading.
-            finally:
-                equipping.cancel()
-            equipment = equipping.result()
-        self._engine.submit(order, equipment)
-        interval = self._bundle_seconds if prompt_delivery else lambda: _LAZY_BUNDLE_SECONDS
-        outbox = self._outboxes[order.id] = Outbox(self._id, interval)
-        expiry = asyncio.create_task(self._expire(order, outbox))
-        try:
-            async for message in outbox.messages():
+        async with aclosing(self._orders.run(order, prompt_delivery)) as messages:
+            async for message in messages:
                 yield message
-        finally:
-            expiry.cancel()
-            del self._outboxes[order.id]
-            self._engine.cancel(order.id)
+
+    async def running(self) -> list[Running]:
+        return self._orders.listed()
+
+    async def cancel(self, call_id: str) -> bool:
+        return self._orders.cancel(call_id)
+
+    async def fork(self, root: Key, prompt: list[int]) -> Fork:
+        self._orders.recent.keep(self._scheduler.pool.shares.copy())
+        return self._orders.recent.fork(root, prompt)
 
     async def check_health(self) -> None:
-        self._engine.check_health()
-        self._keeper.check_health()
-        for task in self._tasks:
-            if task.done():
-                task.result()
+        try:
+            self._engine.check_health()
+            self._keeper.check_health()
+            for task in self._tasks:
+                if task.done():
+                    task.result()
+        except Exception:
+            # Serve would let us drain, and so hold on to requests that can never finish.
+            logger.exception("Ending replica %s, so that it is replaced.", self._id)
+            os._exit(1)
 
     async def __del__(self) -> None:
         if hasattr(self, "_tasks"):  # Serve also calls this after a failed start.
+            tasks, self._tasks = self._tasks, []
             heirs = self._others(self._pool) or self._others(SHARED)
             await asyncio.gather(
                 self._keeper.persist(), hand_over(self._keeper, heirs, self._model.kv_blocks)
             )
-            for task in self._tasks:
+            for task in tasks:
                 task.cancel()
             await asyncio.to_thread(self._engine.stop)
             await self._publisher.withdraw()
@@ -168,8 +174,6 @@ class Replica:
 
         folder = self._source.fetch()
         self._tokenizer = export_tokenizer(folder)
-        if settings.threads is None:
-            settings = replace(settings, threads=_share_of_cores())
         executor, self._model = load(folder, settings)
         self._outfitter = Outfitter(self._model, self._tokenizer, settings.adapter_cache)
         return executor, PageCopier(executor.pages)
@@ -196,39 +200,16 @@ class Replica:
     def _reach(self, peer: Peer) -> Remote:
         return Remote(self._calls_to(peer.pool), peer.replica, self._model.fingerprint)
 
-    async def _expire(self, order: Order, outbox: Outbox) -> None:
-        await asyncio.sleep(order.queue_seconds)
-        if await asyncio.wrap_future(self._engine.ask(partial(self._scheduler.expire, order.id))):
-            outbox.put(Update(order.id, None, "expired", 0))
-
-    def _receive(self, report: Report) -> None:
-        self._load = report.load
-        for update in report.updates:
-            if outbox := self._outboxes.get(update.request_id):
-                outbox.put(update)
-
-    def _bundle_seconds(self) -> float:
-        return min(self._load.running / _MESSAGES_PER_SECOND, _LONGEST_BUNDLE_SECONDS)
+    async def _take_readings(self, meter: Callable[[Reading], None]) -> None:
+        read = partial(read_gauges, self._scheduler, self._keeper.tiers)
+        while True:
+            meter(await asyncio.wrap_future(self._engine.ask(read)))
+            self._orders.recent.keep(self._scheduler.pool.shares.copy())
+            await asyncio.sleep(_READING_SECONDS)
 
     def _expect(self, fingerprint: str) -> None:
         if fingerprint != self._model.fingerprint:
             raise WrongReplicaError(f"replica {self._id} serves another model")
-
-
-def _share_of_cores() -> int:
-    """This node's cores over its part of all pools' replicas, counting those still starting."""
-    replicas = sum(
-        count
-        for name, application in serve.status().applications.items()
-        if name.startswith(POOL_APP_PREFIX)
-        for deployment in application.deployments.values()
-        for state, count in deployment.replica_states.items()
-        if state != "STOPPING"
-    )
-    here = ray.get_runtime_context().get_node_id()
-    cores = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
-    neighbours = -(-replicas * cores[here] // (sum(cores.values()) or 1))
-    return max(1, int(cores[here] // max(1, neighbours)))
 
 
 def _yield_to_others() -> None:

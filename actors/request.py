@@ -58,6 +58,12 @@ class Order:
     scores_prompt: bool = False
     grammar: str = ""  # in llguidance's Lark
     adapter: Adapter | None = None
+    suspect: bool = False  # A replica was lost while it had this order.
+
+
+def call_of(order_id: str) -> str:
+    """An order's id is its call's, its choice's number and its attempt's, joined by hyphens."""
+    return order_id.rsplit("-", 2)[0]
 
 
 class Equipment(NamedTuple):
@@ -97,6 +103,7 @@ class Request:
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
     started: bool = False
+    fetched: list[str] = field(default_factory=list)  # for each block that was, where from
     runs: list[Run] | None = None  # for chunk reuse, once it has been looked for
     publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)

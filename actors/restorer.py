@@ -7,8 +7,9 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from actors.keeper import Keeper
@@ -17,6 +18,7 @@ from actors.request import Peer, Request
 from actors.scheduler import Scheduler
 from cache.chains import Holder
 from cache.keys import Key
+from cache.tiers import TIER_NAMES
 
 logger = logging.getLogger("ray.serve")
 
@@ -45,6 +47,7 @@ class Leg(NamedTuple):
     source: Holder
     stop: int  # how many blocks the request should have afterwards
     rate: Rate
+    names: Iterator[str]  # of where each block comes from
     timeout: float | None = None
     came_back: bool = True  # False for blocks that were computed for this very request
 
@@ -75,14 +78,13 @@ class Restorer:
         tiers = self._keeper.tiers_of(keys[start:])
         if tiers and (rate := self._rates[max(tiers)]).beats(len(tiers), self._compute(len(tiers))):
             start += len(tiers)
-            legs.append(Leg(self._keeper, start, rate))
+            legs.append(Leg(self._keeper, start, rate, (TIER_NAMES[tier] for tier in tiers)))
         if peer and not request.started and (missing := min(peer.blocks, len(keys)) - start) > 0:
             (least, most), rate, seconds = PEER_SECONDS, self._rates["peer"], self._compute(missing)
             if peer.prefilled or rate.beats(missing, seconds):
                 timeout = most if peer.prefilled else min(max(seconds, least), most)
-                legs.append(
-                    Leg(self._reach(peer), start + missing, rate, timeout, not peer.prefilled)
-                )
+                source, names = self._reach(peer), repeat("prefill" if peer.prefilled else "peer")
+                legs.append(Leg(source, start + missing, rate, names, timeout, not peer.prefilled))
         return legs
 
     def _compute(self, blocks: int) -> float:
@@ -102,6 +104,7 @@ class Restorer:
                         if not await keeper.fill(request, keys, held, sealed, leg.came_back):
                             return  # It was paused or cancelled.
                         held += len(sealed)
+                        request.fetched += islice(leg.names, len(sealed))
             except TRANSFER_ERRORS as error:
                 logger.warning("Computing blocks that couldn't be fetched: %r", error)
             except Exception:

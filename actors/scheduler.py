@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from actors.adapters.slots import AdapterSlots
 from actors.fairness import FairShare
@@ -40,6 +41,11 @@ class Limits:
         return cls(**{name: getattr(card, name) for name in cls.__dataclass_fields__})
 
 
+class Counts(NamedTuple):
+    hits: Counter[tuple[str, str]]  # prompt tokens, by tenant and where they were found
+    pauses: Counter[str]
+
+
 class Scheduler:
     def __init__(
         self, pool: BlockPool, limits: Limits, clock: Callable[[], float] = time.monotonic
@@ -47,6 +53,8 @@ class Scheduler:
         self.pool, self.limits, self.clock = pool, limits, clock
         self.requests: dict[str, Request] = {}
         self.computed: Counter[str] = Counter()  # tokens, by tenant, until someone clears it
+        self.counts = Counts(Counter(), Counter())
+        self._step_tokens = limits.max_step_tokens  # fewer for a while after memory ran out
         self.blocks = Blocks(pool, limits.block_size, ahead=limits.cuda_graphs)
         self.adapters = AdapterSlots(limits.max_adapters)
         self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
@@ -108,8 +116,9 @@ class Scheduler:
                 self.pool.purge(tenant)
                 for request in self.requests.values():
                     request.publishes &= request.order.tenant != tenant
-        self.pool.shares.clear()
-        self.pool.shares.update(shares)
+        self.pool.shares.update(shares)  # Never emptied on the way, since other threads read it.
+        for tenant in self.pool.shares.keys() - shares.keys():
+            del self.pool.shares[tenant]
         for tenant in shares:
             self.pool.trim(tenant)
         self._tenants = len(shares)
@@ -117,7 +126,10 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._tails
-        return Planner(Parts(*parts, self._may_pause, self.fetch)).plan(self.limits.max_step_tokens)
+        planner = Planner(Parts(*parts, self._may_pause, self.fetch))
+        plan = planner.plan(self._step_tokens)
+        self.counts.pauses.update(request.order.tenant for request in planner.paused)
+        return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
         """Apply a step that ran. Only now are its blocks published."""
@@ -137,12 +149,14 @@ class Scheduler:
                 if token is not None:
                     request.tokens.append(token)
                     request.finish_reason = self._finish_reason(request)
+                    self._count_hits(request)
                 reason, cached = request.finish_reason, request.cached_tokens
                 updates.append(Update(chunk.request_id, token, reason, cached, scores))
             if request.finish_reason:
                 self._remove(request)
         self.policy.charge(computed)
         self.computed.update(computed)
+        self._step_tokens = min(self.limits.max_step_tokens, math.ceil(1.02 * self._step_tokens))
         return updates
 
     def fail(self, plan: StepPlan) -> list[Update]:
@@ -150,6 +164,30 @@ class Scheduler:
         for chunk in plan.chunks:
             self._remove(self.requests[chunk.request_id])
         return [Update(chunk.request_id, None, "error", 0) for chunk in plan.chunks]
+
+    def shrink(self, plan: StepPlan) -> list[Update]:
+        """Take back a step that ran out of memory, to try half of it. One token can only fail."""
+        tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
+        if tokens == 1:
+            return self.fail(plan)
+        self._step_tokens = tokens // 2
+        for chunk in plan.chunks:
+            request = self.requests[chunk.request_id]
+            request.in_flight = 0
+            if chunk.shift or chunk.copied is not None:  # which may not have been done
+                self._holdings.release(request)
+                request.runs = []
+                self.policy.enqueue(request)
+                self.counts.pauses[request.order.tenant] += 1
+        return []
+
+    def _count_hits(self, request: Request) -> None:
+        if request.generated == len(request.order.output) + 1:
+            tenant, size, left = request.order.tenant, self.limits.block_size, request.cached_tokens
+            for source, blocks in Counter(request.fetched[: left // size]).items():
+                self.counts.hits[tenant, source] += blocks * size
+                left -= blocks * size
+            self.counts.hits[tenant, "device"] += left
 
     def _resources(self) -> list[Resource]:
         resources: list[Resource] = [Units(self.limits.max_running, lambda _: 1), self.adapters]

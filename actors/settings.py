@@ -23,6 +23,7 @@ class EngineSettings:
     max_step_tokens: int | None = None
     max_running: int | None = None
     max_step_ms: float | None = None
+    step_timeout: float = 300  # seconds; far above one step of a large model on a CPU
     scheduling: str = "fair"  # fcfs
     capacity_policy: str = "max_utilization"  # guaranteed_no_evict
     max_adapters: int = 4  # on the device at once

@@ -22,5 +22,5 @@ class Front:
         return [item async for item in self._back.remote(await request.json())]
 
 
-back = serve.deployment(Back).options(**control.options()).bind()
-app = serve.deployment(Front).options(**control.options()).bind(back)
+back = serve.deployment(Back).options(**control.options(0)).bind()
+app = serve.deployment(Front).options(**control.options(0)).bind(back)

@@ -15,8 +15,10 @@ def build(args: dict[str, Any]) -> serve.Application:
     with builtin_errors():
         settings = Settings.parse(args)
     source = settings.source()
-    supervisor = serve.deployment(Supervisor).options(**control.options()).bind(settings, source)
+    options = control.options(settings.drain_timeout)
+    # New gateways start before the old ones drain. Two supervisors would undo each other's work.
+    supervisor = serve.deployment(Supervisor).options(**options).bind(settings, source)
     gateway = serve.deployment(Gateway).options(
-        num_replicas=settings.gateway.replicas, **control.options()
+        num_replicas=settings.gateway.replicas, max_surge_percent=100, **options
     )
     return gateway.bind(settings, source, supervisor)

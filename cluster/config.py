@@ -23,7 +23,7 @@ from cluster.tenants.settings import (
     TenantSettings,
     TenantTerms,
 )
-from cluster.validation import Integer, Listed, Model, Name, Number, Positive, field_error
+from cluster.validation import Duration, Integer, Listed, Model, Name, Number, Positive, field_error
 from cluster.workflows.settings import Workflow, WorkflowName
 
 APP_NAME = "warmfront"
@@ -92,6 +92,7 @@ class EngineConfig(Model):
     max_step_tokens: Annotated[Positive | None, Auto] = None
     max_running: Annotated[Positive | None, Auto] = None
     max_step_ms: Annotated[Annotated[Number, Field(gt=0)] | None, Auto] = None
+    step_timeout: Annotated[Duration, Field(ge=1, le=86_400)] = EngineSettings.step_timeout
     scheduling: Literal["fair", "fcfs"] = "fair"
     capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
     cuda_graphs: StrictBool = EngineSettings.cuda_graphs
@@ -157,6 +158,7 @@ class Settings(Model):
     )
     redis_prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "warmfront"
     admin_key: ConfiguredKey | None = None
+    drain_timeout: Annotated[Duration, Field(ge=0, le=86_400)] = 600.0
     engine: EngineConfig = Field(default_factory=EngineConfig)
     routing: RoutingConfig = Field(default_factory=RoutingConfig)
     shared: SharedConfig = Field(default_factory=SharedConfig)

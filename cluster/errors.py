@@ -13,6 +13,8 @@ class RequestError(Exception):
     type = "invalid_request_error"
     default_headers: ClassVar[Mapping[str, str]] = {}
     final = False  # though its status says to try again
+    limit = ""  # the tenant's field that it ran into
+    logged = False  # in a request's own line
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -40,7 +42,7 @@ class NotFoundError(RequestError):
     status = 404
 
 
-class CancelledJobError(RequestError):
+class CancelledWorkError(RequestError):
     status = 409
 
 
@@ -51,12 +53,14 @@ class TooLargeError(RequestError):
 class RateLimitError(RequestError):
     status, type = 429, "rate_limit_error"
 
-    def __init__(self, message: str, wait: float = 1, headers: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, limit: str, message: str, wait: float = 1, headers: Mapping[str, str] = {}
+    ) -> None:
         seconds = max(1, math.ceil(wait))
         super().__init__(
             f"rate limit: {message}; retry after {seconds} s", code="rate_limit_exceeded"
         )
-        self.headers = {**headers, "retry-after": str(seconds)}
+        self.limit, self.headers = limit, {**headers, "retry-after": str(seconds)}
         self.final = headers.get("x-should-retry") == "false"
 
 
@@ -80,6 +84,7 @@ class HopelessError(UnavailableError):
     """Trying again would fail again, or do harm."""
 
     final = True
+    default_headers: ClassVar = {"x-should-retry": "false"}  # which OpenAI's clients obey
 
 
 def builtin_for(status: int) -> type[Exception]:

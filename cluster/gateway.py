@@ -14,7 +14,7 @@ from cluster.api.app import create_api
 from cluster.config import Settings
 from cluster.dialects.handle import HandleBody
 from cluster.errors import RequestError, builtin_errors, builtin_for
-from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Json, Outcome
+from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
 from cluster.requests.cache_api import Found, Holding, Prefix
 from cluster.requests.call import Call
 from cluster.requests.messages import parse_prompt
@@ -24,6 +24,7 @@ from cluster.services import Services
 from cluster.status import PoolState, Status
 from cluster.tenants.settings import DEFAULT, Tenant
 from cluster.text.tokenizer import tokenizer_class
+from cluster.validation import Json
 from cluster.workflows.runner import WorkflowBody
 
 SUPERVISOR_WAIT_SECONDS = 60.0

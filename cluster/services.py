@@ -18,10 +18,13 @@ from cluster.pools.sizing import Hardware, pool_ranges, pool_targets
 from cluster.requests.admission import Admission
 from cluster.requests.cache_api import CacheApi
 from cluster.requests.dispatch import Dispatcher
+from cluster.requests.explanation import Explainer
 from cluster.requests.generation import Generator
 from cluster.requests.placer import Placer
 from cluster.requests.sharing import Sharing
 from cluster.status import Inspector, PoolState, Status
+from cluster.telemetry.history import History
+from cluster.telemetry.observer import Observer
 from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
@@ -43,8 +46,10 @@ class Services:
         self.fleet = Fleet(source, self.registry, settings.chat_template)
         self.meter = Meter(redis, prefix)
         limiter = Limiter(redis, prefix, gateways)
-        self._admission = Admission(limiter, self.meter, gateways)
-        dispatcher = Dispatcher(Placer(self.fleet, Directory(redis, prefix), settings.routing))
+        self.history = History(redis, prefix)
+        self._admission = Admission(limiter, self.meter, gateways, Observer(self.history))
+        placer = Placer(self.fleet, Directory(redis, prefix), settings.routing)
+        dispatcher, self.explainer = Dispatcher(placer), Explainer(self.fleet, placer)
         self.cache = CacheApi(self.fleet)
         store, queue = settings.jobs.open_store(redis, prefix), JobQueue(redis, prefix, self._name)
         path = self.fleet, self._admission, dispatcher, Sharing(store, settings.jobs.result_ttl)
@@ -62,6 +67,7 @@ class Services:
             (self._refresh_hardware, 5),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush, 1),
+            (self.history.flush, 1),
             *self.jobs.chores(),
             *([(self._exchange_load, 0.25)] if gateways > 1 else []),
         )
@@ -108,9 +114,7 @@ class Services:
 
     async def _exchange_load(self) -> None:
         """Tell the other gateways what this one has on each replica, and hear the same."""
-        members = {
-            id: m for pool in self.fleet.targets for id, m in self.fleet.members(pool).items()
-        }
+        members = {member.card.id: member for member in self.fleet.everyone()}
         posts = {}
         try:
             own = {id: (*m.ledger.load, m.ledger.adapters) for id, m in members.items()}

@@ -40,7 +40,8 @@ class Inspector:
         target, ready = self._fleet.targets.get(name, 0), len(self._fleet.members(name))
         deployed = (survey or {}).get((POOL_APP_PREFIX + name, DEPLOYMENT))
         reason = hardware.shortage(self._fleet.targets) or (deployed.trouble if deployed else None)
-        return PoolState(target=target, ready=ready, reason=reason if ready < target else None)
+        stalled = ready < target or (deployed and deployed.failed)  # Old replicas may still serve.
+        return PoolState(target=target, ready=ready, reason=reason if stalled else None)
 
     async def status(self, hardware: Hardware) -> Status:
         survey = await asyncio.to_thread(control.survey)

@@ -34,6 +34,7 @@ def _seconds(duration: object) -> object:
     return duration
 
 
+Json = dict[str, Any]
 Integer = Annotated[int, BeforeValidator(_no_booleans)]
 Number = Annotated[float, BeforeValidator(_no_booleans)]
 Duration = Annotated[Number, BeforeValidator(_seconds)]

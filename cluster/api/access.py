@@ -6,20 +6,17 @@ from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Request
-from ray.exceptions import TaskCancelledError
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from cluster.api import dashboard
+from cluster.api.bodies import limited
 from cluster.api.envelope import error_response
-from cluster.errors import ForbiddenError, RequestError, TooLargeError, UnauthorizedError
-from cluster.jobs.files import MAX_FILE_BYTES
+from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
 from cluster.services import Services
 from cluster.tenants.keys import hash_key, is_among, key_id
 from cluster.tenants.settings import DEFAULT, Tenant
 
-OPEN_PATHS = {"/health", "/ready"}
-UPLOADS = "/v1/files"
-MAX_BODY_BYTES = 16 * 2**20
-_FORM_BYTES = 2**16  # around an uploaded file
+OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}
 _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
@@ -38,16 +35,14 @@ class Gate:
         if scope["type"] == "http":
             request = Request(scope)
             path = scope["path"].removeprefix(scope.get("root_path", ""))
-            limit = MAX_FILE_BYTES if path == UPLOADS else MAX_BODY_BYTES
             try:
                 if path not in OPEN_PATHS:
                     request.state.caller = caller = self._identify(request)
                     if path.startswith("/admin") and not caller.admin:
                         raise ForbiddenError("this route needs the admin key")
-                _check_size(int(request.headers.get("content-length", 0)), limit)
+                receive = limited(receive, path, int(request.headers.get("content-length", 0)))
             except RequestError as error:
-                return await error_response(error)(scope, receive, send)
-            receive = _limited(receive, limit)
+                return await error_response(request, error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _identify(self, request: Request) -> Caller:
@@ -88,6 +83,12 @@ async def _key(request: Request) -> str:
     return caller.key
 
 
+async def _is_admin(request: Request) -> bool:
+    caller: Caller = request.state.caller
+    return caller.admin
+
+
+IsAdmin = Annotated[bool, Depends(_is_admin)]
 CallingKey = Annotated[str, Depends(_key)]
 Cluster = Annotated[Services, Depends(_services)]
 CallingTenant = Annotated[Tenant, Depends(calling_tenant)]
@@ -104,24 +105,3 @@ def _is_direct_and_local(request: Request) -> bool:
         return all(host == "localhost" or ip_address(host).is_loopback for host in hosts)
     except ValueError:
         return False
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit + (_FORM_BYTES if limit == MAX_FILE_BYTES else 0):
-        raise TooLargeError(f"is larger than {limit >> 20} MiB", param="body")
-
-
-def _limited(receive: Receive, limit: int) -> Receive:
-    size = 0
-
-    async def counting() -> Message:
-        nonlocal size
-        try:
-            message = await receive()
-        except TaskCancelledError:  # how Serve sometimes says that the client has left
-            return {"type": "http.disconnect"}
-        size += len(message.get("body", b""))
-        _check_size(size, limit)
-        return message
-
-    return counting

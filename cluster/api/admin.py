@@ -1,4 +1,4 @@
-"""The operator's routes. The gate has already asked for the admin key."""
+"""The routes that change tenants and pools. The gate has already asked for the admin key."""
 
 from typing import Annotated
 
@@ -19,11 +19,6 @@ class KeyBody(Model):
 
 class AdapterBody(Model):
     source: Name
-
-
-@routes.get("/status")
-async def status(cluster: Cluster) -> Response:
-    return json_response(await cluster.status())
 
 
 @routes.patch("/pools/{name}")

@@ -6,10 +6,11 @@ from fastapi import Response
 
 from cluster.api.envelope import json_response
 from cluster.api.streaming import EventStream
-from cluster.dialects.base import Json, StreamedBody
+from cluster.dialects.base import StreamedBody
 from cluster.requests.call import Call
 from cluster.requests.generation import Generator
 from cluster.requests.results import Piece, join
+from cluster.validation import Json
 
 
 async def _as_it_is(answer: Json) -> Json:

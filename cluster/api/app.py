@@ -8,9 +8,11 @@ from cluster.api import (
     admin,
     batches,
     cache,
+    dashboard,
     files,
     jobs,
     openai,
+    operations,
     responses,
     tokens,
     usage,
@@ -27,7 +29,9 @@ def create_api(services: Services) -> FastAPI:
     api.state.services = services
     api.add_middleware(Gate, services=services)
     add_error_handlers(api)
-    for module in openai, responses, tokens, jobs, files, batches, workflows, admin, cache, usage:
+    for module in openai, responses, tokens, jobs, files, batches, workflows, cache, usage:
+        api.include_router(module.routes)
+    for module in admin, operations, dashboard:
         api.include_router(module.routes)
 
     @api.get("/health")

@@ -17,9 +17,9 @@ from cluster.dialects.responses import Metadata
 from cluster.errors import NotFoundError, RequestError
 from cluster.jobs.desk import Desk
 from cluster.jobs.files import FILE_TTL
-from cluster.jobs.records import BATCHES, DEADLINE_SECONDS, Job, Json, Outcome
+from cluster.jobs.records import BATCHES, DEADLINE_SECONDS, Job, Outcome
 from cluster.tenants.settings import Tenant
-from cluster.validation import Model, Positive, Text
+from cluster.validation import Json, Model, Positive, Text
 
 routes = APIRouter(prefix=BATCHES)
 

@@ -1,29 +1,21 @@
 """The caller's cache."""
 
-from typing import Any, Self
-
 from fastapi import APIRouter, Response
-from pydantic import model_validator
 
-from cluster.api.access import CallingKey, CallingTenant, Cluster
+from cluster.api.access import CallingKey, CallingTenant, Cluster, IsAdmin
 from cluster.api.envelope import json_response
 from cluster.requests.call import Call
-from cluster.requests.messages import Chat, Messages, parse_prompt
+from cluster.requests.messages import Chat, OnePrompt, parse_prompt
 from cluster.requests.options import CacheOptions, Queries
-from cluster.validation import field_error
+from cluster.tenants.settings import Tenant
 
 routes = APIRouter(prefix="/v1/cache")
 
 
-class PrewarmBody(CacheOptions):
-    prompt: Any = None
-    messages: Messages | None = None
-
-    @model_validator(mode="after")
-    def _has_one_prompt(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
-            raise field_error("prompt", "give either this or messages")
-        return self
+class PromptBody(OnePrompt, CacheOptions):
+    def call(self, tenant: Tenant, key: str) -> Call:
+        prompt = Chat(messages=self.messages) if self.messages else parse_prompt(self.prompt)
+        return Call.to_prewarm(tenant, key, prompt, self)
 
 
 @routes.post("/query")
@@ -34,11 +26,18 @@ async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Respo
 
 @routes.post("/prewarm")
 async def prewarm(
-    body: PrewarmBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
+    body: PromptBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
 ) -> Response:
-    prompt = Chat(messages=body.messages) if body.messages else parse_prompt(body.prompt)
-    call = Call.to_prewarm(tenant, key, prompt, body)
+    call = body.call(tenant, key)
     return json_response(await cluster.generator.prewarm(call), headers=call.headers)
+
+
+@routes.post("/explain")
+async def explain(
+    body: PromptBody, tenant: CallingTenant, key: CallingKey, admin: IsAdmin, cluster: Cluster
+) -> Response:
+    cluster.generator.check_model(tenant, body.model)
+    return json_response(await cluster.explainer.explain(body.call(tenant, key), reveal=admin))
 
 
 @routes.get("/tree")

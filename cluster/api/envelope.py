@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cluster.errors import InternalError, RequestError
+from cluster.telemetry.log import log_event
 from cluster.validation import locate, request_error
 
 
@@ -17,35 +18,40 @@ def json_response(
     return Response(json.dumps(body, allow_nan=False), status, headers, "application/json")
 
 
-def error_response(error: RequestError) -> Response:
+def error_response(request: Request, error: RequestError) -> Response:
+    if not error.logged:  # Its message may quote the caller.
+        caller, route = getattr(request.state, "caller", None), request.scope.get("route")
+        who = {"tenant": caller.tenant[:63], "key": caller.key} if caller else {}
+        log_event("refused", **who, route=route and route.path, status=error.status)
     return json_response(error.envelope(), error.status, error.headers)
 
 
 def add_error_handlers(api: FastAPI) -> None:
     @api.exception_handler(RequestError)
-    async def ours(_: Request, error: RequestError) -> Response:
-        return error_response(error)
+    async def ours(request: Request, error: RequestError) -> Response:
+        return error_response(request, error)
 
     @api.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         (_source, *path), problem = locate([first])
         if first["type"] == "json_invalid":
             path, problem = ["body"], f"not JSON: {first['ctx']['error']} at character {path[0]}"
         elif not path:
             path, problem = ["body"], "should be a JSON object, sent as application/json"
-        return error_response(request_error(path, problem))
+        return error_response(request, request_error(path, problem))
 
     @api.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
-            return error_response(error.__cause__)
+            return error_response(request, error.__cause__)
         if error.__cause__:
             problem = "should be JSON in UTF-8, and not nested without end"
-            return error_response(RequestError(problem, param="body"))
-        body = RequestError(f"{error.detail}: {request.method} {request.url.path}").envelope()
-        return json_response(body, error.status_code, error.headers)
+            return error_response(request, RequestError(problem, param="body"))
+        refusal = RequestError(f"{error.detail}: {request.method} {request.url.path}")
+        refusal.status, refusal.headers = error.status_code, dict(error.headers or {})
+        return error_response(request, refusal)
 
     @api.exception_handler(Exception)
-    async def unexpected(_: Request, error: Exception) -> Response:
-        return error_response(InternalError())
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return error_response(request, InternalError())

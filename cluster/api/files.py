@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Form, Query, Response, UploadFile
 from fastapi.responses import FileResponse
 
-from cluster.api.access import UPLOADS, CallingTenant, Cluster
+from cluster.api.access import CallingTenant, Cluster
+from cluster.api.bodies import UPLOADS
 from cluster.api.envelope import json_response
 from cluster.errors import RequestError, TooLargeError, UnavailableError
 from cluster.jobs.files import FILE_TTL, MAX_FILE_BYTES
-from cluster.jobs.records import Json
+from cluster.validation import Json
 
 routes = APIRouter(prefix=UPLOADS)
 

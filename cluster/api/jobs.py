@@ -14,9 +14,10 @@ from cluster.api.streaming import DONE, event_line
 from cluster.errors import RequestError
 from cluster.jobs.conversations import RESPONSES
 from cluster.jobs.journal import PAGE_ITEMS
-from cluster.jobs.records import BATCHES, Job, Json
+from cluster.jobs.records import BATCHES, Job
 from cluster.services import Services
 from cluster.tenants.settings import Tenant
+from cluster.validation import Json
 
 routes = APIRouter(prefix="/v1/jobs")
 

@@ -7,10 +7,11 @@ from fastapi import APIRouter, Response
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.answering import answer
 from cluster.api.jobs import Asker, PolledRoute, accepted
-from cluster.dialects.base import Json, StreamedBody
+from cluster.dialects.base import StreamedBody
 from cluster.dialects.completions import ChatBody, CompletionBody
 from cluster.services import Services
 from cluster.tenants.settings import Tenant
+from cluster.validation import Json
 
 routes = APIRouter(prefix="/v1", route_class=PolledRoute)
 

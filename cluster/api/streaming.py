@@ -9,10 +9,12 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from cluster.errors import InternalError, RequestError
+from cluster.errors import InternalError, RequestError, TooLargeError
 
 logger = logging.getLogger("ray.serve")
 DONE = "data: [DONE]\n\n"
+# Serve never makes us wait for a slow reader, so this is also the most that can pile up for one.
+MAX_STREAM_BYTES = 256 * 2**20
 
 
 class EventStream(StreamingResponse):
@@ -39,9 +41,13 @@ class EventStream(StreamingResponse):
 async def _encode(
     events: AsyncIterator[dict[str, Any]], ends_with_done: bool
 ) -> AsyncIterator[str]:
+    room = MAX_STREAM_BYTES
     try:
         async for event in events:
-            yield event_line(event)
+            if (room := room - len(line := event_line(event))) < 0:
+                problem = f"a stream may have {MAX_STREAM_BYTES >> 20} MiB; lower n or logprobs"
+                raise TooLargeError(problem, param="stream")
+            yield line
     except RequestError as error:  # The status has been sent, so the error is an event.
         yield event_line(error.envelope())
     except Exception:

@@ -1,38 +1,31 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
 import asyncio
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from pydantic import Field, StrictBool, StrictInt, model_validator
+from pydantic import Field, StrictBool, StrictInt
 
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.envelope import json_response
 from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
-from cluster.requests.messages import Chat, Messages
+from cluster.requests.messages import Chat, OnePrompt
 from cluster.requests.options import Namespace
 from cluster.requests.prompts import check_ids, param_of, spell
-from cluster.validation import Model, Text, field_error
+from cluster.validation import Model, Text
 
 routes = APIRouter()
 
 MAX_CHARACTERS = 2**21  # Unlike a prompt, a text to count may be longer than the context.
 
 
-class TokenizeBody(Namespace):
+class TokenizeBody(OnePrompt, Namespace):
     prompt: Text | None = None
-    messages: Messages | None = None
     add_special_tokens: StrictBool | None = None  # by default, to a prompt and not to a chat
     add_generation_prompt: StrictBool = True
     continue_final_message: StrictBool = False
     return_token_strs: StrictBool = False
-
-    @model_validator(mode="after")
-    def _has_one_prompt(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
-            raise field_error("prompt", "give either this or messages")
-        return self
 
     @property
     def template_values(self) -> dict[str, Any]:

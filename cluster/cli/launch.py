@@ -5,7 +5,6 @@
 
 import json
 import logging
-import os
 import shlex
 import signal
 import socket
@@ -28,14 +27,17 @@ class LaunchError(RuntimeError):
     pass
 
 
-def launch(config: Config, dashboard: bool) -> None:
+def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
     """Serve until interrupted."""
     _check_machine(config)
     config.settings.source().fetch()
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_worker_niceness", "0")  # for Serve's proxy
     print("Starting Ray, Redis and the replicas...", file=sys.stderr)
-    ray.init(namespace="serve", logging_level=logging.WARNING, include_dashboard=dashboard)
+    ray.init(
+        namespace="serve",
+        logging_level=logging.WARNING,
+        include_dashboard=dashboard,
+        _metrics_export_port=metrics_port,
+    )
     for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # after Ray has set its own
         signal.signal(stop, signal.default_int_handler)
     try:
@@ -104,7 +106,7 @@ def _welcome(config: Config) -> str:
     body = {"model": settings.model_names[0], "prompt": "Once upon a time", "max_tokens": 16}
     key = ' -H "Authorization: Bearer $WARMFRONT_ADMIN_KEY"' if settings.admin_key else ""
     return (
-        f"\nWarmfront is ready at {url}\n\n"
+        f"\nWarmfront is ready at {url}\nIts dashboard is {url}/dashboard\n\n"
         f"  curl {url}/v1/completions{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}\n"
     )

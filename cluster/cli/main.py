@@ -1,16 +1,23 @@
 """The commands. Those that talk to a running server import nothing heavy."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import batch, cache, tenants
+from cluster.cli import batch, cache, explain, requests, tenants
 from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, path, print_table
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
+RAY_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",  # or it drops request lines that look alike
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # or a frozen one keeps its GPU as it "drains"
+    "RAY_worker_niceness": "0",  # for Serve's proxy
+}
 
 main = typer.Typer(
     help="Serve a language model to many tenants, from warm KV caches.",
@@ -21,6 +28,8 @@ main = typer.Typer(
 main.add_typer(tenants.tenants, name="tenants")
 main.add_typer(tenants.keys, name="keys")
 main.add_typer(cache.cache, name="cache")
+main.add_typer(requests.requests, name="requests")
+main.command()(explain.explain)
 main.command()(tenants.usage)
 main.command()(batch.batch)
 
@@ -30,8 +39,13 @@ def serve(
     config: Annotated[Path, typer.Argument(show_default="the built-in one")] = DEFAULT_CONFIG,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Overrides CONFIG.")] = None,
     ray_dashboard: Annotated[bool, typer.Option(help="`serve deploy` needs it.")] = True,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For Prometheus.")
+    ] = None,
 ) -> None:
     """Start the cluster, and serve until interrupted."""
+    for name, value in RAY_DEFAULTS.items():  # before Ray is imported, and reads them
+        os.environ.setdefault(name, value)
     from cluster.cli.configfile import read_config
     from cluster.cli.launch import LaunchError, launch
 
@@ -40,7 +54,7 @@ def serve(
         loaded = read_config(config)
         if port:
             loaded.serve.http_options.port = port
-        launch(loaded, ray_dashboard)
+        launch(loaded, ray_dashboard, metrics_port)
     except (ValueError, OSError, LaunchError) as error:
         fail(error)
 

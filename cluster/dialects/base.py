@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, StrictBool
 
@@ -10,9 +10,7 @@ from cluster.requests.call import Call
 from cluster.requests.options import Options
 from cluster.requests.results import Piece
 from cluster.tenants.settings import Tenant
-from cluster.validation import Model
-
-Json = dict[str, Any]
+from cluster.validation import Json, Model
 
 
 class StreamOptions(Model):

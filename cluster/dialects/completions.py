@@ -6,13 +6,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from cluster.dialects.base import Json, StreamedBody
+from cluster.dialects.base import StreamedBody
 from cluster.requests.call import Call
 from cluster.requests.messages import Chat, Messages
 from cluster.requests.options import MAX_CHOICES
 from cluster.requests.results import Piece, Tally
 from cluster.tenants.settings import Tenant
 from cluster.text.logprobs import Logprob
+from cluster.validation import Json
 
 COMPLETION_MAX_TOKENS = 16
 

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from cluster.dialects.base import Body, Json
+from cluster.dialects.base import Body
 from cluster.requests.call import Call
 from cluster.requests.messages import parse_prompt
 from cluster.requests.results import Piece, result_of
 from cluster.tenants.settings import Tenant
+from cluster.validation import Json
 
 
 class HandleBody(Body):

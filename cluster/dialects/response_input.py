@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from cluster.dialects.base import Json
 from cluster.requests.messages import MAX_MESSAGES
-from cluster.validation import field_error
+from cluster.validation import Json, field_error
 
 
 def messages_of(items: object) -> list[Json]:

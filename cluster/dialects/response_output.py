@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from copy import deepcopy
 
-from cluster.dialects.base import Json
 from cluster.dialects.completions import chat_logprobs
 from cluster.requests.results import Piece
+from cluster.validation import Json
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}

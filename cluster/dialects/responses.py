@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from cluster.dialects.base import Json, StreamedBody
+from cluster.dialects.base import StreamedBody
 from cluster.dialects.response_input import messages_of, nested
 from cluster.dialects.response_output import Items
 from cluster.errors import RequestError
@@ -15,7 +15,7 @@ from cluster.requests.messages import Chat, Message, Messages
 from cluster.requests.results import Piece, Tally
 from cluster.requests.tools import ResponseFormat, Tools
 from cluster.tenants.settings import Tenant
-from cluster.validation import Model, Positive, Text, field_error
+from cluster.validation import Json, Model, Positive, Text, field_error
 
 LOGPROBS = "message.output_text.logprobs"
 # By the names that the rest of the gateway knows them by.

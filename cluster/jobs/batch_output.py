@@ -5,7 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from cluster.jobs.batch_input import Line
-from cluster.jobs.records import Json, Outcome
+from cluster.jobs.records import Outcome
+from cluster.validation import Json
 
 LISTED_ERRORS = 100  # in the batch object; the error file has them all
 _NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}

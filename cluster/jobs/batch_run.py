@@ -22,7 +22,8 @@ from cluster.jobs.desk import Desk
 from cluster.jobs.files import FILE_TTL, Files
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal, patiently
-from cluster.jobs.records import Job, Json, Outcome
+from cluster.jobs.records import Job, Outcome
+from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
 REPORT_SECONDS = 0.5

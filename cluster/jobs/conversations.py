@@ -1,10 +1,11 @@
 """Stored responses: how one looks at each stage, and how the next turn continues from it."""
 
 from cluster.dialects.responses import failure
-from cluster.errors import CancelledJobError, NotFoundError, RequestError
+from cluster.errors import CancelledWorkError, NotFoundError, RequestError
 from cluster.jobs.desk import Desk
-from cluster.jobs.records import Job, Json, Outcome
+from cluster.jobs.records import Job, Outcome
 from cluster.tenants.settings import Tenant
+from cluster.validation import Json
 
 RESPONSES = "/v1/responses"
 
@@ -26,7 +27,7 @@ async def response_of(desk: Desk, job: Job) -> Json:
 
 
 def ended(job: Job, outcome: Outcome) -> Json:
-    if outcome.status == CancelledJobError.status:
+    if outcome.status == CancelledWorkError.status:
         return job.shown | {"status": "cancelled"}
     if outcome.status != 200:
         return job.shown | failure(outcome.status, outcome.body["error"]["message"])

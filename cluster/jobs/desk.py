@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from cache.connection import REDIS_ERRORS, STORE_SECONDS, Breaker
 from cache.results import QuotaError, ResultStore
-from cluster.errors import CancelledJobError, RateLimitError, UnavailableError
+from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import JobQueue, Queued
-from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Json, Outcome
+from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Outcome
 from cluster.requests.sharing import pauses
 from cluster.tenants.settings import Tenant
+from cluster.validation import Json
 
 UNFINISHED_TTL = 30 * 86_400  # far beyond the deadline, for a cluster that was stopped meanwhile
 
@@ -102,7 +103,7 @@ class Desk:
         with _reachable():
             page = await self._store.read(job.owner, job.id, offset, limit)
         if not page:
-            return Progress([], Outcome.of(CancelledJobError("the job was deleted")))
+            return Progress([], Outcome.of(CancelledWorkError("the job was deleted")))
         more = limit and offset + len(page.items) < page.length
         outcome = Outcome.decode(page.end) if page.end and not more else None
         return Progress([Entry.decode(item).event for item in page.items], outcome)
@@ -124,7 +125,7 @@ class Desk:
 
     async def cancel(self, job: Job, outcome: Outcome | None = None, ttl: float = 0) -> bool:
         """False if it had already ended. Its gateway stops the work within a second."""
-        end = (outcome or Outcome.of(CancelledJobError("the job was cancelled"))).encode()
+        end = (outcome or Outcome.of(CancelledWorkError("the job was cancelled"))).encode()
         with _reachable():
             cancelled = not (await self.read(job)).outcome
             cancelled &= await self._store.finish(job.owner, job.id, end, ttl or self._ttl)
@@ -165,4 +166,4 @@ def _key_of(route: str, once: str) -> str:
 
 def _full(tenant: Tenant, limit: str) -> RateLimitError:
     message = f"tenant {tenant.name!r} is at its {limit} of {getattr(tenant.settings, limit):,}"
-    return RateLimitError(f"{message}; wait, or delete some", 60)
+    return RateLimitError(limit, f"{message}; wait, or delete some", 60)

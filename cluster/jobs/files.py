@@ -13,9 +13,10 @@ from typing import BinaryIO
 from filelock import FileLock
 
 from cluster.errors import NotFoundError, RateLimitError
-from cluster.jobs.records import Job, Json
+from cluster.jobs.records import Job
 from cluster.stored import Stored
 from cluster.tenants.settings import Tenant
+from cluster.validation import Json
 
 MAX_FILE_BYTES = 200 * 2**20
 FILE_TTL = 30 * 86_400
@@ -49,7 +50,7 @@ class Files:
         with FileLock(folder / "lock"):
             if size + _bytes_in(folder) > limit:
                 problem = f"tenant {tenant.name!r} would pass its max_file_bytes of {limit:,}"
-                raise RateLimitError(f"{problem}; delete some files", 60)
+                raise RateLimitError("max_file_bytes", f"{problem}; delete some files", 60)
             path = folder / f"file-{uuid.uuid4().hex}"
             try:
                 with path.open("wb") as copy:

@@ -15,6 +15,7 @@ from cluster.jobs.records import DEADLINE_SECONDS, Entry, Job, Outcome
 from cluster.requests.call import Call
 from cluster.requests.generation import Generator
 from cluster.requests.results import Piece, join
+from cluster.telemetry.summary import Summary
 from cluster.tenants.registry import Registry
 from cluster.tenants.settings import Tenant
 
@@ -47,7 +48,8 @@ class PatientGenerator:
     async def pieces(self, job: Job, call: Call) -> AsyncGenerator[Piece]:
         so_far = list(call.earlier)
         while True:
-            attempt = replace(call, tenant=self.tenant_of(job), earlier=tuple(so_far), headers={})
+            attempt = replace(call, headers={}, summary=Summary())
+            attempt = replace(attempt, tenant=self.tenant_of(job), earlier=tuple(so_far))
             size = self._window(job.tenant)
             turn = self._turns.setdefault((job.tenant, size), asyncio.Semaphore(size))
             try:

@@ -4,15 +4,13 @@ import secrets
 import time
 import uuid
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from cluster.errors import RequestError
 from cluster.requests.call import Call
 from cluster.requests.results import Piece
 from cluster.stored import Stored
 from cluster.tenants.settings import Tenant
-
-Json = dict[str, Any]
+from cluster.validation import Json
 
 BATCHES, WORKFLOWS, HANDLE = "/v1/batches", "/v1/workflows", "handle"
 DEADLINE_SECONDS = 86_400  # after which a job no longer waits for a limit or a replica

@@ -12,7 +12,8 @@ from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-DRAIN_SECONDS = 600.0  # that a leaving process gets to finish its requests
+from actors.pool_names import POOL_APP_PREFIX
+
 _STAMP = "WARMFRONT_SETTINGS"
 
 _ENVIRONMENT = {
@@ -37,7 +38,9 @@ class Deployed:
     trouble: str | None
 
 
-def options(*, num_cpus: float = 0, stamp: str = "", **actor: Any) -> dict[str, Any]:
+def options(
+    drain_seconds: float, *, num_cpus: float = 0, stamp: str = "", **actor: Any
+) -> dict[str, Any]:
     """The options that all our deployments share. Serve's own let five calls in at a time."""
     environment = {"env_vars": _ENVIRONMENT | {_STAMP: stamp}}
     return {
@@ -45,7 +48,7 @@ def options(*, num_cpus: float = 0, stamp: str = "", **actor: Any) -> dict[str, 
         "max_ongoing_requests": 100_000,
         "health_check_period_s": 1,
         "health_check_timeout_s": 10,
-        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        "graceful_shutdown_timeout_s": drain_seconds,
         "graceful_shutdown_wait_loop_s": 0.5,
         "logging_config": {"enable_access_log": False},
     }
@@ -87,6 +90,15 @@ def survey() -> dict[tuple[str, str], Deployed]:
         for name, application in _client().get_serve_details()["applications"].items()
         for deployment, details in application["deployments"].items()
     }
+
+
+def share_of_cores() -> int:
+    """This node's cores over its part of the replicas that all pools should have."""
+    replicas = sum(d.target for (app, _), d in survey().items() if app.startswith(POOL_APP_PREFIX))
+    here = ray.get_runtime_context().get_node_id()
+    cores = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
+    neighbours = -(-replicas * cores[here] // (sum(cores.values()) or 1))
+    return max(1, int(cores[here] // max(1, neighbours)))
 
 
 def _deployed(details: dict[str, Any]) -> Deployed:

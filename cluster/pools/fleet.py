@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from actors.messages import ReplicaCard, ReplicaLostError, WrongReplicaError
 from actors.pool_names import prefill_of
@@ -65,6 +66,9 @@ class Pool:
     def add(self, member: Member) -> None:
         self._members[member.card.id] = member
 
+    def trusts(self, replica: str) -> bool:
+        return replica in self._members
+
     def distrust(self, replica: str) -> None:
         """Stop using a replica until it answers again."""
         self._members.pop(replica, None)
@@ -120,8 +124,10 @@ class Fleet:
         return next((self.pools[n] for n in self.pool_names(tenant) if self.members(n)), None)
 
     def any_model(self) -> ModelCard | None:
-        members = (member for pool in self.targets for member in self.members(pool).values())
-        return next((member.model.card for member in members), None)
+        return next((member.model.card for member in self.everyone()), None)
+
+    def everyone(self) -> list[Member]:
+        return [member for pool in self.targets for member in self.members(pool).values()]
 
     async def wait_for_pool(self, tenant: str) -> Pool:
         began = time.monotonic()
@@ -138,6 +144,18 @@ class Fleet:
         """Fresh cards of the replicas that answer in time."""
         cards = await asyncio.gather(*(_describe(m.pool.calls, m.card.id) for m in members))
         return [card for card in cards if card]
+
+    async def ask(self, members: Iterable[Member], method: str, *args: object) -> list[Any]:
+        """The answers of the replicas that give one in time."""
+        answers = []
+
+        async def ask_one(member: Member) -> None:
+            with contextlib.suppress(ReplicaLostError):
+                call = member.pool.calls.call
+                answers.append(await call(member.card.id, method, *args, timeout=DESCRIBE_SECONDS))
+
+        await asyncio.gather(*map(ask_one, members))
+        return answers
 
     async def _attend(self, pool: Pool, replica: str) -> None:
         try:

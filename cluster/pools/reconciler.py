@@ -1,5 +1,6 @@
 """Makes Serve's applications match what is wanted: one for each pool, and the embedded Redis."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,26 +10,31 @@ from ray import serve
 from ray.autoscaler.sdk import request_resources
 
 from actors.pool_names import POOL_APP_PREFIX
-from actors.replica import Replica
+from actors.replica import Replica, Surroundings
 from actors.source import ModelSource
 from cluster.config import Settings
 from cluster.pools import control, embedded_redis
 from cluster.pools.pin_router import PinRouter
 from cluster.pools.pinning import DEPLOYMENT, PinnedCalls
 from cluster.pools.sizing import Hardware, allot, pool_targets
+from cluster.telemetry.metrics import ReplicaMetrics, SupervisorMetrics
 from cluster.tenants.settings import Autoscale
+
+logger = logging.getLogger("ray.serve")
 
 NOTICE_SECONDS = 2.0  # for gateways to stop using a pool, before it is deleted
 RETRY_SECONDS = 30.0
+SURGE_PERCENT = 20  # rounded up
+SURROUNDINGS = Surroundings(PinnedCalls, control.share_of_cores, ReplicaMetrics)
 
 
 class Reconciler:
-    def __init__(self, settings: Settings, source: ModelSource) -> None:
+    def __init__(self, settings: Settings, source: ModelSource, metrics: SupervisorMetrics) -> None:
         self.stopping = False  # whether Serve is deleting our own application
-        self._settings, self._source = settings, source
+        self._settings, self._source, self._metrics = settings, source, metrics
         self._address = embedded_redis.redis_address(settings)
         self._app = serve.get_replica_context().app_name
-        self._demand = 0
+        self._demand = self._nodes = 0
         self._since: dict[tuple[str, str], float] = {}
 
     def reconcile(
@@ -55,13 +61,24 @@ class Reconciler:
         if autoscaled is None:
             targets, minimums = targets | current, {}
         sizes = allot(targets, minimums, current, hardware.room)
+        spare = hardware.room > sum(sizes.values())
         for pool in {**sizes, **pools}:
-            app = POOL_APP_PREFIX + pool
-            self._reconcile_pool(app, pools.get(pool), sizes.get(pool, 0), hardware)
+            app, state = POOL_APP_PREFIX + pool, pools.get(pool)
+            self._reconcile_pool(app, state, sizes.get(pool, 0), hardware, spare)
+            self._metrics.pool(pool, targets.get(pool, 0), len(state.pids) if state else 0)
+        self._warn_of_nodes(hardware.nodes)
         demand = sum(targets.values()) if hardware.shortage(targets) else 0
         if demand != self._demand:  # A cluster that can grow adds nodes for it.
             request_resources(bundles=[dict(hardware.needs)] * demand)
             self._demand = demand
+
+    def _warn_of_nodes(self, nodes: int) -> None:
+        if nodes > 1 >= self._nodes:
+            if not self._settings.redis_url:
+                logger.error("Other nodes can't reach the embedded Redis: set redis_url.")
+            files = self._settings.state_dir / "files"
+            logger.warning("Files and batches need %s to be shared by all %d nodes.", files, nodes)
+        self._nodes = nodes
 
     def _reconcile_redis(self, state: control.Deployed | None) -> None:
         app, state_dir = embedded_redis.APP, self._settings.state_dir
@@ -71,16 +88,18 @@ class Reconciler:
             control.delete(app)
 
     def _reconcile_pool(
-        self, app: str, state: control.Deployed | None, target: int, hardware: Hardware
+        self, app: str, state: control.Deployed | None, target: int, hardware: Hardware, spare: bool
     ) -> None:
+        """With `spare` room, a replica's successor starts before it stops."""
         if self._has_lasted(app, "unwanted", bool(state and not target), NOTICE_SECONDS):
             control.delete(app)
         if not target:
             return
         engine = self._settings.engine.settings(hardware.device)
         disk_root = self._settings.disk_root if engine.disk_cache else None
-        arguments = self._source, engine, self._address, disk_root, PinnedCalls
-        stamp = sha256(repr((arguments, self._address.url)).encode()).hexdigest()
+        arguments = self._source, engine, self._address, disk_root
+        drain = self._settings.drain_timeout
+        stamp = sha256(repr((arguments, self._address.url, drain)).encode()).hexdigest()
 
         def application() -> serve.Application:
             cpus, gpus = hardware.needs["CPU"], hardware.needs.get("GPU", 0)
@@ -88,9 +107,10 @@ class Reconciler:
                 num_replicas=target,
                 request_router_config={"request_router_class": PinRouter},
                 max_constructor_retry_count=3,
-                **control.options(num_cpus=cpus, num_gpus=gpus, stamp=stamp),
+                max_surge_percent=SURGE_PERCENT if spare else 0,
+                **control.options(drain, num_cpus=cpus, num_gpus=gpus, stamp=stamp),
             )
-            return deployment.bind(*arguments)
+            return deployment.bind(*arguments, SURROUNDINGS)
 
         if not self._ensure(app, state, stamp, application) and state and state.target != target:
             control.scale(app, DEPLOYMENT, target)

@@ -19,6 +19,7 @@ class Hardware:
     device: str
     needs: Mapping[str, float]  # Ray resources per replica
     room: int  # replicas, over all pools
+    nodes: int = 1
 
     @classmethod
     def of(cls, engine: EngineConfig, nodes: Sequence[Mapping[str, float]]) -> "Hardware":
@@ -30,7 +31,7 @@ class Hardware:
             per_gpu = int(1 / engine.gpu_fraction)  # A replica never spans two.
             on_gpus = [int(node.get("GPU", 0)) * per_gpu for node in nodes]
             room = list(map(min, room, on_gpus))
-        return cls(device, needs, sum(room))
+        return cls(device, needs, sum(room), len(nodes))
 
     @classmethod
     def detect(cls, engine: EngineConfig) -> "Hardware":

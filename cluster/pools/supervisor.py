@@ -16,7 +16,9 @@ from cluster.pools.demand import Demand
 from cluster.pools.reconciler import Reconciler
 from cluster.pools.scaling import Scaling
 from cluster.pools.sizing import pool_ranges
-from cluster.tenants.records import Records, apply_config, shared_keys
+from cluster.telemetry.log import log_change
+from cluster.telemetry.metrics import SupervisorMetrics
+from cluster.tenants.records import Record, Records, apply_config, shared_keys
 from cluster.tenants.registry import Registry
 from cluster.tenants.withdrawn import WithdrawnKeys
 
@@ -29,7 +31,8 @@ REDIS_START_SECONDS = 20.0  # after which gateways start with the config's tenan
 
 class Supervisor:
     async def __init__(self, settings: Settings, source: ModelSource) -> None:  # type: ignore[misc]
-        self._settings, self._reconciler = settings, Reconciler(settings, source)
+        self._settings, self._metrics = settings, SupervisorMetrics()
+        self._reconciler = Reconciler(settings, source, self._metrics)
         address = embedded_redis.redis_address(settings)
         self._redis, prefix = address.connect(), address.prefix
         self._withdrawn = WithdrawnKeys(settings)
@@ -66,6 +69,7 @@ class Supervisor:
                 if not away and not self._reconciler.stopping and time.monotonic() >= complain_at:
                     away = True
                     self._report_away(error)
+            self._metrics.redis_up.set(not away)
             if away or self._has_read_redis:
                 self._settled.set()
             await asyncio.sleep(TICK_SECONDS)
@@ -73,7 +77,12 @@ class Supervisor:
     async def _store_tenants(self) -> None:
         """Apply the config. If Redis is empty, first write back all that is known."""
         known, declared = self._registry.records, self._settings.declared()
-        await self._registry.change(lambda stored: apply_config(stored or known, declared))
+        before, after = await self._registry.change(
+            lambda old: apply_config(old or known, declared)
+        )
+        for name, record in after.items():
+            if record.fields != (old := (before or known).get(name, Record()).fields):
+                log_change("config", name, old, record.fields)
         self._has_read_redis = True
         if clashing := shared_keys(self._registry.records):
             logger.error("Tenants %s share a key, which is therefore refused.", sorted(clashing))

@@ -2,59 +2,76 @@
 
 import asyncio
 import math
-from collections import Counter, defaultdict
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from cluster.errors import RateLimitError, RequestError
-from cluster.requests.call import Call
+from cluster.requests.backlog import Backlog
+from cluster.requests.call import TIERS, Call
 from cluster.requests.results import Piece, Tally
+from cluster.telemetry.observer import Observer
 from cluster.tenants.limits import Limiter, Reservation
 from cluster.tenants.usage import Meter
+
+LEFT = 499  # the status that proxies log when the caller has gone
+WAIT_MARGIN = 0.8  # of `queue_timeout`, so that a request which is let in seldom expires
 
 
 @dataclass(eq=False)
 class Ticket:
     call: Call
     tally: Tally
-    begun: set[int] = field(default_factory=set)  # the choices that have a piece
+    backlog: Backlog
+    began: float = field(default_factory=time.monotonic)
+    begun: dict[int, float] = field(default_factory=dict)  # choices, and their last piece's time
     reservation: Reservation | None = None
     finished: bool = False
 
 
 class Admission:
-    def __init__(self, limiter: Limiter, meter: Meter, gateways: int) -> None:
+    def __init__(self, limiter: Limiter, meter: Meter, gateways: int, observer: Observer) -> None:
         self._limiter, self._meter, self._gateways = limiter, meter, gateways
+        self._observer = observer
         self._open: dict[str, set[Ticket]] = defaultdict(set)
-        self._queued: Counter[str] = Counter()  # choices that have no token yet
+        self._backlogs: dict[tuple[str, str], Backlog] = defaultdict(Backlog)  # by tenant and tier
         self._seen: set[str] = set()
 
     @asynccontextmanager
     async def ticket(self, call: Call) -> AsyncIterator[Ticket]:
         """Covers the whole request, and settles it however it ends."""
-        name, limit = call.tenant.name, call.tenant.settings.max_queued
-        queued = self._queued[name]
-        if queued and queued + call.choices > math.ceil(limit / self._gateways):
-            message = f"tenant {name!r} is at its max_queued of {limit}"
-            raise RateLimitError(message, headers=self._limiter.last_headers(call.tenant))
-        ticket, refused = Ticket(call, Tally(call.options.n)), False
+        name, summary, refused = call.tenant.name, call.summary, False
+        ticket = Ticket(call, Tally(call.options.n), self._backlogs[name, call.service_tier])
+        summary.id, summary.tenant, summary.key = call.id, name, call.key
+        summary.service_tier, summary.status = call.service_tier, LEFT
+        refusal = self._refusal(call, ticket.backlog)
         self._open[name].add(ticket)
         self._seen.add(name)
-        self._queued[name] += call.choices
+        ticket.backlog.queued += call.choices
         try:
+            if refusal:
+                raise refusal
             yield ticket
         except RequestError as error:
             error.param = call.fields.get(error.param or "", error.param)
-            error.headers = call.headers | error.headers
-            refused = not ticket.begun
+            error.headers, error.logged = call.headers | error.headers, True
+            summary.status, summary.limit, refused = error.status, error.limit, not ticket.begun
+            raise
+        except Exception:
+            summary.status = 500
             raise
         finally:
             self._open[name].remove(ticket)
-            self._queued[name] -= call.choices - len(ticket.begun)
+            ticket.backlog.leave(call.choices - len(ticket.begun))
             tokens = ticket.tally.tokens
             if not refused:
                 self._meter.count(name, call.key, tokens, finished=ticket.finished)
+            summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens = tokens
+            summary.status = 200 if ticket.finished else summary.status
+            summary.seconds = time.monotonic() - ticket.began
+            self._observer.ended(summary)
             await asyncio.shield(self._settle(ticket, tokens.computed))
 
     async def reserve(self, ticket: Ticket, tokens: int) -> None:
@@ -69,14 +86,33 @@ class Admission:
             raise
 
     def record(self, ticket: Ticket, piece: Piece) -> None:
-        self._queued[ticket.call.tenant.name] -= piece["index"] not in ticket.begun
-        ticket.begun.add(piece["index"])
+        now, summary = time.monotonic(), ticket.call.summary
+        if not ticket.begun:
+            summary.first_token_seconds = now - ticket.began
+            self._observer.first_token(summary)
+        if (last := ticket.begun.get(piece["index"])) is None:
+            ticket.backlog.start(ticket.began, now)
+        elif tokens := len(piece["token_ids"]):
+            self._observer.next_tokens(summary, (now - last) / tokens)
+        ticket.begun[piece["index"]], summary.replica = now, piece["replica"]
         ticket.tally.add(piece)
 
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""
         active, self._seen = self._seen, {name for name, held in self._open.items() if held}
         return active
+
+    def _refusal(self, call: Call, backlog: Backlog) -> RateLimitError | None:
+        name, terms = call.tenant.name, call.tenant.settings
+        queued = sum(self._backlogs[name, tier].queued for tier in TIERS)
+        headers, patience = self._limiter.last_headers(call.tenant), terms.queue_timeout
+        if queued and queued + call.choices > math.ceil(terms.max_queued / self._gateways):
+            message = f"tenant {name!r} is at its max_queued of {terms.max_queued}"
+            return RateLimitError("max_queued", message, headers=headers)
+        if (excess := backlog.wait() - WAIT_MARGIN * patience) > 0:
+            message = f"the queue of {name!r} is too long for its queue_timeout of {patience:g} s"
+            return RateLimitError("queue_timeout", message, excess, headers)
+        return None
 
     async def _settle(self, ticket: Ticket, computed_tokens: int) -> None:
         if ticket.reservation:

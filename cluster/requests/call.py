@@ -10,6 +10,7 @@ from typing import get_args
 from cluster.requests.messages import Chat, Prompt
 from cluster.requests.options import CacheOptions, Options
 from cluster.requests.results import Piece
+from cluster.telemetry.summary import Summary
 from cluster.tenants.settings import ServiceTier, Tenant
 
 TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
@@ -26,6 +27,7 @@ class Call:
     default_max_tokens: int | None = None  # None: the rest of the context
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
+    summary: Summary = field(default_factory=Summary)  # filled on the way, too
     created: int = field(default_factory=lambda: int(time.time()))
     fields: Mapping[str, str] = field(default_factory=dict)  # that its door names otherwise
     seed: int = field(default_factory=lambda: secrets.randbits(63))  # unless the options have one

@@ -3,6 +3,7 @@
 import logging
 import math
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -12,7 +13,7 @@ from actors.plan import Score
 from actors.pool_names import prefill_of
 from actors.request import Order, Peer
 from actors.settings import ModelCard
-from cluster.errors import HopelessError, ServerError
+from cluster.errors import HopelessError, ServerError, UnavailableError
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement
 from cluster.requests.placer import Placer, Survey
@@ -20,7 +21,8 @@ from cluster.requests.results import Piece
 
 logger = logging.getLogger("ray.serve")
 
-ATTEMPTS = 3  # bounded, since the request itself may be what kills replicas
+FATAL_LOSSES = 2  # after which the request itself is taken to be what kills replicas
+ATTEMPTS = 8  # counting those that reached no replica, as when a whole node has died
 
 
 class Dispatcher:
@@ -34,16 +36,28 @@ class Dispatcher:
         # A prefill replica must be allowed to keep the prompt until it is fetched.
         may_split = len(order.keys) <= call.tenant.share(own_pool=False).cap * model.kv_blocks
         tokens, cached = list(order.output), len(order.prompt)
-        for _ in range(ATTEMPTS):
+        summary, losses = call.summary, 0
+        for attempt in range(ATTEMPTS):
             # Random, since a replica may still have a job's order from a gateway that has died.
-            resumed = replace(order, id=f"{order.id}-{secrets.token_hex(4)}", output=tuple(tokens))
+            id = f"{order.id}-{secrets.token_hex(4)}"
+            resumed = replace(order, id=id, output=tuple(tokens), suspect=attempt > 0)
             if tokens:
                 resumed = replace(resumed, queue_seconds=math.inf, scores_prompt=False)
             survey = await self._placer.survey(resumed, model)
             try:
                 with self._placer.place(resumed, survey, survey.pool) as placement:
-                    if may_split and self._placer.splits(resumed, survey, placement):
-                        cached = min(cached, await self._prefill(resumed, survey, placement))
+                    summary.pool = survey.pool
+                    summary.routing_seconds = time.monotonic() - survey.began
+                    if (
+                        may_split
+                        and not attempt
+                        and self._placer.splits(resumed, survey, placement)
+                    ):
+                        before = await self._prefill(resumed, survey, placement)
+                        if before is None:
+                            losses += 1
+                        else:
+                            cached = min(cached, before)
                     async with aclosing(_with_tokens(placement.messages(eager))) as messages:
                         async for message in messages:
                             cached = min(cached, message.cached_tokens or 0)
@@ -56,17 +70,23 @@ class Dispatcher:
                                 return
             except ReplicaLostError as error:
                 logger.warning("Request %s lost its replica: %s", order.id, error)
-        raise HopelessError(f"the request lost {ATTEMPTS} replicas in turn")
+                losses += placement.to_blame
+                if losses >= FATAL_LOSSES:
+                    problem = f"{FATAL_LOSSES} replicas were lost while they ran this request"
+                    raise HopelessError(f"{problem}, so it is not tried again") from None
+                summary.resumes += 1
+        raise UnavailableError(f"the request reached no replica in {ATTEMPTS} tries")
 
     async def uncached(self, order: Order, model: ModelCard) -> int:
         """The prompt tokens that the warmest replica would have to compute."""
         survey = await self._placer.survey(order, model)
         return len(order.prompt) - max(c.cached_tokens for c in survey.candidates(survey.pool))
 
-    async def _prefill(self, order: Order, survey: Survey, decoder: Placement) -> int:
+    async def _prefill(self, order: Order, survey: Survey, decoder: Placement) -> int | None:
         """Have a prefill replica compute the prompt, and tell `decoder` to fetch it from there.
 
-        Returns the tokens that were cached before. If it fails, the decoder computes them itself.
+        Returns the tokens that were cached before, or None if the replica was lost. If it fails,
+        the decoder computes them itself.
         """
         pool = prefill_of(survey.pool)
         brief = replace(order, max_tokens=1, output=(), cache_reuse=0, grammar="")
@@ -81,6 +101,8 @@ class Dispatcher:
                             return message.cached_tokens or 0
         except (ReplicaLostError, ServerError) as error:
             logger.warning("Request %s lost its prefill replica: %s", order.id, error)
+            if isinstance(error, ReplicaLostError):
+                return None
         return len(order.prompt)
 
 

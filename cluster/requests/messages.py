@@ -78,6 +78,19 @@ class Chat(Model):
     messages: Messages
 
 
+class OnePrompt(Model):
+    """A body with either a prompt or a chat."""
+
+    prompt: Any = None
+    messages: Messages | None = None
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise field_error("prompt", "give either this or messages")
+        return self
+
+
 Prompt = str | list[int] | Chat
 
 

@@ -15,7 +15,13 @@ from actors.messages import (
 )
 from actors.request import Order, Peer, RefusedError
 from cache.keys import block_keys
-from cluster.errors import HopelessError, RateLimitError, RequestError, ServerError
+from cluster.errors import (
+    CancelledWorkError,
+    HopelessError,
+    RateLimitError,
+    RequestError,
+    ServerError,
+)
 from cluster.pools.fleet import Member
 from cluster.routing.ledger import Ledger
 from cluster.routing.protocols import Candidate, Outcome, Request
@@ -39,6 +45,8 @@ class Placement:
         self._order, self._request, self._on_response = order, request, on_response
         self._member, self._ledger = member, member.ledger
         self._output = list(order.output)
+        # Whether the order could be why the replica is lost. A suspect one is sent a receipt first.
+        self.to_blame = not order.suspect
         self._cached_tokens = 0
         self._finish_reason: str | None = None
         self._began = time.monotonic()
@@ -59,6 +67,7 @@ class Placement:
             async with aclosing(stream):
                 async for message in stream:
                     self._follow(message.replica)
+                    self.to_blame = pool.trusts(self.replica)  # and so isn't just draining
                     _raise_if_failed(message, order)
                     yield message
             raise ReplicaLostError(f"replica {self.replica} ended its stream early")
@@ -68,6 +77,7 @@ class Placement:
                 raise HopelessError(f"the adapter can't be loaded: {problem}") from None
             raise RequestError(f"the schema can't be enforced: {problem}") from None
         except (ReplicaLostError, WrongReplicaError, RefusedError) as error:
+            self.to_blame &= isinstance(error, ReplicaLostError)
             pool.distrust(self.replica)
             raise ReplicaLostError(str(error)) from error
 
@@ -111,9 +121,12 @@ class Placement:
 def _raise_if_failed(message: Progress, order: Order) -> None:
     if message.finish_reason == "error":
         raise ServerError(f"replica {message.replica} failed; see its log")
+    if message.finish_reason == "cancelled":
+        raise CancelledWorkError("an operator cancelled the request", code="request_cancelled")
     if message.finish_reason == "grammar":
         raise RequestError("the schema is too complex to enforce on this output")
     if message.finish_reason == "expired":
         raise RateLimitError(
-            f"the request waited out its queue_timeout of {order.queue_seconds:g} s"
+            "queue_timeout",
+            f"the request waited out its queue_timeout of {order.queue_seconds:g} s",
         )

@@ -17,7 +17,7 @@ from cluster.requests.placement import Placement
 from cluster.routing.anchors import anchors_of
 from cluster.routing.protocols import Candidate, Request
 from cluster.routing.roles import needs_prefill
-from cluster.routing.router import Router
+from cluster.routing.router import Itemized, Router
 
 LEAST_PULL_BLOCKS = 3  # Fewer, such as a chat template's head, aren't worth a call.
 
@@ -30,6 +30,7 @@ class Survey:
     pool: str  # that serves the tenant now
     members: Mapping[str, Member]
     listed: Mapping[str, Match]  # empty while Redis is away
+    began: float  # once the pool had a replica
 
     def candidates(self, pool: str) -> list[Candidate]:
         now, members = time.monotonic(), self.members.items()
@@ -63,17 +64,21 @@ class Placer:
         )
         while True:
             pool = await self._fleet.wait_for_pool(order.tenant)
+            began = time.monotonic()
             if all(m.model.card.fingerprint != model.fingerprint for m in pool.members().values()):
                 raise UnavailableError("the model was replaced during this request; try again")
             listed = await self._lookup(request, list(self._fleet.holders(order.tenant, model)))
             members = self._fleet.holders(order.tenant, model)
             if any(member.pool is pool for member in members.values()):  # or they all just left
-                return Survey(request, pool.name, members, listed)
+                return Survey(request, pool.name, members, listed, began)
 
     def place(self, order: Order, survey: Survey, pool: str) -> Placement:
         choice = self._router.on_request(survey.request, candidates := survey.candidates(pool))
         member, peer = survey.members[choice.id], self._peer(survey, choice, candidates)
         return Placement(order, survey.request, choice, member, peer, self._router.on_response)
+
+    def rehearse(self, survey: Survey) -> tuple[Itemized, Candidate]:
+        return self._router.rehearse(survey.request, survey.candidates(survey.pool))
 
     def splits(self, order: Order, survey: Survey, decoder: Placement) -> bool:
         """Whether a prefill replica should compute the prompt for `decoder`."""

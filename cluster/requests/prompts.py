@@ -10,17 +10,17 @@ from cluster.requests.options import Namespace
 
 
 def tokenize(
-    model: ServedModel, prompt: Prompt, options: Namespace, context: int, root: Key
+    model: ServedModel, prompt: Prompt, options: Namespace, context: int, root: Key | None
 ) -> list[int]:
-    """Slow: call it on a thread. `root` is that of the prompt's keys."""
+    """Slow: call it on a thread. Under a `root`, that of its keys, a chat is remembered."""
     param, spelled = param_of(prompt), spell(model, prompt, options)
     if isinstance(spelled, str):
         if len(spelled) > context * model.tokenizer.longest_token:  # not worth tokenizing
             raise too_long(f"{len(spelled)} characters", context, param)
-        if isinstance(prompt, Chat):
+        if isinstance(prompt, Chat) and root:
             spelled = model.tokenizer.turns.encode(spelled, root)
         else:
-            spelled = model.tokenizer.encode(spelled, special_tokens=True)
+            spelled = model.tokenizer.encode(spelled, special_tokens=not isinstance(prompt, Chat))
     if not spelled:
         raise RequestError("is empty", param=param)
     if len(spelled) >= context:

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import count
 
 from cluster.routing.protocols import Candidate, Outcome, Request
 
@@ -78,7 +77,7 @@ class Cheapest:
 
     def __init__(self, margin: float = 0, ratio: float = 0) -> None:
         self._margin, self._ratio = float(margin), float(ratio)
-        self._turns = count(1)
+        self._turns = 0
         self._last_turn: OrderedDict[str, int] = OrderedDict()
 
     def pick(self, request: Request, costs: Mapping[Candidate, float]) -> Candidate:
@@ -89,7 +88,7 @@ class Cheapest:
         tied = [replica for replica, cost in costs.items() if cost <= limit]
         choice = min(tied, key=lambda replica: self._preference(request, replica))
         if self._takes_turn(request, choice):
-            self._last_turn[choice.id] = next(self._turns)
+            self._last_turn[choice.id] = self._turns = self._turns + 1
             self._last_turn.move_to_end(choice.id)
             if len(self._last_turn) > self._REMEMBERED:
                 self._last_turn.popitem(last=False)

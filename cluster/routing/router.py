@@ -1,5 +1,6 @@
 """Runs a profile: filters, then scorers, then the picker; and the hooks when a request ends."""
 
+import copy
 import logging
 import math
 from collections import Counter
@@ -20,41 +21,73 @@ from cluster.routing.protocols import (
 
 logger = logging.getLogger("ray.serve")
 
+Itemized = dict[Candidate, dict[str, float] | None]  # costs by scorer; None if filtered out
+
 
 class Router:
     def __init__(self, profile: Sequence[PluginSpec]) -> None:
-        plugins = [(spec.create(), spec.weight) for spec in profile]
+        plugins = [(spec.create(), spec) for spec in profile]
         self._filters = [p for p, _ in plugins if isinstance(p, Filter)]
-        self._scorers = [(p, weight) for p, weight in plugins if isinstance(p, Scorer)]
+        self._scorers = [(p, spec) for p, spec in plugins if isinstance(p, Scorer)]
         self._pickers = [p for p, _ in plugins if isinstance(p, Picker)]
+        self._pickers.append(Cheapest())  # should those fail
         self._hooks = [p for p, _ in plugins if isinstance(p, ResponseHook)]
-        self._fallback = Cheapest()
         self._failures: Counter[str] = Counter()
 
     def on_request(self, request: Request, replicas: Sequence[Candidate]) -> Candidate:
         """Choose among `replicas`, of which there is at least one."""
-        for plugin in self._filters:
-            with self._skipped_if_broken(plugin):
-                kept = set(plugin.keep(request, tuple(replicas)))
-                replicas = [replica for replica in replicas if replica in kept] or replicas
-        totals = [0.0] * len(replicas)
-        for scorer, weight in self._scorers:
-            with self._skipped_if_broken(scorer):
-                pairs = zip(replicas, totals, strict=True)
-                summed = [total + weight * scorer.cost(request, r) for r, total in pairs]
-                if not all(map(math.isfinite, summed)):
-                    raise ValueError("a cost is not a finite number")
-                totals = summed
-        costs = dict(zip(replicas, totals, strict=True))
-        for picker in self._pickers:
-            with self._skipped_if_broken(picker):
-                return replicas[replicas.index(picker.pick(request, dict(costs)))]
-        return self._fallback.pick(request, costs)
+        replicas = self._keep(request, replicas)
+        return self._pick(request, replicas, self._score(request, replicas), self._pickers)
+
+    def rehearse(
+        self, request: Request, replicas: Sequence[Candidate]
+    ) -> tuple[Itemized, Candidate]:
+        """What `on_request` would weigh and choose. A copy picks, so that no turn is taken."""
+        kept, pickers = self._keep(request, replicas), list(self._pickers)
+        with self._skipped_if_broken(copy.deepcopy):
+            pickers = copy.deepcopy(pickers)
+        columns = self._score(request, kept)
+        costs: Itemized = dict.fromkeys(replicas)
+        for row, replica in enumerate(kept):
+            costs[replica] = {name: column[row] for name, column in columns.items()}
+        return costs, self._pick(request, kept, columns, pickers)
 
     def on_response(self, request: Request, outcome: Outcome) -> None:
         for hook in self._hooks:
             with self._skipped_if_broken(hook):
                 hook.on_response(request, outcome)
+
+    def _keep(self, request: Request, replicas: Sequence[Candidate]) -> Sequence[Candidate]:
+        for plugin in self._filters:
+            with self._skipped_if_broken(plugin):
+                kept = set(plugin.keep(request, tuple(replicas)))
+                replicas = [replica for replica in replicas if replica in kept] or replicas
+        return replicas
+
+    def _score(self, request: Request, replicas: Sequence[Candidate]) -> dict[str, list[float]]:
+        """Each scorer's weighted costs."""
+        columns: dict[str, list[float]] = {}
+        for number, (scorer, spec) in enumerate(self._scorers, 1):
+            with self._skipped_if_broken(scorer):
+                column = [spec.weight * scorer.cost(request, replica) for replica in replicas]
+                if not all(map(math.isfinite, column)):
+                    raise ValueError("a cost is not a finite number")
+                columns[spec.plugin + f" {number}" * (spec.plugin in columns)] = column
+        return columns
+
+    def _pick(
+        self,
+        request: Request,
+        replicas: Sequence[Candidate],
+        columns: dict[str, list[float]],
+        pickers: Sequence[Picker],
+    ) -> Candidate:
+        totals = map(sum, zip([0.0] * len(replicas), *columns.values(), strict=True))
+        costs = dict(zip(replicas, totals, strict=True))
+        for picker in pickers[:-1]:
+            with self._skipped_if_broken(picker):
+                return replicas[replicas.index(picker.pick(request, dict(costs)))]
+        return pickers[-1].pick(request, costs)
 
     @contextmanager
     def _skipped_if_broken(self, plugin: object) -> Iterator[None]:

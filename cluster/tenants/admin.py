@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from cache.connection import REDIS_ERRORS
 from cluster.config import SharedConfig
 from cluster.errors import NotFoundError, RequestError, UnavailableError
+from cluster.telemetry.log import log_change
 from cluster.tenants.keys import hash_key, key_id
 from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
 from cluster.tenants.registry import Registry
@@ -37,12 +38,12 @@ class TenantAdmin:
             fields = _without_nulls({"api_keys": record.keys} | given)
             return record.but(fields=fields, deleted=False)
 
-        await self._edit(name, edit, create=True)
+        await self._edit("put", name, edit)
 
     async def patch(self, name: str, fields: Fields) -> None:
         """Change the given fields. A null returns a field to its default."""
         given = await self._vetted(name, fields)
-        await self._edit(name, lambda record: _merged(record, given))
+        await self._edit("patch", name, lambda record: _merged(record, given))
 
     async def scale(self, pool: str, fields: Fields) -> None:
         """Change `replicas` or `prefill_replicas`, of a tenant's pool or the shared one."""
@@ -52,7 +53,7 @@ class TenantAdmin:
         if pool != SHARED:
             return await self.patch(pool, fields)
         given = sizes.model_dump(mode="json", exclude_unset=True)
-        return await self._edit(SHARED, lambda record: _merged(record, given))
+        return await self._edit("scale", SHARED, lambda record: _merged(record, given))
 
     async def delete(self, name: str) -> None:
         _checked(name, {})
@@ -60,12 +61,12 @@ class TenantAdmin:
             raise RequestError("the tenant 'default' can't be deleted", param="tenant")
         blank = {"fields": {}, "notes": {}, "generation": new_generation()}
         await self._edit(
-            name, lambda record: record.but(deleted=True, life=record.life + 1, **blank)
+            "delete", name, lambda record: record.but(deleted=True, life=record.life + 1, **blank)
         )
 
     async def purge(self, name: str) -> None:
         _checked(name, {})
-        await self._edit(name, lambda record: record.but(generation=new_generation()))
+        await self._edit("purge", name, lambda record: record.but(generation=new_generation()))
 
     def keys(self, name: str) -> list[Fields]:
         hashes, record = self._registry.find(name).settings.api_keys, self._registry.records[name]
@@ -84,7 +85,7 @@ class TenantAdmin:
             added = _merged(record, {"api_keys": [*record.keys, hashed]})
             return added.but(notes=record.notes | {hashed: note})
 
-        await self._edit(name, edit)
+        await self._edit("create_key", name, edit)
         return {"id": key_id(hashed), **note.model_dump(), "key": key}
 
     async def revoke_key(self, name: str, identifier: str) -> None:
@@ -96,7 +97,7 @@ class TenantAdmin:
             kept = _merged(record, {"api_keys": [key for key in record.keys if key not in gone]})
             return kept.but(revoked=[*record.revoked, *gone])
 
-        await self._edit(name, edit)
+        await self._edit("revoke_key", name, edit)
 
     async def set_adapter(self, name: str, adapter: str, source: str | None) -> None:
         """Add or replace one adapter, or with no source remove it."""
@@ -108,7 +109,7 @@ class TenantAdmin:
                 raise NotFoundError(f"no adapter {adapter!r:.80}", param="adapter")
             return _merged(record, {"adapters": _without_nulls(adapters | {adapter: source})})
 
-        await self._edit(name, edit)
+        await self._edit("set_adapter", name, edit)
 
     async def _vetted(self, name: str, fields: Fields) -> Fields:
         given, known = _checked(name, fields), self._registry.tenants.get(name)
@@ -116,14 +117,12 @@ class TenantAdmin:
         await self._vet(dict((given.get("adapters") or {}).items() - had.items()))
         return given
 
-    async def _edit(
-        self, name: str, edit: Callable[[Record], Record], *, create: bool = False
-    ) -> None:
+    async def _edit(self, action: str, name: str, edit: Callable[[Record], Record]) -> None:
         def edit_all(records: Records) -> Records:
             if not records:
                 raise UnavailableError("Redis is empty and is being refilled; try again")
             record = records.get(name) or Record(deleted=True)
-            if record.deleted and not create:
+            if record.deleted and action != "put":
                 raise NotFoundError(f"no tenant {name!r}", param="tenant", code="tenant_not_found")
             edited = edit(record)
             before, after = (each.fields.get("api_keys", []) for each in (record, edited))
@@ -133,9 +132,10 @@ class TenantAdmin:
             return records | {name: edited}
 
         try:
-            await self._registry.change(edit_all)
+            before, after = await self._registry.change(edit_all)
         except REDIS_ERRORS as error:
             raise UnavailableError(f"Redis, which stores tenants, is away: {error}") from None
+        log_change(action, name, before.get(name, Record()).fields, after[name].fields)
         await self._spread()
 
     def _check_new_keys(self, keys: set[str], records: Records) -> None:

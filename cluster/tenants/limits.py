@@ -178,4 +178,4 @@ def _refusal(tenant: Tenant, caps: Caps, verdict: Verdict, tokens: int) -> RateL
             f"tokens_per_minute of {tenant.settings.tokens_per_minute}; shorten it or max_tokens"
         )
         waits[limit] = 60
-    return RateLimitError(message, waits[limit], headers)
+    return RateLimitError(limit, message, waits[limit], headers)

@@ -72,8 +72,11 @@ class Registry:
                 self._revision = stored[_REVISION]
         return revision is not None
 
-    async def change(self, edit: Callable[[Records], Records]) -> None:
-        """Atomically replace the stored records, which are none if Redis is empty, by `edit`'s."""
+    async def change(self, edit: Callable[[Records], Records]) -> tuple[Records, Records]:
+        """Atomically replace the stored records, which are none if Redis is empty, by `edit`'s.
+
+        Returns both.
+        """
         while True:
             async with self._redis.pipeline() as transaction:
                 await transaction.watch(self._name)
@@ -90,7 +93,7 @@ class Registry:
                     continue
             self.adopt(after)
             self._revision = revision
-            return
+            return before, after
 
 
 def _decode(stored: dict[Any, Any]) -> Records:

@@ -9,8 +9,7 @@ from typing import Any
 from cluster.errors import RequestError
 from cluster.text.reasoning import THINK_END
 from cluster.text.tool_calls import HERMES, LLAMA, CallFormat
-
-Json = dict[str, Any]
+from cluster.validation import Json
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "-"}}}
 _TOOL = {"name": "probed_tool", "description": "-", "parameters": _PARAMETERS}

@@ -16,13 +16,13 @@ from pydantic import Field, JsonValue
 from cluster.errors import NotFoundError, RequestError, ServerError
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal
-from cluster.jobs.records import WORKFLOWS, Entry, Json, Outcome
+from cluster.jobs.records import WORKFLOWS, Entry, Outcome
 from cluster.requests.call import Call
 from cluster.requests.generation import Generator
 from cluster.requests.messages import Prompt, parse_prompt
 from cluster.requests.results import Piece, join
 from cluster.tenants.settings import Tenant
-from cluster.validation import Model
+from cluster.validation import Json, Model
 from cluster.workflows.settings import ITEM, Step, Workflow
 
 logger = logging.getLogger("ray.serve")

@@ -1,0 +1,23 @@
+"""Reads a replica's state for its metrics."""
+
+from collections import Counter
+
+from actors.messages import Reading
+from actors.scheduler import Scheduler
+from cache.tiers import DEVICE, TIER_NAMES, Tiers
+
+
+def read_gauges(scheduler: Scheduler, tiers: Tiers) -> Reading:
+    """Call it on the engine's thread. It takes the scheduler's counts, which start again."""
+    pool, counts = scheduler.pool, scheduler.counts
+    running = Counter(request.order.tenant for request in scheduler.running)
+    waiting = Counter(request.order.tenant for request in scheduler.requests.values()) - running
+    sizes = {TIER_NAMES[DEVICE]: (pool.total - pool.free, pool.total)}
+    sizes |= {TIER_NAMES[tier.number]: (len(tier.entries), tier.total) for tier in tiers.lower}
+    tenants = {
+        name: (running[name], waiting[name], pool.accounts.usage(name)) for name in pool.shares
+    }
+    reading = Reading(tenants, sizes, pool.held, counts.hits.copy(), counts.pauses.copy())
+    for counter in counts:
+        counter.clear()
+    return reading

@@ -1,0 +1,28 @@
+"""`warmfront requests`."""
+
+from urllib.parse import urlencode
+
+import typer
+
+from cluster.cli.client import DEFAULT_URL, AdminKey, Url, ask, path, print_table
+
+requests = typer.Typer(help="List running requests, and cancel one.", no_args_is_help=True)
+
+
+@requests.command("list")
+def list_requests(
+    tenant: str | None = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+) -> None:
+    """List what the replicas have in hand, oldest first, with a line for each choice."""
+    query = urlencode({"tenant": tenant} if tenant else {})
+    listed = ask(url, admin_key, "GET", f"{path('requests')}?{query}")["requests"]
+    if listed:
+        print_table(list(listed[0]), (each.values() for each in listed))
+    else:
+        print("No request is running.")
+
+
+@requests.command()
+def cancel(id: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+    """End a request. Its caller gets an error."""
+    print(f"Cancelled {ask(url, admin_key, 'DELETE', path('requests', id))['id']}.")

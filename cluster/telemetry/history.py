@@ -1,0 +1,76 @@
+"""The last quarter of an hour over all gateways, in Redis, so the dashboard needs no Prometheus."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from redis.asyncio import Redis
+
+from cache.connection import REDIS_ERRORS
+from cluster.errors import UnavailableError
+from cluster.telemetry.summary import Summary
+
+SLOT_SECONDS, SLOTS = 10, 90
+_BINS_PER_DOUBLING = 4
+
+
+class History:
+    def __init__(self, redis: Redis, prefix: str) -> None:
+        self._redis, self._prefix = redis, f"{prefix}:history:1"
+        self._unsent: dict[int, Counter[str]] = defaultdict(Counter)
+
+    def add(self, summary: Summary) -> None:
+        counts = self._unsent[_slot()]
+        counts["requests"] += 1
+        counts["errors"] += summary.outcome in ("limited", "failed")
+        counts.update(prompt_tokens=summary.prompt_tokens, cached_tokens=summary.cached_tokens)
+        if summary.first_token_seconds:
+            counts[f"bin {round(_BINS_PER_DOUBLING * math.log2(summary.first_token_seconds))}"] += 1
+
+    async def flush(self) -> None:
+        """What Redis doesn't take is dropped."""
+        unsent, self._unsent = self._unsent, defaultdict(Counter)
+        async with self._redis.pipeline() as batch:
+            for slot, counts in unsent.items():
+                for field, count in counts.items():
+                    batch.hincrby(self._name(slot), field, count)
+                batch.expire(self._name(slot), SLOT_SECONDS * SLOTS)
+            await batch.execute()
+
+    async def points(self) -> list[dict[str, Any]]:
+        """Oldest first."""
+        slots = range(_slot() + 1)[-SLOTS:]
+        try:
+            async with self._redis.pipeline(transaction=False) as batch:
+                for slot in slots:
+                    batch.hgetall(self._name(slot))
+                return list(map(_point, slots, await batch.execute()))
+        except REDIS_ERRORS as error:
+            raise UnavailableError(f"Redis, which holds the history, is away: {error}") from None
+
+    def _name(self, slot: int) -> str:
+        return f"{self._prefix}:{slot}"
+
+
+def _slot() -> int:
+    return int(time.time() // SLOT_SECONDS)
+
+
+def _point(slot: int, stored: Mapping[bytes, bytes]) -> dict[str, Any]:
+    counts = Counter({field.decode(): int(count) for field, count in stored.items()})
+    bins = {int(field[4:]): count for field, count in counts.items() if field.startswith("bin ")}
+    point: dict[str, Any] = {"time": slot * SLOT_SECONDS}
+    point |= {
+        name: counts[name] for name in ("requests", "errors", "prompt_tokens", "cached_tokens")
+    }
+    for share in 50, 90:
+        point[f"first_token_p{share}"] = _seconds(bins, share) if bins else None
+    return point
+
+
+def _seconds(bins: Mapping[int, int], share: int) -> float:
+    found = np.percentile([*bins], share, weights=[*bins.values()], method="inverted_cdf")
+    return round(2 ** (float(found) / _BINS_PER_DOUBLING), 4)

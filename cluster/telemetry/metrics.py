@@ -1,0 +1,104 @@
+"""Every Prometheus metric. Ray exports them, each with `ray_` before its name."""
+
+from collections.abc import Mapping
+
+from ray.serve.metrics import Counter, Gauge, Histogram
+
+from actors.messages import Reading
+from cluster.telemetry.summary import Summary
+
+_BOTH = "tenant", "pool"
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+
+
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"warmfront_{name}", description, labels)  # type: ignore[arg-type]
+
+
+def _gauge(name: str, description: str, *labels: str) -> Gauge:
+    return Gauge(f"warmfront_{name}", description, labels)  # type: ignore[arg-type]
+
+
+def _seconds(name: str, description: str) -> Histogram:
+    return Histogram(f"warmfront_{name}_seconds", description, _SECONDS, _BOTH)  # type: ignore[arg-type]
+
+
+class GatewayMetrics:
+    def __init__(self) -> None:
+        self._requests = _counter("requests", "Requests that ended.", *_BOTH, "outcome")
+        self._tokens = _counter("tokens", "Prompt, cached and completion tokens.", *_BOTH, "kind")
+        self._limited = _counter("limited", "Requests that a limit refused.", "tenant", "limit")
+        self._resumes = _counter("resumes", "Requests that lost a replica.", *_BOTH)
+        self._routing = _seconds("routing", "Time to choose a replica.")
+        self._first_token = _seconds("first_token", "Time from admission to the first token.")
+        self._inter_token = _seconds("inter_token", "Time between pieces, over their tokens.")
+
+    def first_token(self, summary: Summary) -> None:
+        self._first_token.observe(summary.first_token_seconds or 0, _labels(summary))
+
+    def next_tokens(self, summary: Summary, seconds_each: float) -> None:
+        self._inter_token.observe(seconds_each, _labels(summary))
+
+    def ended(self, summary: Summary) -> None:
+        labels = _labels(summary)
+        self._requests.inc(1, labels | {"outcome": summary.outcome})
+        for kind in "prompt", "cached", "completion":
+            _add(self._tokens, getattr(summary, f"{kind}_tokens"), labels | {"kind": kind})
+        _add(self._resumes, summary.resumes, labels)
+        if summary.limit:
+            self._limited.inc(1, {"tenant": summary.tenant, "limit": summary.limit})
+        if summary.routing_seconds is not None:
+            self._routing.observe(summary.routing_seconds, labels)
+
+
+class ReplicaMetrics:
+    def __init__(self, pool: str) -> None:
+        self._pool = {"pool": pool}
+        self._by_tenant = (
+            _gauge("running", "Requests in the batch.", *_BOTH),
+            _gauge("waiting", "Requests in the queue, paused ones too.", *_BOTH),
+            _gauge("tenant_blocks", "Device blocks, held or cached.", *_BOTH),
+        )
+        self._by_tier = (
+            _gauge("blocks_used", "Blocks that hold KV.", "pool", "tier"),
+            _gauge("blocks_capacity", "Blocks that fit.", "pool", "tier"),
+        )
+        self._held = _gauge("blocks_held", "Device blocks that requests are using.", "pool")
+        self._hits = _counter("hit_tokens", "Prompt tokens that were found.", *_BOTH, "tier")
+        self._pauses = _counter("pauses", "Running requests that were paused.", *_BOTH)
+
+    def __call__(self, reading: Reading) -> None:
+        self._set(self._by_tenant, "tenant", reading.tenants)
+        self._set(self._by_tier, "tier", reading.tiers)
+        self._held.set(reading.held_blocks, self._pool)
+        for (tenant, tier), tokens in reading.hits.items():
+            _add(self._hits, tokens, self._pool | {"tenant": tenant, "tier": tier})
+        for tenant, pauses in reading.pauses.items():
+            _add(self._pauses, pauses, self._pool | {"tenant": tenant})
+
+    def _set(
+        self, gauges: tuple[Gauge, ...], label: str, rows: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        for name, values in rows.items():
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.set(value, self._pool | {label: name})
+
+
+class SupervisorMetrics:
+    def __init__(self) -> None:
+        self.redis_up = _gauge("redis_up", "1 while Redis answers.")
+        self._target = _gauge("replicas_target", "Replicas that a pool should have.", "pool")
+        self._ready = _gauge("replicas_ready", "Replicas that are running.", "pool")
+
+    def pool(self, name: str, target: int, ready: int) -> None:
+        self._target.set(target, {"pool": name})
+        self._ready.set(ready, {"pool": name})
+
+
+def _labels(summary: Summary) -> dict[str, str]:
+    return {"tenant": summary.tenant, "pool": summary.pool or "none"}
+
+
+def _add(counter: Counter, amount: int, labels: dict[str, str]) -> None:
+    if amount:  # Ray refuses 0.
+        counter.inc(amount, labels)
