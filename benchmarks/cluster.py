@@ -31,6 +31,14 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def write_config(folder: Path, port: int, *others: dict[str, str], **args: Any) -> Path:
+    application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
+    http = {"host": "127.0.0.1", "port": port}
+    config = {"http_options": http, "applications": [application, *others]}
+    (folder / "app.yaml").write_text(yaml.safe_dump(config))
+    return folder / "app.yaml"
+
+
 @contextlib.contextmanager
 def running_cluster(*others: dict[str, str], **args: Any) -> Iterator[str]:
     """A Warmfront with these settings, on a free port of this machine. Yields its URL.
@@ -38,13 +46,8 @@ def running_cluster(*others: dict[str, str], **args: Any) -> Iterator[str]:
     `others` are more Serve applications.
     """
     port = free_port()
-    application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
-    config = {
-        "http_options": {"host": "127.0.0.1", "port": port},
-        "applications": [application, *others],
-    }
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        Path(folder, "app.yaml").write_text(yaml.safe_dump(config))
+        write_config(Path(folder), port, *others, **args)
         command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
         command.append("--no-ray-dashboard")
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)

@@ -12,7 +12,7 @@ import httpx
 
 from benchmarks.cluster import client_of, running_cluster
 from benchmarks.harness import alternate, report
-from benchmarks.trace import save_model
+from benchmarks.tiny import save_model
 
 ECHO = {"name": "echo", "import_path": "benchmarks.echo:app", "route_prefix": "/echo"}
 # Warm but for one token, on a tiny model, so that little of the time is the engine's.

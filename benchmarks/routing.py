@@ -19,7 +19,8 @@ from benchmarks.cluster import client_of, complete, running_cluster
 from benchmarks.figures import REUSE, figures_of, record
 from benchmarks.harness import Samples, report
 from benchmarks.simulator import Machine, Simulator
-from benchmarks.trace import CLIENTS, replay, save_model
+from benchmarks.tiny import save_model
+from benchmarks.trace import CLIENTS, replay
 
 REPLICAS = 2
 LEAST_BLOCKS = 256  # hold the trace's longest prompt

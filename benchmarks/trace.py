@@ -6,33 +6,19 @@ model is a tiny random one: reuse depends on neither.
 
 import argparse
 import asyncio
-import shutil
 import tempfile
 from pathlib import Path
-
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.cluster import Answer, client_of, complete, running_cluster
 from benchmarks.figures import REUSE, figures_of
 from benchmarks.harness import report
-from benchmarks.loads import BLOCK, VOCABULARY, Load, mooncake
+from benchmarks.loads import BLOCK, Load, mooncake
+from benchmarks.tiny import LAYERS, save_model
 from cache.sealing import HEADER_BYTES
-from cluster.config import Settings
 
 DEVICE_BLOCKS, HOST_BLOCKS, DISK_BLOCKS = 4000, 8000, 8000
-LAYERS, WIDTH = 4, 128
 BLOCK_BYTES = LAYERS * 2 * BLOCK * 16 * 4  # one KV head of 16 floats
 CLIENTS = 6
-
-
-def save_model(folder: Path) -> None:
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": LAYERS}
-    heads = {"num_attention_heads": WIDTH // 16, "num_key_value_heads": 1}
-    config = AutoConfig.for_model(
-        "llama", vocab_size=VOCABULARY, max_position_embeddings=8192, **sizes, **heads
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    shutil.copy(Settings().source().fetch() / "tokenizer.json", folder)
 
 
 async def replay(url: str, load: Load) -> list[Answer]:
