@@ -1,13 +1,13 @@
 # `make serve` and `make test` each set up a fresh machine first.
 PYTHON ?= python3
 CONFIG ?= configs/app.yaml
-ARGS ?= -n 2 --dist loadgroup
+ARGS ?= -n 2 --dist loadgroup -m 'not long'
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
 TORCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch===2.13.0,torch==2.13.0)
 
-.PHONY: serve test test-tools test-setup lint redis
+.PHONY: serve test test-long test-tools test-setup lint redis
 
 serve: .venv/installed redis
 	$(BIN)/warmfront serve $(CONFIG)
@@ -15,12 +15,15 @@ serve: .venv/installed redis
 test: test-setup
 	$(BIN)/python -m pytest $(ARGS)
 
+test-long: test-setup
+	$(BIN)/python -m pytest -m long
+
 test-setup: .venv/installed-dev redis
 	@# The tests start many processes, and where Python writes no bytecode each would compile ours.
 	$(BIN)/python -m compileall -q actors cache cluster
 	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
 
-# lm-eval and guidellm get their own environment: their dependencies would slow every start.
+# The outside tools get their own environment: their dependencies would slow every start.
 test-tools: test-setup .venv/tools/installed
 	WARMFRONT_TOOLS=$(CURDIR)/.venv/tools/bin $(BIN)/python -m pytest -s tests/tools
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 # Fixtures import what they need, so that the engine's tests run where only torch is installed.
-CLUSTERS = ("test_lifecycle.py", "test_real_cluster.py", "/live/")
+CLUSTERS = ("test_chaos.py", "test_lifecycle.py", "test_real_cluster.py", "/live/")
 
 
 @pytest.hookimpl(tryfirst=True)

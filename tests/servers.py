@@ -15,20 +15,15 @@ import openai
 import psutil
 import ray
 import redis
-import yaml
 from ray import serve
 
+from benchmarks.cluster import free_port, write_config
 from cluster.cli.configfile import read_config
 from cluster.pools import control
 from cluster.pools.embedded_redis import find_binary
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def eventually(condition, seconds=90):
@@ -38,13 +33,6 @@ def eventually(condition, seconds=90):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.2)
     return value
-
-
-def write_config(folder, port, **args):
-    application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
-    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
-    (folder / "app.yaml").write_text(yaml.safe_dump(config))
-    return folder / "app.yaml"
 
 
 def _heed_interrupts():
@@ -69,14 +57,12 @@ class Server:
 
     @classmethod
     def configured(cls, folder, env=None, **args):
-        port = free_port()
-        command = [
-            BIN / "warmfront",
-            "serve",
-            "--no-ray-dashboard",
-            write_config(folder, port, **args),
-        ]
-        return cls(command, folder, port, args.get("admin_key"), env)
+        port, metrics_port = free_port(), free_port()
+        options = "--no-ray-dashboard", f"--metrics-port={metrics_port}"
+        command = [BIN / "warmfront", "serve", *options, write_config(folder, port, **args)]
+        server = cls(command, folder, port, args.get("admin_key"), env)
+        server.metrics_port = metrics_port
+        return server
 
     def __enter__(self):
         try:
@@ -201,13 +187,11 @@ class Server:
             ray.init(address=self.ray_address, log_to_driver=False)
         return serve.get_app_handle("warmfront")
 
-    def redeploy(self, **args):
-        """Apply a changed config, and wait for the new gateway."""
+    def apply(self, **args):
+        """Start applying a changed config. Returns the pids of the gateways that it replaces."""
         old = self.handle.status.remote().result()["gateways"]
         control.deploy_config(read_config(write_config(self.folder, self.port, **args)).serve)
-        eventually(lambda: not any(psutil.pid_exists(gateway["pid"]) for gateway in old))
-        eventually(lambda: serve.status().applications["warmfront"].status == "RUNNING")
-        self.wait_until_ready()
+        return {gateway["pid"] for gateway in old}
 
 
 class RedisServer:

@@ -3,7 +3,6 @@ from queue import SimpleQueue
 
 import pytest
 
-from actors import engine as engine_module
 from actors.engine import Engine, Load
 from tests.fakes import PagedEcho, continuation, make_order, make_scheduler
 
@@ -11,12 +10,16 @@ from tests.fakes import PagedEcho, continuation, make_order, make_scheduler
 class Troubled(PagedEcho):
     """Fails on token 666, and hangs on token 777 until released."""
 
+    room = 1000  # tokens in a step
+
     def __init__(self):
         super().__init__()
         self.hanging, self.release = threading.Event(), threading.Event()
 
     def run(self, plan):
         if plan.chunks[0].tokens[0] == 666:
+            raise RuntimeError
+        if sum(chunk.stop - chunk.start for chunk in plan.chunks) > self.room:
             raise MemoryError
         if plan.chunks[0].tokens[0] == 777:
             self.hanging.set()
@@ -62,9 +65,21 @@ def test_a_failed_step_ends_its_requests_and_only_repeated_failures_end_the_repl
 
 def test_a_stuck_step_fails_the_health_check(rig, monkeypatch):
     engine, model, _ = rig
-    monkeypatch.setattr(engine_module, "STUCK_SECONDS", 0)
     engine.check_health()
+    monkeypatch.setattr(engine, "_stuck_seconds", 0)
     engine.submit(make_order("a", [777]))
     assert model.hanging.wait(30)
     with pytest.raises(RuntimeError, match="a step has been running"):
         engine.check_health()
+
+
+def test_running_out_of_memory_shrinks_steps_and_at_worst_fails_the_request(rig):
+    engine, model, run = rig
+    model.room = 5
+    updates, _ = run(make_order("a", range(40), 80))
+    assert [update.token for update in updates] == continuation(range(40), 80)
+    model.room = 0
+    assert [run(make_order(name, [1, 2, 3]))[0][-1].finish_reason for name in "wxyz"] == [
+        "error"
+    ] * 4
+    engine.check_health()

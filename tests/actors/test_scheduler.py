@@ -130,3 +130,17 @@ def test_a_parked_request_lets_others_pass_until_its_future_is_done():
     assert [c.request_id for c in scheduler.schedule().chunks] == ["other"]
     future.set_result(None)
     assert [c.request_id for c in scheduler.schedule().chunks] == ["parked"]
+
+
+def test_a_step_that_is_taken_back_is_halved_and_redoes_its_copies():
+    scheduler, model, prompt = make_scheduler(), PagedEcho(), list(range(40))
+    run_all(scheduler, model, make_order("first", prompt, 12))
+    asked = prompt, list(range(100, 130))
+    requests = [scheduler.add(make_order(str(each[0]), each, 12)) for each in asked]
+    assert scheduler.shrink(scheduler.schedule()) == []
+    plan = scheduler.schedule()
+    assert sum(chunk.stop - chunk.start for chunk in plan.chunks) == 31 // 2
+    scheduler.commit(plan, model.run(plan))
+    run_all(scheduler, model)
+    assert list(map(output_of, requests)) == [continuation(each, 12) for each in asked]
+    assert scheduler.counts == ({("acme", "device"): 39}, {"acme": 1})

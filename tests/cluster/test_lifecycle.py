@@ -2,16 +2,27 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 
 import psutil
+import pytest
 
 from tests.servers import BIN, RedisServer, Server, eventually, free_port, write_config
 from tests.tiny import save_tiny_model
 
 
-def test_tenants_usage_and_warmth_survive_scaling_and_a_restart_and_no_process_is_left(
+def assert_ends_with_all_its_processes(server, number):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    server.process.send_signal(number)
+    assert server.process.wait(120) == 0
+    assert psutil.wait_procs(processes, timeout=60)[1] == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_tenants_usage_and_warmth_survive_scaling_and_restarts_and_no_signal_leaves_a_process(
     tmp_path, tiny_model
 ):
     engine = {"kv_blocks": 400, "host_cache": "100kB", "disk_cache": "20MB"}
@@ -43,6 +54,7 @@ def test_tenants_usage_and_warmth_survive_scaling_and_a_restart_and_no_process_i
         scale(1)
         eventually(lambda: sum(psutil.pid_exists(replica["pid"]) for replica in both) == 1)
         assert_all_warm("after scaling 1, 2, 1")
+        assert_ends_with_all_its_processes(server, signal.SIGINT)
     with Server.configured(tmp_path, **config) as server:
         usage = server.http.get("/admin/usage").json()["tenants"]["kept"]
         assert (usage["requests"], usage["cached_tokens"]) == (
@@ -54,12 +66,17 @@ def test_tenants_usage_and_warmth_survive_scaling_and_a_restart_and_no_process_i
         server.http.delete("/admin/tenants/kept/cache").raise_for_status()
         eventually(lambda: not list(tmp_path.glob(".warmfront/blocks/*/*/kept.*/*")))
 
-        processes = psutil.Process(server.process.pid).children(recursive=True)
-        server.process.terminate()
-        assert server.process.wait(120) == 0
-        assert psutil.wait_procs(processes, timeout=60)[1] == []
+        orphans = psutil.Process(server.process.pid).children(recursive=True)
+        redis = psutil.Process(server.status()["redis"]["pid"])
+        server.process.kill()
+    redis.wait(60)
+    with Server(server.process.args, tmp_path, server.port) as server:
+        assert server.complete(documents[0], "kept")["text"] == cold[0]
+        assert_ends_with_all_its_processes(server, signal.SIGTERM)
+    assert psutil.wait_procs(orphans, timeout=120)[1] == []
 
 
+@pytest.mark.long
 def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, tiny_model):
     """This is also the one cluster that Ray's own `serve run` starts."""
     redis, port = RedisServer(tmp_path), free_port()
@@ -97,6 +114,7 @@ def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, t
         redis.stop()
 
 
+@pytest.mark.long
 def test_a_model_that_cannot_be_served_ends_the_command_with_the_cause(tmp_path, tiny_model):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = save_tiny_model(tmp_path / "model", rope_parameters=rope)

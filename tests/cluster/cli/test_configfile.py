@@ -4,10 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from actors.models.support import unsupported
 from cluster.cli.configfile import ConfigError, read_config
 from cluster.cli.launch import LaunchError, check_application
+from cluster.cli.main import RAY_DEFAULTS
+from cluster.config import SHIPPED
 from cluster.pools.embedded_redis import lock_state
 from cluster.tenants.keys import hash_key
 from tests.servers import BIN, ROOT, free_port, write_config
@@ -148,3 +151,18 @@ def test_a_failed_replica_ends_the_start_once_serve_gives_up_or_the_model_is_ref
         check("DEPLOY_FAILED", "OSError: a hiccup")
     with pytest.raises(LaunchError, match="it is odd"):
         check("DEPLOYING", unsupported(SimpleNamespace(model_type="llama"), "it is odd"))
+
+
+def test_the_configs_for_deployment_are_valid(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMFRONT_ADMIN_KEY", "secret")
+    monkeypatch.setenv("WARMFRONT_REDIS_URL", "redis://localhost")
+    service = yaml.safe_load((SHIPPED / "rayservice.yaml").read_text())
+    (tmp_path / "inner.yaml").write_text(service["spec"]["serveConfigV2"])
+    for path in tmp_path / "inner.yaml", SHIPPED / "multi-gpu.yaml", SHIPPED / "container.yaml":
+        assert read_config(path).settings.admin_key, "since it listens on every interface"
+
+
+def test_the_deployment_guide_and_the_image_set_what_the_command_sets():
+    for name in "docs/deployment.md", "Dockerfile":
+        text = (SHIPPED.parent / name).read_text()
+        assert all(f"{key}={value}" in text for key, value in RAY_DEFAULTS.items()), name

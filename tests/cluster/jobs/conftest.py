@@ -22,6 +22,8 @@ from cluster.pools.fleet import ServedModel
 from cluster.requests.admission import Admission
 from cluster.requests.generation import Generator
 from cluster.requests.sharing import Sharing
+from cluster.telemetry.history import History
+from cluster.telemetry.observer import Observer
 from cluster.tenants.limits import Limiter
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
@@ -76,7 +78,9 @@ class Gateway:
         records = apply_config({}, settings.declared())
         registry = Registry(redis, "", {n: r.but(generation="1") for n, r in records.items()}, {})
         store = settings.jobs.open_store(redis, "")
-        admission = Admission(Limiter(redis, "", 1), Meter(redis, ""), 1)
+        admission = Admission(
+            Limiter(redis, "", 1), Meter(redis, ""), 1, Observer(History(redis, ""))
+        )
         fleet = SimpleNamespace(wait_for_pool=wait_for_pool)
         generator = Generator(fleet, admission, model, Sharing(store, 60), ["m"])
         self.jobs = Jobs(settings, store, JobQueue(redis, "", name), registry, generator)

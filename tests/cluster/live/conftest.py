@@ -1,11 +1,13 @@
 """The tests in this folder share one cluster: a tiny model, two replicas, two gateways, keys on."""
 
 import itertools
+import os
 import random
+from pathlib import Path
 
 import pytest
 
-from tests.servers import Server, eventually
+from tests.servers import ROOT, Server, eventually
 
 BRIEF = {"brief": {"max_tokens": 4, "temperature": 0}}
 STEPS = {"a": {"prompt": "$text", "config": "brief"}, "b": {"prompt": "$a", "config": "brief"}}
@@ -28,7 +30,8 @@ def config(tiny_model):
 
 @pytest.fixture(scope="package")
 def running(tmp_path_factory, config):
-    with Server.configured(tmp_path_factory.mktemp("shared"), **config) as server:
+    env = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("hooks")), str(ROOT)])}
+    with Server.configured(tmp_path_factory.mktemp("shared"), env, **config) as server:
         yield server
 
 

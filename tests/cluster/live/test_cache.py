@@ -78,10 +78,12 @@ def test_a_tenant_can_turn_chunk_reuse_on(server, new_tenant, tokens):
     chat = tokens(1200)
     for tenant, least, most in (new_tenant(), 0, 16), (new_tenant(cache_reuse=True), 850, 920):
         home = server.complete(chat, tenant, prompt_cache_key="chat")["replica"]
+        eventually(lambda: not any(server.recorded_load() for _ in range(6)))  # on each gateway
         trimmed = server.complete(chat[:20] + chat[301:], tenant, prompt_cache_key="chat")
         assert (trimmed["replica"], least <= trimmed["cached"] <= most) == (home, True)
 
 
+@pytest.mark.long
 def test_a_prefill_replica_computes_long_prompts_and_its_death_loses_nothing(
     server, new_tenant, tokens
 ):

@@ -202,7 +202,7 @@ def test_an_adapter_is_its_tenants_own_and_its_content_is_in_the_cache_key(
     first = expected(1)
     owner, other = new_tenant(adapters={"legal": str(tmp_path)}), new_tenant()
     assert ask()[0] != first
-    assert [ask(model="legal"), ask(model="legal")] == [(first, 0), (first, 48)]
+    assert [ask(model="legal"), ask(model="legal")] == [(first, 0), (first, 63)]
     second = expected(2)
     assert ask(model="legal") == (second, 0)
     assert server.handle.query.remote([prompt], owner, model="legal").result()[0]["cached_tokens"]

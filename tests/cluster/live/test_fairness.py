@@ -40,6 +40,7 @@ def post(server, tenant, **body):
     )
 
 
+@pytest.mark.long
 def test_weights_hold_across_replicas_and_gateways_under_skewed_traffic(server, new_tenant, tokens):
     heavy, light, served = new_tenant(weight=3), new_tenant(), []
 
@@ -190,6 +191,7 @@ def test_usage_is_exactly_the_sum_of_the_responses(server, tenant, tokens):
     assert server.http.get("/admin/usage?by=week").status_code == 400
 
 
+@pytest.mark.long
 def test_a_load_ramp_grows_an_isolated_pool_from_nothing_and_shrinks_it(server, new_tenant, tokens):
     replicas = {"min": 0, "max": 2, "target_ttft": 0.5, "scale_down_after": 4}
     tenant, targets, served = new_tenant(replicas=replicas, isolated=True), [], set()

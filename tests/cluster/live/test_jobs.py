@@ -8,6 +8,7 @@ from tests.servers import eventually
 ROUTE = "/v1/completions"
 
 
+@pytest.mark.long
 def test_200_jobs_each_end_once_though_a_gateway_a_replica_and_redis_are_killed(server, tenant):
     headers = {"x-tenant": tenant}
     asked = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
+import pytest
 from ray import serve
 
 from tests.servers import eventually
@@ -44,6 +45,7 @@ def steady_traffic(server, tenant):
                 finished.result()
 
 
+@pytest.mark.long
 def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, tenant, tokens):
     lost_before = server.log.read_text().count("lost its replica")
     document, shared = tokens(200), pids(server)
@@ -108,16 +110,29 @@ def test_the_command_shows_status_and_names_a_bad_tenant(server):
 
 def test_requests_outlive_their_replica_and_its_entries_leave_redis(server, tenant, tokens):
     document = tokens(3300)
-    first = server.complete(document, tenant, max_tokens=1000)
+    numbers = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 999}
+    asked = {"model": "tiny", "prompt": document, "max_tokens": 1000, "temperature": 1, "seed": 7}
+    asked["response_format"] = {
+        "type": "json_schema",
+        "json_schema": {"name": "n", "schema": numbers},
+    }
+    first = server.complete(tenant=tenant, frequency_penalty=0.1, **asked)
     victim = next(r for r in server.replicas() if r["id"] == first["replica"])
-    asked = {"model": "tiny", "prompt": document, "max_tokens": 1000, "temperature": 0}
-    midway = server.openai(tenant).completions.create(**asked, stream=True)
+    stop = first["text"][-60:]
+    midway = server.openai(tenant).completions.create(
+        model=asked.pop("model"),
+        prompt=asked.pop("prompt"),
+        frequency_penalty=0.1,
+        stop=stop,
+        stream=True,
+        extra_body=asked,
+    )
     with ThreadPoolExecutor() as threads:  # The two don't fit together, so this one queues.
         unstarted = threads.submit(server.complete, document + tokens(3090), tenant)
         eventually(lambda: server.work()["waiting"])
         psutil.Process(victim["pid"]).kill()
         assert unstarted.result()["replica"] != victim["id"]
-    assert "".join(chunk.choices[0].text for chunk in midway) == first["text"]
+    assert "".join(chunk.choices[0].text for chunk in midway) == first["text"].partition(stop)[0]
     eventually(lambda: server.log.read_text().count(f"replica: replica {victim['id']}") == 2, 10)
     eventually(lambda: not server.cached_blocks(tenant, victim["id"].__eq__))
 
@@ -145,16 +160,3 @@ def test_a_new_supervisor_and_a_new_redis_keep_the_pools_and_tenants(server, ten
     )
     assert server.http.patch(f"/admin/tenants/{tenant}", json={}).status_code == 200
     assert pids(server) == before
-
-
-def test_a_changed_config_keeps_the_replicas_and_run_time_changes(server, config, tenant):
-    before, redis = pids(server), server.status()["redis"]["pid"]
-    changes = {"routing": {"profile": "round_robin"}, "tenants": {}, "gateway": {}}
-    server.redeploy(**config | changes)
-    try:
-        assert (pids(server), server.status()["redis"]["pid"]) == (before, redis)
-        assert {server.complete([7] * 99, tenant)["replica"] for _ in range(2)} == ids(server)
-        assert server.client("acme-secret").get("/v1/models").status_code == 403
-    finally:
-        server.redeploy(**config)
-    assert server.client("acme-secret").get("/v1/models").status_code == 200
