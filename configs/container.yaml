@@ -1,0 +1,8 @@
+# What the Dockerfile's image serves, unless it is given another config.
+http_options: {host: 0.0.0.0, port: 8000}
+
+applications:
+  - name: warmfront
+    import_path: cluster.app:build
+    args:
+      admin_key: env:WARMFRONT_ADMIN_KEY
