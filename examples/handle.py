@@ -3,7 +3,7 @@
 import ray
 from ray import serve
 
-ray.init(address="auto")
+ray.init(address="auto", log_to_driver=False)
 app = serve.get_app_handle("warmfront")
 
 notes = " ".join(f"Shelf {n} holds {3 * n} jars." for n in range(1, 30))
