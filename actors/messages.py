@@ -9,7 +9,8 @@ from actors.plan import Score
 from actors.settings import ModelCard
 from actors.source import ModelSource
 
-HEARTBEAT_SECONDS = 4.0  # the longest that a healthy replica leaves an open call silent
+HEARTBEAT_SECONDS = 4.0
+LONGEST_HEARTBEAT_SECONDS = 64.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Progress(NamedTuple):
     cached_tokens: int | None  # known from the first token on
     finish_reason: str | None
     scores: Sequence[Score] = ()  # of more of the prompt, and then of `tokens`
+
+    def next_within(self, last: float) -> float:
+        """How long a healthy replica may now leave the call silent, given how long it just could.
+
+        It doubles while a request waits, since a long queue's heartbeats would slow the engine.
+        """
+        return HEARTBEAT_SECONDS if self.tokens else min(2 * last, LONGEST_HEARTBEAT_SECONDS)
 
 
 class Running(TypedDict):

@@ -32,13 +32,15 @@ class Outbox:
             self._ready.set()
 
     async def messages(self) -> AsyncIterator[Progress]:
+        pause = HEARTBEAT_SECONDS
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                async with asyncio.timeout(pause):
                     await self._ready.wait()
             yield (message := self._bundle())
             if message.finish_reason:
                 return
+            pause = message.next_within(pause)
 
     def _bundle(self) -> Progress:
         tokens, scores, cached, reason = list[int](), list[Score](), None, None

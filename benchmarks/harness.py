@@ -36,7 +36,7 @@ def report(name: str, results: Mapping[str, Samples], **conditions: Any) -> None
         for side, values in samples.items():
             ratios = [a / b for a, b in zip(samples[first], values, strict=True) if b]
             ratio = f"   {first} / {side}: {spread(ratios)}" if side != first and ratios else ""
-            print(f"  {side:14}{spread(values)}{ratio}")
+            print(f"  {side:13} {spread(values)}{ratio}")
     machine = {"platform": platform.platform(), "cores": os.cpu_count()}
     RESULTS.mkdir(exist_ok=True)
     saved = {"machine": machine, "conditions": conditions, "results": results}

@@ -6,32 +6,34 @@ import random
 import time
 from collections import defaultdict
 
-import httpx
+import aiohttp
 import numpy as np
 
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import running_cluster
 from benchmarks.harness import Samples, random_tokens, report
 
 PROMPT_TOKENS, OUTPUT_TOKENS, OVERLOAD = 512, 4, 10
-CLIENTS = 4, 16
+GREEDY = {"temperature": 0, "ignore_eos": True}
+CLIENTS = 8  # enough to keep both replicas busy
 WARM_UP_SECONDS = 8
 
 
 class Load:
-    def __init__(self, client: httpx.AsyncClient) -> None:
+    def __init__(self, client: aiohttp.ClientSession) -> None:
         self.answered: list[float] = []  # when
         self.refusals: list[float] = []  # how long each took
         self._client = client
 
     async def send(self) -> None:
         began = time.perf_counter()
-        try:
-            await complete(self._client, random_tokens(PROMPT_TOKENS), OUTPUT_TOKENS)
-            self.answered.append(time.perf_counter())
-        except httpx.HTTPStatusError as error:
-            if error.response.status_code != 429:
-                raise
+        body = {"prompt": random_tokens(PROMPT_TOKENS), "max_tokens": OUTPUT_TOKENS}
+        async with self._client.post("/v1/completions", json=body | GREEDY) as response:
+            await response.read()
+        if response.status == 429:
             self.refusals.append(time.perf_counter() - began)
+        else:
+            response.raise_for_status()
+            self.answered.append(time.perf_counter())
 
     async def pace(self, seconds: float, clients: int = 0, arrivals: float = 0) -> float:
         """Answers a second, with `clients` that each wait for theirs, or `arrivals` a second."""
@@ -52,16 +54,18 @@ class Load:
             counted = [moment for moment in self.answered if moment > began]
             for task in tasks:
                 task.cancel()
-        await asyncio.sleep(3)  # for the replicas to drop what was cancelled
+        await asyncio.sleep(5)  # for the replicas to drop what was cancelled
         return (len(counted) - 1) / (counted[-1] - counted[0])
 
 
 async def measure(url: str, seconds: float, results: dict[str, Samples]) -> None:
-    async with client_of(url) as client:
-        best = max([await Load(client).pace(seconds / 2, clients=count) for count in CLIENTS])
-        flood = Load(client)
-        results["requests/s"]["overloaded"].append(await flood.pace(seconds, 0, OVERLOAD * best))
-    results["requests/s"]["best"].append(best)
+    """The best pace is taken before and after, as the machine's speed drifts."""
+    # The clients share the replicas' cores, and httpx gets slow with hundreds of connections.
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as client:
+        before, flood = await Load(client).pace(seconds / 2, CLIENTS), Load(client)
+        results["requests/s"]["overloaded"].append(await flood.pace(seconds, 0, OVERLOAD * before))
+        after = await Load(client).pace(seconds / 2, CLIENTS)
+    results["requests/s"]["best"].append((before + after) / 2)
     for share in 50, 99, 100:
         results["a refusal (ms)"][f"p{share}"].append(1000 * np.percentile(flood.refusals, share))
     print(f"{len(flood.answered)} answered, {len(flood.refusals)} refused", flush=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,13 +37,13 @@ class PinnedCalls:
                 return await response
 
     async def stream(
-        self, replica: str, method: str, *args: object, silence: float
+        self, replica: str, method: str, *args: object, silence: Callable[[], float]
     ) -> AsyncGenerator[Any]:
-        """The items of a generator method, waiting at most `silence` seconds for each."""
+        """The items of a generator method, waiting at most `silence()` seconds for each."""
         with self._sent(replica, method, args, stream=True) as response:
             while True:
                 try:
-                    async with asyncio.timeout(silence):
+                    async with asyncio.timeout(silence()):
                         item = await anext(response)
                 except StopAsyncIteration:
                     return

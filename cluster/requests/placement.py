@@ -26,7 +26,7 @@ from cluster.pools.fleet import Member
 from cluster.routing.ledger import Ledger
 from cluster.routing.protocols import Candidate, Outcome, Request
 
-SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+LATE_SECONDS = 12  # past a heartbeat's time, after which the replica is given up
 
 
 class Placement:
@@ -62,10 +62,14 @@ class Placement:
         """The replica's messages. Pass each to `record`, and leave once one has a finish reason."""
         order, pool = replace(self._order, peer=self.peer), self._member.pool
         arguments = self._member.model.card.fingerprint, order, eager
-        stream = pool.calls.stream(self.replica, "generate", *arguments, silence=SILENCE_SECONDS)
+        pause = HEARTBEAT_SECONDS
+        stream = pool.calls.stream(
+            self.replica, "generate", *arguments, silence=lambda: pause + LATE_SECONDS
+        )
         try:
             async with aclosing(stream):
                 async for message in stream:
+                    pause = message.next_within(pause)
                     self._follow(message.replica)
                     self.to_blame = pool.trusts(self.replica)  # and so isn't just draining
                     _raise_if_failed(message, order)

@@ -1,6 +1,7 @@
 import pytest
 
 from actors import outbox as outbox_module
+from actors.messages import HEARTBEAT_SECONDS, Progress
 from actors.outbox import Outbox
 from actors.request import Update
 
@@ -30,3 +31,10 @@ async def test_a_long_prompts_scores_go_in_bounded_messages_in_order(monkeypatch
     outbox.put(Update("a", 7, "length", 0, [10]))
     messages = [(message.tokens, message.scores) async for message in outbox.messages()]
     assert messages == [([], [0, 1, 2, 3]), ([], [4, 5, 6, 7]), ([7], [8, 9, 10])]
+
+
+def test_heartbeats_thin_out_while_a_request_waits():
+    pauses = [HEARTBEAT_SECONDS]
+    for tokens in [], [], [], [], [], [7]:
+        pauses.append(Progress("r", tokens, None, None).next_within(pauses[-1]))
+    assert pauses == [4, 8, 16, 32, 64, 64, 4]
