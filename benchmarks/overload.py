@@ -14,7 +14,7 @@ from benchmarks.harness import Samples, random_tokens, report
 
 PROMPT_TOKENS, OUTPUT_TOKENS, OVERLOAD = 512, 4, 10
 GREEDY = {"temperature": 0, "ignore_eos": True}
-CLIENTS = 8  # enough to keep both replicas busy
+CLIENTS = 8  # enough to keep the replicas busy
 WARM_UP_SECONDS = 8
 
 
@@ -75,10 +75,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=80)
     parser.add_argument("--queue-timeout", type=float, help="the tenant's")
+    parser.add_argument("--replicas", type=int, default=2, help="of one thread each")
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
-    with running_cluster(tenant_defaults={"queue_timeout": args.queue_timeout}) as url:
+    sizes = {"shared": {"replicas": args.replicas}, "engine": {"threads": 1}}
+    with running_cluster(tenant_defaults={"queue_timeout": args.queue_timeout}, **sizes) as url:
         for _ in range(args.repeats):
             asyncio.run(measure(url, args.seconds, results))
     report("overload", results, **vars(args))
