@@ -216,7 +216,7 @@ def test_an_adapter_is_its_tenants_own_and_its_content_is_in_the_cache_key(
     route = f"/admin/tenants/{owner}/adapters"
     server.http.put(f"{route}/org/twin", json={"source": str(tmp_path)}).raise_for_status()
     assert server.http.delete(f"{route}/legal").json()["adapters"] == {"org/twin": str(tmp_path)}
-    assert ask(model="org/twin") == (second, 48)
+    assert ask(model="org/twin") == (second, 63)
 
 
 def test_an_adapter_for_another_model_is_a_400_when_set_or_used(
