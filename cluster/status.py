@@ -67,8 +67,8 @@ class Inspector:
 
     async def _replicas(self, pool: str) -> list[dict[str, Any]]:
         members = self._fleet.members(pool) | self._fleet.members(prefill_of(pool))
-        cards = await self._fleet.describe(members.values())
-        return [self._replica(card, members[card.id]) for card in cards]
+        cards = {card.id: card for card in await self._fleet.ask(members.values(), "describe")}
+        return [self._replica(cards[id], member) for id, member in members.items() if id in cards]
 
     def _replica(self, card: ReplicaCard, member: Member) -> dict[str, Any]:
         engine, load = self._settings.engine, card.load

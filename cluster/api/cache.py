@@ -36,8 +36,8 @@ async def prewarm(
 async def explain(
     body: PromptBody, tenant: CallingTenant, key: CallingKey, admin: IsAdmin, cluster: Cluster
 ) -> Response:
-    cluster.generator.check_model(tenant, body.model)
-    return json_response(await cluster.explainer.explain(body.call(tenant, key), reveal=admin))
+    call, model = body.call(tenant, key), await cluster.generator.model_for(tenant, body.model)
+    return json_response(await cluster.explainer.explain(call, model, reveal=admin))
 
 
 @routes.get("/tree")

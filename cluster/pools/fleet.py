@@ -25,7 +25,7 @@ from cluster.text.tokenizer import Tokenizer
 logger = logging.getLogger("ray.serve")
 
 STEP_SECONDS = 30.0  # for a call that a replica answers between two steps
-DESCRIBE_SECONDS = 5.0
+ANSWER_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Fleet:
         return next((self.pools[n] for n in self.pool_names(tenant) if self.members(n)), None)
 
     def any_model(self) -> ModelCard | None:
-        return next((member.model.card for member in self.everyone()), None)
+        return next((self.pools[n].model().card for n in self.targets if self.members(n)), None)
 
     def everyone(self) -> list[Member]:
         return [member for pool in self.targets for member in self.members(pool).values()]
@@ -140,22 +140,10 @@ class Fleet:
             await asyncio.sleep(0.1)
         return pool
 
-    async def describe(self, members: Iterable[Member]) -> list[ReplicaCard]:
-        """Fresh cards of the replicas that answer in time."""
-        cards = await asyncio.gather(*(_describe(m.pool.calls, m.card.id) for m in members))
-        return [card for card in cards if card]
-
     async def ask(self, members: Iterable[Member], method: str, *args: object) -> list[Any]:
         """The answers of the replicas that give one in time."""
-        answers = []
-
-        async def ask_one(member: Member) -> None:
-            with contextlib.suppress(ReplicaLostError):
-                call = member.pool.calls.call
-                answers.append(await call(member.card.id, method, *args, timeout=DESCRIBE_SECONDS))
-
-        await asyncio.gather(*map(ask_one, members))
-        return answers
+        answers = await asyncio.gather(*(_ask(m.pool, m.card.id, method, *args) for m in members))
+        return [answer for answer in answers if answer is not None]
 
     async def _attend(self, pool: Pool, replica: str) -> None:
         try:
@@ -169,13 +157,14 @@ class Fleet:
             pass
         except Exception:
             logger.exception("Can't use replica %s.", replica)
-            await asyncio.sleep(DESCRIBE_SECONDS)
+            await asyncio.sleep(ANSWER_SECONDS)
         finally:
             del self._errands[replica]
 
     async def _meet(self, pool: Pool, replica: str) -> Member | None:
-        card = await _describe(pool.calls, replica)
-        if not card or card.source != self._source:  # The old model's replicas linger for a moment.
+        card: ReplicaCard | None = await _ask(pool, replica, "describe")
+        # Another may answer in its place, and the old model's replicas linger for a moment.
+        if not card or card.id != replica or card.source != self._source:
             return None
         model = ServedModel(card.model, await self._tokenizer(pool.calls, card))
         ledger = Ledger(replica, card.model.kv_blocks, card.model.max_adapters)
@@ -192,9 +181,7 @@ class Fleet:
         return self._tokenizers[fingerprint]
 
 
-async def _describe(calls: PinnedCalls, replica: str) -> ReplicaCard | None:
+async def _ask(pool: Pool, replica: str, method: str, *args: object) -> Any:
+    """None if it doesn't answer in time."""
     with contextlib.suppress(ReplicaLostError):
-        card: ReplicaCard = await calls.call(replica, "describe", timeout=DESCRIBE_SECONDS)
-        if card.id == replica:
-            return card
-    return None
+        return await pool.calls.call(replica, method, *args, timeout=ANSWER_SECONDS)

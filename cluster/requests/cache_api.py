@@ -126,13 +126,7 @@ class CacheApi:
         )
 
         def hash_one(prompt: Prompt) -> Hashed:
-            tokens = tokenize(
-                model,
-                prompt,
-                asked,
-                card.max_model_len + 1,
-                root if tenant.settings.cache else None,
-            )
+            tokens = tokenize(model, prompt, asked, card.max_model_len + 1, tenant, root)
             return Hashed(tokens, block_keys(root, tokens, card.block_size), portable)
 
         return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))

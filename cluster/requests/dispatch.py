@@ -53,11 +53,8 @@ class Dispatcher:
                         and not attempt
                         and self._placer.splits(resumed, survey, placement)
                     ):
-                        before = await self._prefill(resumed, survey, placement)
-                        if before is None:
-                            losses += 1
-                        else:
-                            cached = min(cached, before)
+                        before, blamed = await self._prefill(resumed, survey, placement)
+                        cached, losses = min(cached, before), losses + blamed
                     async with aclosing(_with_tokens(placement.messages(eager))) as messages:
                         async for message in messages:
                             cached = min(cached, message.cached_tokens or 0)
@@ -82,11 +79,11 @@ class Dispatcher:
         survey = await self._placer.survey(order, model)
         return len(order.prompt) - max(c.cached_tokens for c in survey.candidates(survey.pool))
 
-    async def _prefill(self, order: Order, survey: Survey, decoder: Placement) -> int | None:
+    async def _prefill(self, order: Order, survey: Survey, decoder: Placement) -> tuple[int, bool]:
         """Have a prefill replica compute the prompt, and tell `decoder` to fetch it from there.
 
-        Returns the tokens that were cached before, or None if the replica was lost. If it fails,
-        the decoder computes them itself.
+        Returns the tokens that were cached before, and whether the order is to blame for a lost
+        replica. If it fails, the decoder computes the prompt itself.
         """
         pool = prefill_of(survey.pool)
         brief = replace(order, max_tokens=1, output=(), cache_reuse=0, grammar="")
@@ -98,12 +95,11 @@ class Dispatcher:
                         placement.record(message)
                         if message.finish_reason:
                             decoder.peer = Peer(pool, message.replica, len(order.keys), True)
-                            return message.cached_tokens or 0
+                            return message.cached_tokens or 0, False
         except (ReplicaLostError, ServerError) as error:
             logger.warning("Request %s lost its prefill replica: %s", order.id, error)
-            if isinstance(error, ReplicaLostError):
-                return None
-        return len(order.prompt)
+            return len(order.prompt), isinstance(error, ReplicaLostError) and placement.to_blame
+        return len(order.prompt), False
 
 
 async def _with_tokens(messages: AsyncGenerator[Progress]) -> AsyncGenerator[Progress]:

@@ -17,9 +17,8 @@ class Explainer:
     def __init__(self, fleet: Fleet, placer: Placer) -> None:
         self._fleet, self._placer = fleet, placer
 
-    async def explain(self, call: Call, *, reveal: bool) -> dict[str, Any]:
+    async def explain(self, call: Call, model: ServedModel, *, reveal: bool) -> dict[str, Any]:
         """With `reveal`, it quotes how an earlier prompt went on."""
-        model = (await self._fleet.wait_for_pool(call.tenant.name)).model()
         order = (await asyncio.to_thread(make_choices, call, model))[0].order
         survey = await self._placer.survey(order, model.card)
         costs, choice = self._placer.rehearse(survey)

@@ -66,7 +66,7 @@ def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | No
     tenant, options, card = call.tenant, call.options, model.card
     context = min(card.max_model_len, tenant.settings.max_context)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
-    tokens = tokenize(model, prompt, options, context, root if tenant.settings.cache else None)
+    tokens = tokenize(model, prompt, options, context, tenant, root)
     if len(tokens) > (capacity := card.kv_blocks * card.block_size):
         message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
         raise RequestError(message, param=param_of(prompt), code="context_length_exceeded")

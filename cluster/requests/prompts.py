@@ -7,17 +7,18 @@ from cluster.errors import RequestError
 from cluster.pools.fleet import ServedModel
 from cluster.requests.messages import Chat, Prompt
 from cluster.requests.options import Namespace
+from cluster.tenants.settings import Tenant
 
 
 def tokenize(
-    model: ServedModel, prompt: Prompt, options: Namespace, context: int, root: Key | None
+    model: ServedModel, prompt: Prompt, options: Namespace, context: int, tenant: Tenant, root: Key
 ) -> list[int]:
-    """Slow: call it on a thread. Under a `root`, that of its keys, a chat is remembered."""
+    """Slow: call it on a thread. A chat is remembered under `root`, that of its keys."""
     param, spelled = param_of(prompt), spell(model, prompt, options)
     if isinstance(spelled, str):
         if len(spelled) > context * model.tokenizer.longest_token:  # not worth tokenizing
             raise too_long(f"{len(spelled)} characters", context, param)
-        if isinstance(prompt, Chat) and root:
+        if isinstance(prompt, Chat) and tenant.settings.cache:
             spelled = model.tokenizer.turns.encode(spelled, root)
         else:
             spelled = model.tokenizer.encode(spelled, special_tokens=not isinstance(prompt, Chat))
