@@ -3,6 +3,7 @@
 This is the only module that uses Serve's private client.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,9 @@ _ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+# Ray gives each call a 256 KiB stack. Left to itself, glibc takes those from the heap, where they
+# break up tens of megabytes. Replicas are spared this, since their large tensors would pay for it.
+STACKS_OFF_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10), "MALLOC_TRIM_THRESHOLD_": str(2 << 20)}
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,15 @@ class Deployed:
 
 
 def options(
-    drain_seconds: float, *, num_cpus: float = 0, stamp: str = "", **actor: Any
+    drain_seconds: float,
+    *,
+    num_cpus: float = 0,
+    stamp: str = "",
+    variables: Mapping[str, str] | None = None,
+    **actor: Any,
 ) -> dict[str, Any]:
     """The options that all our deployments share. Serve's own let five calls in at a time."""
-    environment = {"env_vars": _ENVIRONMENT | {_STAMP: stamp}}
+    environment = {"env_vars": {**_ENVIRONMENT, **(variables or {}), _STAMP: stamp}}
     return {
         "ray_actor_options": {"num_cpus": num_cpus, "runtime_env": environment, **actor},
         "max_ongoing_requests": 100_000,

@@ -7,8 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tokenizers.models import BPE
+
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
+
+# In each thread that encodes. The library's 10,000 take 3 MB a thread, and are hardly quicker.
+_CACHED_WORDS = 2000
 
 
 def tokenizer_class() -> Any:
@@ -32,6 +37,8 @@ class Tokenizer:
         self.backend = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        if isinstance(self.backend.model, BPE):
+            self.backend.model._resize_cache(_CACHED_WORDS)
         self.turns = Turns(self.backend)
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters
         added = self.backend.get_added_tokens_decoder()

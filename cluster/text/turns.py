@@ -40,7 +40,8 @@ class Turns:
         new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
         encodings = self._backend.encode_batch_fast([*new.values()], add_special_tokens=False)
         found |= {key: array("I", each.ids) for key, each in zip(new, encodings, strict=True)}
-        self._remember(found)
+        short = len(parts[-1]) < _LEAST_CHARACTERS  # The next turn won't be cut there.
+        self._remember({key: found[key] for key in keys[: len(keys) - short]})
         return list(chain.from_iterable(map(found.__getitem__, keys)))
 
     def _remember(self, parts: "dict[bytes, array[int]]") -> None:
