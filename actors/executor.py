@@ -11,7 +11,7 @@ from actors.kernels.interface import AnyKernels, Batch
 from actors.models.interface import Model
 from actors.plan import Chunk, StepPlan, StepResult
 from actors.sampling import sample
-from actors.scoring import Scorer
+from actors.scoring import LogprobReader
 from actors.shifting import shift_kv
 from actors.transfer import receive
 
@@ -62,7 +62,7 @@ class ModelExecutor:
             raise
 
     def _run(self, plan: StepPlan) -> StepResult:
-        scorer = Scorer(self.logits(plan), plan.chunks)
+        scorer = LogprobReader(self.logits(plan), plan.chunks)
         drawn = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
         arrival = receive(drawn)
         # Scores are read after the tokens, and so would wait for the step that was started early.

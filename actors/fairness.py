@@ -33,16 +33,20 @@ class FairShare:
 
     def rank(self, request: Request) -> Rank:
         order = request.order
-        return *self._turn((order.tier, order.tenant)), not request.decoding, *_place(request)
+        return (
+            *self._turn((order.service_tier, order.tenant)),
+            not request.decoding,
+            *_place(request),
+        )
 
     def enqueue(self, request: Request) -> None:
         order = request.order
         if request.deadline is None:
             request.deadline = self._computed[order.tenant] + COLD_DELAY * request.uncached
-        insort(self._queues.setdefault((order.tier, order.tenant), []), request, key=_place)
+        insort(self._queues.setdefault((order.service_tier, order.tenant), []), request, key=_place)
 
     def dequeue(self, request: Request) -> None:
-        name = request.order.tier, request.order.tenant
+        name = request.order.service_tier, request.order.tenant
         queue = self._queues[name]
         del queue[bisect_left(queue, _place(request), key=_place)]
         if not queue:
@@ -67,7 +71,7 @@ class FairShare:
         Neither can come back by displacing `request`, so no two pause each other in turn.
         """
         tenant, weight = request.order.tenant, self._weight
-        if candidates and candidates[-1].order.tier > request.order.tier:
+        if candidates and candidates[-1].order.service_tier > request.order.service_tier:
             return candidates[-1]
         usage: Counter[str] = Counter()
         for other in running:
@@ -81,7 +85,7 @@ class FairShare:
         return max(richer, key=left_with, default=None)
 
     def left_wanting(self, running: Iterable[Request], blocked: Collection[str]) -> None:
-        wanting = [(request.order.tier, request.order.tenant) for request in running]
+        wanting = [(request.order.service_tier, request.order.tenant) for request in running]
         wanting += [(tier, tenant) for tier, tenant in self._queues if tenant not in blocked]
         # A lower tier that isn't being served says nothing about how far service has come.
         self._laggard = min(map(self._turn, wanting))[1] if wanting else None

@@ -59,7 +59,6 @@ class Keeper:
         self._batch = max(1, BATCH_BYTES // copier.block_bytes)
         self._handed_over = self._stored = 0  # evicted blocks; each thread writes one of the two
         self._failure: BaseException | None = None
-        self._briefed = False
         self._submit(lambda: None)  # announces what was found on disk
 
     def check_health(self) -> None:
@@ -79,7 +78,6 @@ class Keeper:
 
     async def set_shares(self, shares: Mapping[str, Share]) -> None:
         def on_engine() -> Future[None]:
-            self._briefed = True
             self._scheduler.set_shares(shares)
             self.drain()
             return self._submit(partial(self.tiers.set_shares, shares))
@@ -165,10 +163,9 @@ class Keeper:
 
     def _insert(self, chain: Chain, start: int, stop: int, staged: Any) -> int:
         pool, tenant, table = self._pool, chain.tenant, list[int]()
-        if not self._briefed:  # A new replica warms up before it hears of its tenants.
-            pool.shares.setdefault(tenant, Share(generation=chain.generation))
-        if tenant not in pool.shares or pool.shares[tenant].generation != chain.generation:
+        if not self._scheduler.keeps_blocks_of(tenant, chain.generation):
             return 0
+        pool.accounts.meet(tenant, self._scheduler.clock())
         matched = pool.match(chain.keys)
         revived = pool.cost(table, len(matched), matched)
         room = pool.free + pool.accounts.spare(tenant, stop - len(matched), revived)

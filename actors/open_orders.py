@@ -14,7 +14,7 @@ from actors.request import Order, Update, call_of
 from actors.scheduler import Scheduler
 
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
-_LONGEST_BUNDLE_SECONDS = 0.5
+_LONGEST_BUNDLE_SECONDS = 0.5  # which makes for more messages, past 25 streams
 _LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets counted
 _RECEIPT_SECONDS = 0.1  # for a message to leave the process
 
@@ -29,10 +29,10 @@ class OpenOrders:
         self._replica, self._scheduler, self._outfitter = replica, scheduler, outfitter
         self._outboxes: dict[str, Outbox] = {}
 
-    async def run(self, order: Order, prompt_delivery: bool) -> AsyncGenerator[Progress]:
+    async def run(self, order: Order, eager: bool) -> AsyncGenerator[Progress]:
         """Run `order` until it ends or the caller leaves.
 
-        Without `prompt_delivery` nobody is waiting for the tokens between the first and the last.
+        Unless `eager`, nobody is waiting for the tokens between the first and the last.
         """
         heartbeat, equipment, output = Progress(self._replica, [], None, None), None, list[int]()
         if order.suspect:  # If we die now, the gateway knows that it got this far.
@@ -47,7 +47,7 @@ class OpenOrders:
                 equipping.cancel()
             equipment = equipping.result()
         self.engine.submit(order, equipment)
-        interval = self._bundle_seconds if prompt_delivery else lambda: _LAZY_BUNDLE_SECONDS
+        interval = self._bundle_seconds if eager else lambda: _LAZY_BUNDLE_SECONDS
         outbox = self._outboxes[order.id] = Outbox(self._replica, interval)
         expiry = asyncio.create_task(self._expire(order, outbox))
         try:

@@ -7,38 +7,11 @@ from collections.abc import Mapping
 from functools import partial
 
 from actors.engine import Engine
-from actors.request import FLEX
-from actors.scheduler import Scheduler
+from actors.gauges import Gauge
 from cache.board import Board, Post
 from cache.connection import REDIS_ERRORS
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
-
-
-class Gauge:
-    """Reads a scheduler. Call it on the engine's thread."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._last = scheduler.clock(), 0
-
-    def read(self, remote: Mapping[str, int]) -> Post:
-        scheduler, now = self._scheduler, self._scheduler.clock()
-        scheduler.policy.charge_remote(remote)
-        speed, total = scheduler.pacer.tokens_per_second, scheduler.computed.total()
-        (then, before), self._last = self._last, (now, total)
-        utilization = max(
-            (total - before) / max(now - then, 1e-3) / speed,
-            len(scheduler.running) / scheduler.limits.max_running,
-        )
-        # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
-        urgent = [
-            r for r in scheduler.requests.values() if r.order.tier != FLEX and not r.generated
-        ]
-        waiting = [r for r in urgent if not r.started]
-        queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
-        wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
-        return Post(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
 
 
 class Tally:

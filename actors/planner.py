@@ -1,7 +1,7 @@
 """Plans one step: who runs, who starts and who is paused, under one budget for all their tokens."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import takewhile
@@ -10,34 +10,12 @@ from actors.pacing import MIN_TOKENS, Pacer
 from actors.plan import Chunk, StepPlan
 from actors.policy import Policy
 from actors.request import Request
-from actors.resources import Blocks, Resource
+from actors.resources import Blocks, Holdings, Resource
 from actors.reuse import ChunkReuse
 from actors.tails import Tails
 from cache.keys import Key
 
 SCORED_ROWS = 256  # in a step: each is as many floats as the vocabulary has tokens
-
-
-class Holdings:
-    """The running requests, and the one path by which they take and give up resources."""
-
-    def __init__(self, resources: Sequence[Resource]) -> None:
-        self.running: set[Request] = set()
-        self._resources = resources
-
-    def acquire(self, request: Request) -> Resource | None:
-        """Returns the resource that is short, if any. A waiting request then holds nothing."""
-        short = next((each for each in self._resources if not each.acquire(request)), None)
-        if not short:
-            self.running.add(request)
-        elif request not in self.running:
-            self.release(request)
-        return short
-
-    def release(self, request: Request) -> None:
-        for resource in self._resources:
-            resource.release(request)
-        self.running.discard(request)
 
 
 Fetch = Callable[[Request], Future[None] | None]
@@ -120,7 +98,10 @@ class Planner:
         order = request.order
         if not self._admitting or order.tenant in self._blocked:
             return False
-        if self._coming.get(self._blocks.next_key(request), order.tier + 1) <= order.tier:
+        if (
+            self._coming.get(self._blocks.next_key(request), order.service_tier + 1)
+            <= order.service_tier
+        ):
             return False  # Another request is computing its next block, which will then be free.
         if any(resource.size(request) for resource in self._exhausted):
             self._blocked.add(order.tenant)
@@ -199,5 +180,5 @@ class Planner:
 
     def _announce(self, request: Request) -> None:
         if request.publishes and (key := self._blocks.next_key(request)):
-            tier = request.order.tier
+            tier = request.order.service_tier
             self._coming[key] = min(tier, self._coming.get(key, tier))

@@ -17,12 +17,12 @@ from ray import serve
 
 from actors.engine import Engine
 from actors.equipping import Outfitter
-from actors.gauges import read_gauges
+from actors.gauges import Gauge, read_gauges
 from actors.handover import hand_over, warm_up
 from actors.keeper import Copier, Keeper
 from actors.messages import Fork, Progress, Reading, ReplicaCard, Running, WrongReplicaError
 from actors.open_orders import OpenOrders
-from actors.peers import Gauge, keep_in_touch
+from actors.peers import keep_in_touch
 from actors.plan import Executor
 from actors.pool_names import POOL_APP_PREFIX, SHARED, base_of
 from actors.remote import PoolCalls, Remote
@@ -122,12 +122,12 @@ class Replica:
         return self._tokenizer
 
     async def generate(
-        self, fingerprint: str, order: Order, prompt_delivery: bool
+        self, fingerprint: str, order: Order, eager: bool
     ) -> AsyncIterator[Progress]:
         self._expect(fingerprint)
         if order.peer:
             self._calls_to(order.peer.pool)  # here, since a handle belongs to the event loop
-        async with aclosing(self._orders.run(order, prompt_delivery)) as messages:
+        async with aclosing(self._orders.run(order, eager)) as messages:
             async for message in messages:
                 yield message
 

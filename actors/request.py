@@ -49,7 +49,7 @@ class Order:
     stop_ids: frozenset[int] = frozenset()
     output: tuple[int, ...] = ()  # generated before, on another replica
     generation: str = ""  # the tenant's, as in `root`
-    tier: int = DEFAULT
+    service_tier: int = DEFAULT
     queue_seconds: float = math.inf  # that it may wait before it first runs
     keep_seconds: float = 0  # that its blocks should outrank others
     cache_reuse: int = 0  # the shortest run that may be reused at another position; 0 for none

@@ -1,7 +1,7 @@
 """What a request must hold in order to run. All of it is acquired and released the same way."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -158,3 +158,25 @@ class Allowance:
         if 0 < pool.accounts.cap(tenant) < wanted:  # A cap of 0 is about keeping, not running.
             return False
         return not self._blocks.crowded(request)
+
+
+class Holdings:
+    """The running requests, and the one path by which they take and give up resources."""
+
+    def __init__(self, resources: Sequence[Resource]) -> None:
+        self.running: set[Request] = set()
+        self._resources = resources
+
+    def acquire(self, request: Request) -> Resource | None:
+        """Returns the resource that is short, if any. A waiting request then holds nothing."""
+        short = next((each for each in self._resources if not each.acquire(request)), None)
+        if not short:
+            self.running.add(request)
+        elif request not in self.running:
+            self.release(request)
+        return short
+
+    def release(self, request: Request) -> None:
+        for resource in self._resources:
+            resource.release(request)
+        self.running.discard(request)

@@ -7,25 +7,22 @@ them, so from the first such run on, a request's blocks get keys that no prompt 
 import secrets
 from collections import OrderedDict
 
-import numpy as np
-
 from actors.plan import Shift
 from actors.request import Request, Run
 from cache.blocks import BlockPool
-from cache.keys import KEY_BYTES, Key, block_keys
+from cache.keys import KEY_BYTES, Key, block_keys, key_of
 
 
 class ChunkReuse:
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool, self._size = pool, block_size
-        self._by_content: OrderedDict[bytes, Key] = OrderedDict()  # the latest of equal blocks
+        self._by_content: OrderedDict[Key, Key] = OrderedDict()  # the latest of equal blocks
 
     def index(self, request: Request, start: int, stop: int) -> None:
         """Remember the blocks that were published for `tokens[start:stop]`."""
         size = self._size
         for index in range(start // size, stop // size):
-            tokens = np.asarray(request.tokens[index * size : (index + 1) * size], "<u4")
-            content = request.order.root + tokens.tobytes()
+            content = key_of(request.order.root, request.tokens[index * size : (index + 1) * size])
             self._by_content[content] = request.keys[index]
             self._by_content.move_to_end(content)
         while len(self._by_content) > 2 * self._pool.total:
@@ -34,9 +31,9 @@ class ChunkReuse:
     def _find(self, request: Request) -> list[Run]:
         """The runs in what is left of the prompt. A token is computed after each."""
         size, root, prompt = self._size, request.order.root, request.order.prompt[:-1]
-        data, position, runs = np.asarray(prompt, "<u4").tobytes(), request.computed, []
+        position, runs = request.computed, []
         while position + size <= len(prompt):
-            key, keys = self._by_content.get(root + data[4 * position : 4 * (position + size)]), []
+            key, keys = self._by_content.get(key_of(root, prompt[position : position + size])), []
             while key and self._pool.match([key]):
                 keys.append(key)
                 following = position + len(keys) * size

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 
 from actors.adapters.slots import AdapterSlots
+from actors.counts import Counts
 from actors.fairness import FairShare
 from actors.pacing import Pacer
 from actors.plan import StepPlan, StepResult
-from actors.planner import Fetch, Holdings, Parts, Planner
+from actors.planner import Fetch, Parts, Planner
 from actors.policy import FirstComeFirstServed, Policy
 from actors.request import FLEX, Equipment, FinishReason, Order, RefusedError, Request, Update
-from actors.resources import Allowance, Blocks, Resource, Units
+from actors.resources import Allowance, Blocks, Holdings, Resource, Units
 from actors.reuse import ChunkReuse
 from actors.settings import ModelCard
 from actors.tails import Tails
@@ -41,24 +41,20 @@ class Limits:
         return cls(**{name: getattr(card, name) for name in cls.__dataclass_fields__})
 
 
-class Counts(NamedTuple):
-    hits: Counter[tuple[str, str]]  # prompt tokens, by tenant and where they were found
-    pauses: Counter[str]
-
-
 class Scheduler:
     def __init__(
         self, pool: BlockPool, limits: Limits, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.pool, self.limits, self.clock = pool, limits, clock
         self.requests: dict[str, Request] = {}
-        self.computed: Counter[str] = Counter()  # tokens, by tenant, until someone clears it
-        self.counts = Counts(Counter(), Counter())
+        self.computed: Counter[str] = Counter()  # tokens since the start, by tenant
+        self.counts = Counts()
         self._step_tokens = limits.max_step_tokens  # fewer for a while after memory ran out
         self.blocks = Blocks(pool, limits.block_size, ahead=limits.cuda_graphs)
         self.adapters = AdapterSlots(limits.max_adapters)
         self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
         self._tenants = self._flex_requests = 0
+        self._briefed = False
         self._fair = limits.scheduling == "fair"
         self._may_pause = limits.capacity_policy == "max_utilization"
         self.policy: Policy = (
@@ -88,11 +84,10 @@ class Scheduler:
         arrival = next(self._arrivals), self.clock()
         request = Request(order, *arrival, longest, equipment or Equipment())
         self.requests[order.id] = request
-        share = self.pool.shares.setdefault(order.tenant, Share(generation=order.generation))
-        request.publishes = order.generation == share.generation
+        request.publishes = self.keeps_blocks_of(order.tenant, order.generation)
         request.uncached = self.blocks.uncached(request)
         self.policy.enqueue(request)
-        self._pace(order.tier == FLEX)
+        self._pace(order.service_tier == FLEX)
         return request
 
     def cancel(self, request_id: str) -> None:
@@ -109,6 +104,11 @@ class Scheduler:
             self.cancel(request_id)
         return expired
 
+    def keeps_blocks_of(self, tenant: str, generation: str) -> bool:
+        if not self._briefed:  # A new replica warms up before it hears of its tenants.
+            self.pool.shares.setdefault(tenant, Share(generation=generation))
+        return tenant in self.pool.shares and self.pool.shares[tenant].generation == generation
+
     def set_shares(self, shares: Mapping[str, Share]) -> None:
         """Take all the pool's tenants' terms. One that left or has a new generation is purged."""
         for tenant, old in self.pool.shares.items():
@@ -121,7 +121,7 @@ class Scheduler:
             del self.pool.shares[tenant]
         for tenant in shares:
             self.pool.trim(tenant)
-        self._tenants = len(shares)
+        self._tenants, self._briefed = len(shares), True
         self._pace()
 
     def schedule(self) -> StepPlan:
@@ -149,7 +149,7 @@ class Scheduler:
                 if token is not None:
                     request.tokens.append(token)
                     request.finish_reason = self._finish_reason(request)
-                    self._count_hits(request)
+                    self.counts.add_hits(request, self.limits.block_size)
                 reason, cached = request.finish_reason, request.cached_tokens
                 updates.append(Update(chunk.request_id, token, reason, cached, scores))
             if request.finish_reason:
@@ -181,14 +181,6 @@ class Scheduler:
                 self.counts.pauses[request.order.tenant] += 1
         return []
 
-    def _count_hits(self, request: Request) -> None:
-        if request.generated == len(request.order.output) + 1:
-            tenant, size, left = request.order.tenant, self.limits.block_size, request.cached_tokens
-            for source, blocks in Counter(request.fetched[: left // size]).items():
-                self.counts.hits[tenant, source] += blocks * size
-                left -= blocks * size
-            self.counts.hits[tenant, "device"] += left
-
     def _resources(self) -> list[Resource]:
         resources: list[Resource] = [Units(self.limits.max_running, lambda _: 1), self.adapters]
         if not self._may_pause:
@@ -213,7 +205,7 @@ class Scheduler:
         self._tails.remember(request)
         self._holdings.release(request)
         del self.requests[request.order.id]
-        self._pace(-(request.order.tier == FLEX))
+        self._pace(-(request.order.service_tier == FLEX))
 
     def _pace(self, more_flex: int = 0) -> None:
         """Steps are kept short when someone may arrive who should go first."""

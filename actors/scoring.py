@@ -11,7 +11,7 @@ from actors.transfer import send_index
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Scorer:
+class LogprobReader:
     """Reads a step's logits before sampling overwrites them."""
 
     def __init__(self, logits: Tensor, chunks: Sequence[Chunk]) -> None:

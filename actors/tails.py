@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from actors.request import Request
 from cache.blocks import BlockPool
-from cache.keys import Key
+from cache.keys import Key, key_of
 
 REMEMBERED = 16_384  # prompts
 
@@ -14,7 +14,7 @@ class Tails:
 
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool, self._size = pool, block_size
-        self._blocks: OrderedDict[tuple[object, ...], Key] = OrderedDict()
+        self._blocks: OrderedDict[Key, Key] = OrderedDict()
 
     def remember(self, request: Request) -> None:
         if (index := self._index(request)) and index < len(request.keys):
@@ -38,5 +38,5 @@ class Tails:
     def _index(self, request: Request) -> int:
         return (len(request.order.prompt) - 1) // self._size
 
-    def _tail(self, request: Request, index: int) -> tuple[object, ...]:
-        return request.keys[index - 1], *request.order.prompt[index * self._size : -1]
+    def _tail(self, request: Request, index: int) -> Key:
+        return key_of(request.keys[index - 1], request.order.prompt[index * self._size : -1])

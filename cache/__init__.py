@@ -1,1 +1,1 @@
-"""Where state lives: block keys, the block pool, KV pages and the prefix directory."""
+"""Where state lives: KV blocks in all their tiers, the prefix directory, and stored results."""

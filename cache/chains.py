@@ -1,4 +1,4 @@
-"""Prefixes as chains of keys, and the one way in which they are copied from place to place."""
+"""Prefixes as chains of keys, and how they are copied from one holder to another."""
 
 import heapq
 import math

@@ -1,7 +1,8 @@
 """Copies blocks between the pages and host memory, with as little as possible on the step loop.
 
-The loop only gathers blocks into a buffer, or scatters them from one, which on a GPU it merely
-enqueues. Crossing the bus happens on a stream of its own, through pinned memory.
+The loop only gathers blocks into a buffer, or scatters them from one, which on a GPU it
+enqueues. Crossing the bus happens on a stream of its own, through pinned memory, and the loop waits
+for that only if two batches are under way.
 """
 
 from collections import deque

@@ -1,5 +1,6 @@
 """Block keys. Each one commits to its namespace and to every token up to the block's end."""
 
+from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -29,3 +30,8 @@ def block_keys(parent: Key, tokens: Sequence[int], block_size: int) -> list[Key]
         parent = sha256(parent + data[stop - width : stop]).digest()[:KEY_BYTES]
         keys.append(parent)
     return keys
+
+
+def key_of(parent: Key, tokens: Sequence[int]) -> Key:
+    """For a run of any length, which can then be recognized without being kept."""
+    return sha256(parent + array("I", tokens).tobytes()).digest()[:KEY_BYTES]

@@ -73,6 +73,11 @@ class Accounts(Generic[Item]):
         self._last_active.pop(tenant, None)
         self._last_active[tenant] = self._now = now
 
+    def meet(self, tenant: str, now: float) -> None:
+        """Start the idle time of a tenant whose blocks came before any request of its own."""
+        if tenant not in self._last_active:
+            self.touch(tenant, now)
+
     def furthest_over(self) -> str:
         """Whose block to evict: a tenant over its share, else an idle one, else the fullest."""
         if len(self._evictable) == 1:

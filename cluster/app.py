@@ -15,7 +15,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     with builtin_errors():
         settings = Settings.parse(args)
     source = settings.source()
-    options = control.options(settings.drain_timeout, variables=control.STACKS_OFF_HEAP)
+    options = control.options(settings.drain_timeout)
     # New gateways start before the old ones drain. Two supervisors would undo each other's work.
     supervisor = serve.deployment(Supervisor).options(**options).bind(settings, source)
     gateway = serve.deployment(Gateway).options(

@@ -8,10 +8,10 @@ from typing import Any
 from cache.connection import REDIS_ERRORS
 
 logger = logging.getLogger("ray.serve")
-Work = Callable[[], Awaitable[object]]
+Chore = Callable[[], Awaitable[object]]
 
 
-def start_chores(*chores: tuple[Work, float]) -> list[asyncio.Task[None]]:
+def start_chores(*chores: tuple[Chore, float]) -> list[asyncio.Task[None]]:
     """Repeat each, with its number of seconds between two runs."""
     return [asyncio.create_task(_repeat(*chore)) for chore in chores]
 
@@ -25,7 +25,7 @@ async def stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
         _, left = await asyncio.wait(left, timeout=1)
 
 
-async def _repeat(work: Work, seconds: float) -> None:
+async def _repeat(work: Chore, seconds: float) -> None:
     while True:
         try:
             await work()

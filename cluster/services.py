@@ -11,10 +11,12 @@ from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
+from cluster.pools import control
 from cluster.pools.demand import Demand
 from cluster.pools.embedded_redis import GATEWAY, redis_address
 from cluster.pools.fleet import Fleet
-from cluster.pools.sizing import Hardware, pool_ranges, pool_targets
+from cluster.pools.load_exchange import exchange_load
+from cluster.pools.sizing import pool_ranges, pool_targets
 from cluster.requests.admission import Admission
 from cluster.requests.cache_api import CacheApi
 from cluster.requests.dispatch import Dispatcher
@@ -57,7 +59,7 @@ class Services:
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
         self._inspector = Inspector(settings, self.fleet, redis)
         self._board, self._demand = Board(redis, prefix), Demand(redis, prefix)
-        self._hardware = Hardware.detect(settings.engine)
+        self._hardware = control.hardware(settings.engine)
         self._autoscaled: dict[str, int] = {}
         self.follow_pools()
         self._chores = start_chores(
@@ -113,18 +115,7 @@ class Services:
         self._autoscaled = await self._demand.targets() or self._autoscaled
 
     async def _exchange_load(self) -> None:
-        """Tell the other gateways what this one has on each replica, and hear the same."""
-        members = {member.card.id: member for member in self.fleet.everyone()}
-        posts = {}
-        try:
-            own = {id: (*m.ledger.load, m.ledger.adapters) for id, m in members.items()}
-            posts = await self._board.exchange("routed", self._name, own)
-        finally:
-            for id, member in members.items():
-                told = [post[id] for who, post in posts.items() if who != self._name and id in post]
-                member.ledger.elsewhere = sum(t[0] for t in told), sum(t[1] for t in told)
-                for _, _, adapters in told:
-                    member.ledger.note_adapters(adapters)
+        await exchange_load(self.fleet, self._board, self._name)
 
     async def _refresh_hardware(self) -> None:
-        self._hardware = await asyncio.to_thread(Hardware.detect, self.settings.engine)
+        self._hardware = await asyncio.to_thread(control.hardware, self.settings.engine)

@@ -15,7 +15,7 @@ from cluster.pools.fleet import Fleet, Member
 from cluster.pools.pinning import DEPLOYMENT
 from cluster.pools.sizing import Hardware
 
-Survey = dict[tuple[str, str], control.Deployed]
+Deployments = dict[tuple[str, str], control.Deployed]
 
 
 class PoolState(TypedDict):
@@ -36,20 +36,22 @@ class Inspector:
     def __init__(self, settings: Settings, fleet: Fleet, redis: Redis) -> None:
         self._settings, self._fleet, self._redis = settings, fleet, redis
 
-    def pool(self, name: str, hardware: Hardware, survey: Survey | None = None) -> PoolState:
+    def pool(
+        self, name: str, hardware: Hardware, deployments: Deployments | None = None
+    ) -> PoolState:
         target, ready = self._fleet.targets.get(name, 0), len(self._fleet.members(name))
-        deployed = (survey or {}).get((POOL_APP_PREFIX + name, DEPLOYMENT))
+        deployed = (deployments or {}).get((POOL_APP_PREFIX + name, DEPLOYMENT))
         reason = hardware.shortage(self._fleet.targets) or (deployed.trouble if deployed else None)
         stalled = ready < target or (deployed and deployed.failed)  # Old replicas may still serve.
         return PoolState(target=target, ready=ready, reason=reason if stalled else None)
 
     async def status(self, hardware: Hardware) -> Status:
-        survey = await asyncio.to_thread(control.survey)
+        deployments = await asyncio.to_thread(control.deployments)
         names = [name for name in self._fleet.targets if name == base_of(name)]
         redis, replicas = await asyncio.gather(
-            self._redis_status(survey), asyncio.gather(*map(self._replicas, names))
+            self._redis_status(deployments), asyncio.gather(*map(self._replicas, names))
         )
-        pids = {name: state.pids for (app, name), state in survey.items() if app == APP_NAME}
+        pids = {name: state.pids for (app, name), state in deployments.items() if app == APP_NAME}
         return Status(
             model=self._settings.model_names[0],
             gateways=[{"pid": pid} for pid in pids.get("Gateway") or [os.getpid()]],
@@ -57,8 +59,8 @@ class Inspector:
             redis=redis,
             pools={
                 name: {
-                    **self.pool(name, hardware, survey),
-                    "prefill": self.pool(prefill_of(name), hardware, survey),
+                    **self.pool(name, hardware, deployments),
+                    "prefill": self.pool(prefill_of(name), hardware, deployments),
                     "replicas": listed,
                 }
                 for name, listed in zip(names, replicas, strict=True)
@@ -95,13 +97,13 @@ class Inspector:
             },
         }
 
-    async def _redis_status(self, survey: Survey) -> dict[str, Any]:
+    async def _redis_status(self, deployments: Deployments) -> dict[str, Any]:
         status = {"connected": False, "pid": None, "embedded": not self._settings.redis_url}
         try:
             async with asyncio.timeout(1):
                 info = await self._redis.info("server")
         except REDIS_ERRORS as error:
-            deployed = survey.get((embedded_redis.APP, embedded_redis.DEPLOYMENT))
+            deployed = deployments.get((embedded_redis.APP, embedded_redis.DEPLOYMENT))
             reason = (deployed and deployed.trouble) or str(error) or "no answer within 1 s"
             return status | {"reason": reason}
         return status | {"connected": True, "pid": info.get("process_id")}

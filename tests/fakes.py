@@ -56,7 +56,8 @@ def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, c
     scheduler = Scheduler(
         BlockPool(blocks, count().__next__), Limits(block_size, 4096, budget, slots, **more), clock
     )
-    scheduler.set_shares(shares or {})
+    if shares:  # Without them it keeps any tenant's blocks.
+        scheduler.set_shares(shares)
     if "max_step_ms" not in more:
         scheduler.pacer = Unpaced(math.inf, 4096)
     return scheduler

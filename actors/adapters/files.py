@@ -1,6 +1,5 @@
 """An adapter as PEFT saves it. Checking it takes only the files' headers, and no torch."""
 
-import hashlib
 import json
 import math
 import re
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from actors.digests import digest_files
 from actors.settings import ModelCard
 from actors.source import is_path
 
@@ -77,11 +77,7 @@ class AdapterFiles:
             raise AdapterError(f"its files can't be read: {error}") from None
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in self.config, self.weights:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        return digest_files([self.config, self.weights])
 
     def check_fit(self, model: ModelCard) -> None:
         base = self._settings.get("base_model_name_or_path")

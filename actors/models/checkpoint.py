@@ -1,8 +1,6 @@
 """A model's folder: its configs and safetensors files. No code in it is ever run."""
 
-import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
+from actors.digests import digest_files
 from actors.models.support import check_config, rope_settings
 from actors.settings import UnsupportedModelError
 
@@ -61,14 +60,7 @@ class Checkpoint:
 
     def digest(self) -> str:
         """A hash of the config's and the weights' bytes, wherever they are kept."""
-
-        def digest_of(path: Path) -> bytes:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").digest()
-
-        files = [self.folder / "config.json", *sorted(set(self._files.values()))]
-        with ThreadPoolExecutor() as pool:
-            return hashlib.sha256(b"".join(pool.map(digest_of, files))).hexdigest()
+        return digest_files([self.folder / "config.json", *sorted(set(self._files.values()))])
 
     @property
     def context_length(self) -> int | None:

@@ -42,7 +42,7 @@ def create_api(services: Services) -> FastAPI:
     async def ready(pools: Literal["all"] | None = None) -> Response:
         services.follow_pools()
         fleet = services.fleet
-        is_ready = services.registry.find(DEFAULT).settings.enabled and bool(fleet.serving(DEFAULT))
+        is_ready = services.registry.find(DEFAULT).settings.enabled and fleet.can_serve(DEFAULT)
         if pools:
             is_ready = all(len(fleet.members(name)) == n for name, n in fleet.targets.items())
         return json_response({"ready": is_ready}, 200 if is_ready else 503)

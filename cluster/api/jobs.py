@@ -12,9 +12,8 @@ from cluster.api.access import CallingKey, CallingTenant, Cluster, calling_tenan
 from cluster.api.envelope import json_response
 from cluster.api.streaming import DONE, event_line
 from cluster.errors import RequestError
-from cluster.jobs.conversations import RESPONSES
 from cluster.jobs.journal import PAGE_ITEMS
-from cluster.jobs.records import BATCHES, Job
+from cluster.jobs.records import BATCHES, RESPONSES, Job
 from cluster.services import Services
 from cluster.tenants.settings import Tenant
 from cluster.validation import Json

@@ -14,9 +14,9 @@ from cluster.api.jobs import Asker, PolledRoute, accepted
 from cluster.api.streaming import EventStream
 from cluster.dialects.responses import ResponsesBody
 from cluster.errors import RequestError
-from cluster.jobs.conversations import RESPONSES, ended, find_response, response_of, with_history
+from cluster.jobs.conversations import ended, find_response, response_of, with_history
 from cluster.jobs.desk import Desk
-from cluster.jobs.records import Job, Outcome
+from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.validation import Json
 
 routes = APIRouter(prefix=RESPONSES, route_class=PolledRoute)

@@ -9,10 +9,10 @@ from pydantic import Field, StrictBool, StrictInt
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.envelope import json_response
 from cluster.errors import RequestError
-from cluster.pools.fleet import ServedModel
 from cluster.requests.messages import Chat, OnePrompt
 from cluster.requests.options import Namespace
 from cluster.requests.prompts import check_ids, param_of, spell
+from cluster.text.served import ServedModel
 from cluster.validation import Model, Text
 
 routes = APIRouter()

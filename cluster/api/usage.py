@@ -43,9 +43,8 @@ async def own_usage(query: Asked, tenant: CallingTenant, cluster: Cluster) -> Re
 
 
 def _respond(rows: list[dict[str, Any]], query: UsageQuery) -> Response:
-    if (
-        query.format == "csv"
-    ):  # Names, days and key ids start with a letter or a digit: no formulas.
+    if query.format == "csv":
+        # Names, days and key ids start with a letter or a digit, so none is a formula.
         text = io.StringIO()
         writer = csv.DictWriter(text, ["tenant", *query.by, *METRICS])
         writer.writeheader()

@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from cluster.cli.client import DEFAULT_URL, Url, fail
+from cluster.cli.client import DEFAULT_URL, Url, fail, headers_of, unreachable
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 PATIENCE_SECONDS = 600  # for a server that is restarting
@@ -40,17 +40,15 @@ def batch(
         fail(f"{file} is a pipe or a device; save it as a file first")
     if output.exists():
         fail(f"{output} exists; remove it, or give another --output")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    headers |= {"x-tenant": tenant} if tenant else {}
     try:
         tempfile.TemporaryFile(dir=output.parent).close()  # Fail now, rather than hours later.
-        with httpx.Client(base_url=url, headers=headers, timeout=300) as client:
+        with httpx.Client(base_url=url, headers=headers_of(key, tenant), timeout=300) as client:
             ended = _wait(client, _start(client, file, endpoint or _usual_url(file)))
             _download(client, ended, output)
     except httpx.HTTPStatusError as error:
         fail(_message(error.response))
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        fail(f"no Warmfront answers at {url} ({error}); start one, or give --url")
+        unreachable(url, error)
     except OSError as error:
         fail(error)
     for problem in (ended["errors"] or {"data": []})["data"][:20]:
@@ -88,8 +86,9 @@ def _wait(client: httpx.Client, id: str) -> Any:
             try:
                 time.sleep(0.5)
                 state = client.get(f"/v1/batches/{id}").raise_for_status().json()
-            except httpx.HTTPError:
-                if time.monotonic() > heard + PATIENCE_SECONDS:
+            except httpx.HTTPError as error:
+                refused = isinstance(error, httpx.HTTPStatusError) and _is_refusal(error.response)
+                if refused or time.monotonic() > heard + PATIENCE_SECONDS:
                     raise
                 continue
             except KeyboardInterrupt:  # The first cancels, and keeps what is done.
@@ -120,6 +119,11 @@ def _download(client: httpx.Client, ended: Any, output: Path) -> None:
                 ordered.write(both.readline())
     for id in ids:  # or they would use up the tenant's quota
         client.delete(f"/v1/files/{id}")
+
+
+def _is_refusal(response: httpx.Response) -> bool:
+    """Serve too answers 404 while the gateway restarts, but not in JSON."""
+    return response.is_client_error and "json" in response.headers.get("content-type", "")
 
 
 def _message(response: httpx.Response) -> str:

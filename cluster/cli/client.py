@@ -25,20 +25,23 @@ def path(*parts: str) -> str:
     return "/admin/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
 
 
+def headers_of(key: str | None, tenant: str | None) -> dict[str, str]:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    return headers | ({"x-tenant": quote(tenant)} if tenant else {})
+
+
 def ask(
     url: str, key: str | None, method: str, route: str, body: object = None, tenant: str = ""
 ) -> Any:
     """The answer's JSON, or its text if it is CSV."""
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    headers |= {"x-tenant": quote(tenant)} if tenant else {}
     try:
         response = httpx.request(
-            method, url.rstrip("/") + route, json=body, headers=headers, timeout=30
+            method, url.rstrip("/") + route, json=body, headers=headers_of(key, tenant), timeout=30
         )
         is_csv = "csv" in response.headers.get("content-type", "")
         answer: Any = response.text if is_csv else response.json()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        fail(f"no Warmfront answers at {url} ({error}); start one, or give --url")
+        unreachable(url, error)
     if response.status_code == 401:
         fail("this server needs its admin key: set WARMFRONT_ADMIN_KEY or give --admin-key")
     if response.is_error:
@@ -52,6 +55,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> Non
         cells = ("" if cell is None else str(cell) for cell in row)
         table.add_row(*(cell if cell.isprintable() else repr(cell) for cell in cells))
     Console(markup=False, emoji=False, width=1000).print(table)  # so that no cell is cut short
+
+
+def unreachable(url: str, error: Exception) -> NoReturn:
+    fail(f"no Warmfront answers at {url} ({error}); start one, or give --url")
 
 
 def fail(problem: object) -> NoReturn:

@@ -61,11 +61,8 @@ class ResponsesBody(StreamedBody):
     truncation: Literal["disabled"] = "disabled"
 
     ENDS_WITH_DONE: ClassVar = False
-    IGNORED: ClassVar = {
-        "user",
-        "safety_identifier",
-        "max_tool_calls",
-    }  # which is of built-in tools
+    # `max_tool_calls` is of built-in tools.
+    IGNORED: ClassVar = {"user", "safety_identifier", "max_tool_calls"}
     UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
         "context_management": [[]],
         "conversation": [],

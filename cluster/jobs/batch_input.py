@@ -31,7 +31,7 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def survey(file: BinaryIO, endpoint: str) -> list[Line]:
+def index_lines(file: BinaryIO, endpoint: str) -> list[Line]:
     """Every line that isn't blank. Those whose prompts begin alike come together."""
     keyed, seen = list[tuple[bytes, Line]](), dict[str, int]()
     for number, offset, text in _lines(file):

@@ -15,14 +15,14 @@ from filelock import AsyncFileLock
 from cluster.chores import stop
 from cluster.dialects import BODIES
 from cluster.errors import InternalError, RequestError, ServerError
-from cluster.jobs.batch_input import Line, body_of, survey
+from cluster.jobs.batch_input import Line, body_of, index_lines
 from cluster.jobs.batch_output import Results
-from cluster.jobs.conversations import RESPONSES, with_history
+from cluster.jobs.conversations import with_history
 from cluster.jobs.desk import Desk
 from cluster.jobs.files import FILE_TTL, Files
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal, patiently
-from cluster.jobs.records import Job, Outcome
+from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
@@ -43,7 +43,7 @@ class BatchRunner:
         # A gateway that has lost the batch may still be writing, for a moment.
         async with AsyncFileLock(folder / "lock"):
             with (folder / "input").open("rb") as input:
-                lines = await asyncio.to_thread(survey, input, job.body["endpoint"])
+                lines = await asyncio.to_thread(index_lines, input, job.body["endpoint"])
                 if not lines:
                     raise RequestError("the input file has no lines", code="empty_file")
                 results = await asyncio.to_thread(Results, folder)

@@ -3,11 +3,9 @@
 from cluster.dialects.responses import failure
 from cluster.errors import CancelledWorkError, NotFoundError, RequestError
 from cluster.jobs.desk import Desk
-from cluster.jobs.records import Job, Outcome
+from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.tenants.settings import Tenant
 from cluster.validation import Json
-
-RESPONSES = "/v1/responses"
 
 
 async def find_response(desk: Desk, tenant: Tenant, id: str, param: str = "response_id") -> Job:

@@ -20,7 +20,7 @@ from cluster.validation import Json
 UNFINISHED_TTL = 30 * 86_400  # far beyond the deadline, for a cluster that was stopped meanwhile
 
 
-class Progress(NamedTuple):
+class News(NamedTuple):
     events: list[Json]
     outcome: Outcome | None  # only once there are no more events to read
 
@@ -45,19 +45,24 @@ class Desk:
     async def _submit(self, tenant: Tenant, job: Job, once: str | None) -> Job:
         limit, kept = tenant.settings.max_jobs, False
         if first := await self.first(tenant, job.route, once):
-            await self._queue.add(Queued.of(first), limit)  # Its gateway may have died just before.
-            return first
+            return await self._queue_again(tenant, first)
         try:
             await self._create(tenant, job.id, job.encode(), UNFINISHED_TTL)
             if once and (winner := await self._claim(tenant, job, once)) is not job:
-                await self._queue.add(Queued.of(winner), limit)
-                return winner
+                return await self._queue_again(tenant, winner)
             if not (kept := await self._queue.add(Queued.of(job), limit)):
                 raise _full(tenant, "max_jobs")
         finally:
             if not kept:
                 await self._breaker.call(lambda: self._store.remove(job.owner, job.id))
         self._wake()
+        return job
+
+    async def _queue_again(self, tenant: Tenant, job: Job) -> Job:
+        """Its gateway may have died between storing it and queueing it."""
+        queued = await self._queue.add(Queued.of(job), tenant.settings.max_jobs)
+        if not queued and not (await self.read(job)).outcome:
+            raise _full(tenant, "max_jobs")
         return job
 
     async def _claim(self, tenant: Tenant, job: Job, once: str) -> Job:
@@ -98,21 +103,21 @@ class Desk:
             ids = await self._store.keys(tenant.owner, "batch_")
         return [job for id in ids if (job := await self.find(tenant, id))]
 
-    async def read(self, job: Job, offset: int = 0, limit: int = 0) -> Progress:
+    async def read(self, job: Job, offset: int = 0, limit: int = 0) -> News:
         """Without a `limit`, the outcome alone."""
         with _reachable():
             page = await self._store.read(job.owner, job.id, offset, limit)
         if not page:
-            return Progress([], Outcome.of(CancelledWorkError("the job was deleted")))
+            return News([], Outcome.of(CancelledWorkError("the job was deleted")))
         more = limit and offset + len(page.items) < page.length
         outcome = Outcome.decode(page.end) if page.end and not more else None
-        return Progress([Entry.decode(item).event for item in page.items], outcome)
+        return News([Entry.decode(item).event for item in page.items], outcome)
 
     async def follow(self, job: Job, offset: int = 0) -> AsyncGenerator[Json | Outcome]:
         """The events of a streamed job as they come, and then its outcome."""
         waits = pauses()
         while True:
-            events, outcome = Progress([], None)
+            events, outcome = News([], None)
             with contextlib.suppress(UnavailableError):
                 events, outcome = await self.read(job, offset, PAGE_ITEMS * job.streamed)
             for event in events:

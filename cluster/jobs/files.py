@@ -49,6 +49,8 @@ class Files:
         folder, limit = self.folder(tenant.owner), tenant.settings.max_file_bytes
         with FileLock(folder / "lock"):
             if size + _bytes_in(folder) > limit:
+                self.sweep(tenant.owner)
+            if size + _bytes_in(folder) > limit:
                 problem = f"tenant {tenant.name!r} would pass its max_file_bytes of {limit:,}"
                 raise RateLimitError("max_file_bytes", f"{problem}; delete some files", 60)
             path = folder / f"file-{uuid.uuid4().hex}"
@@ -105,10 +107,10 @@ class Files:
     def forget(self, owner: str) -> None:
         shutil.rmtree(self._root / owner, ignore_errors=True)
 
-    def sweep(self) -> None:
+    def sweep(self, owner: str = "*") -> None:
         """Delete what has expired, and what a crash left half made long ago."""
         now = time.time()
-        for path in [*self._root.glob("*/file-*"), *self._root.glob("*/batch_*")]:
+        for path in [*self._root.glob(f"{owner}/file-*"), *self._root.glob(f"{owner}/batch_*")]:
             described = path.with_suffix(".json")
             with contextlib.suppress(FileNotFoundError):
                 if described.exists():

@@ -3,8 +3,9 @@
 import asyncio
 import random
 import time
+from asyncio import Semaphore
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import replace
 
 from cluster.dialects import BODIES
@@ -25,7 +26,7 @@ class PatientGenerator:
         self, generator: Generator, registry: Registry, window: Callable[[str], int]
     ) -> None:
         self._generator, self._registry, self._window = generator, registry, window
-        self._turns: dict[tuple[str, int], asyncio.Semaphore] = {}  # by tenant and window
+        self._turns: dict[tuple[str, int], tuple[Semaphore, Semaphore]] = {}  # by tenant and window
 
     def tenant_of(self, job: Job) -> Tenant:
         if (tenant := self._registry.active(job.tenant)).owner != job.owner:
@@ -50,10 +51,8 @@ class PatientGenerator:
         while True:
             attempt = replace(call, headers={}, summary=Summary())
             attempt = replace(attempt, tenant=self.tenant_of(job), earlier=tuple(so_far))
-            size = self._window(job.tenant)
-            turn = self._turns.setdefault((job.tenant, size), asyncio.Semaphore(size))
             try:
-                async with turn, aclosing(self._generator.pieces(attempt)) as pieces:
+                async with self._turn(attempt), aclosing(self._generator.pieces(attempt)) as pieces:
                     async for piece in pieces:
                         so_far.append(piece)
                         yield piece
@@ -62,6 +61,15 @@ class PatientGenerator:
                 if error.final or time.time() > job.created + DEADLINE_SECONDS:
                     raise
                 await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 1.5))
+
+    @asynccontextmanager
+    async def _turn(self, call: Call) -> AsyncIterator[None]:
+        """A place in the tenant's window. Flex work, which may stall, leaves a quarter of them."""
+        size = self._window(call.tenant.name)
+        fresh = Semaphore(size), Semaphore(max(1, 3 * size // 4))
+        every, flex = self._turns.setdefault((call.tenant.name, size), fresh)
+        async with flex if call.service_tier == "flex" else nullcontext(), every:
+            yield
 
     async def _stream(self, journal: Journal, body: StreamedBody, call: Call) -> Outcome:
         """Earlier tries' pieces give their events again, which are skipped; the rest are new."""

@@ -3,7 +3,7 @@
 import asyncio
 
 from cache.results import ResultStore
-from cluster.chores import Work
+from cluster.chores import Chore
 from cluster.config import Settings
 from cluster.jobs.batch_run import BatchRunner
 from cluster.jobs.desk import Desk
@@ -40,7 +40,7 @@ class Jobs:
         self._batches = BatchRunner(self.files, self.desk, self._generator, self._window)
         self.workflows = Workflows(settings.workflows, generator, self._generator, self._window)
 
-    def chores(self) -> list[tuple[Work, float]]:
+    def chores(self) -> list[tuple[Chore, float]]:
         return [(self.worker.take, 0.02), (self.worker.renew, 1), (self._sweep, 3600)]
 
     async def forget(self, tenant: Tenant) -> None:

@@ -12,7 +12,7 @@ from cluster.stored import Stored
 from cluster.tenants.settings import Tenant
 from cluster.validation import Json
 
-BATCHES, WORKFLOWS, HANDLE = "/v1/batches", "/v1/workflows", "handle"
+BATCHES, RESPONSES, WORKFLOWS, HANDLE = "/v1/batches", "/v1/responses", "/v1/workflows", "handle"
 DEADLINE_SECONDS = 86_400  # after which a job no longer waits for a limit or a replica
 
 

@@ -95,7 +95,8 @@ class Worker:
                 end = outcome.encode()
                 ttl = FILE_TTL if job.route == BATCHES else self._settings.result_ttl
                 await patiently(lambda: store.finish(owner, id, end, ttl))
-                await self._work.tidy(job)
+            if head:  # also if it had ended, since its gateway may have died just here
+                await self._work.tidy(Job.decode(head))
             await patiently(lambda: self._queue.remove(queued))
         except SupersededError:
             pass  # If it is still queued, its lease lapses and it is looked at again.

@@ -3,7 +3,6 @@
 This is the only module that uses Serve's private client.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from actors.pool_names import POOL_APP_PREFIX
+from cluster.config import EngineConfig
+from cluster.pools.sizing import Hardware
 
 _STAMP = "WARMFRONT_SETTINGS"
 
@@ -26,9 +27,6 @@ _ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     "TRANSFORMERS_VERBOSITY": "error",
 }
-# Ray gives each call a 256 KiB stack. Left to itself, glibc takes those from the heap, where they
-# break up tens of megabytes. Replicas are spared this, since their large tensors would pay for it.
-STACKS_OFF_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10), "MALLOC_TRIM_THRESHOLD_": str(2 << 20)}
 
 
 @dataclass(frozen=True)
@@ -43,15 +41,10 @@ class Deployed:
 
 
 def options(
-    drain_seconds: float,
-    *,
-    num_cpus: float = 0,
-    stamp: str = "",
-    variables: Mapping[str, str] | None = None,
-    **actor: Any,
+    drain_seconds: float, *, num_cpus: float = 0, stamp: str = "", **actor: Any
 ) -> dict[str, Any]:
     """The options that all our deployments share. Serve's own let five calls in at a time."""
-    environment = {"env_vars": {**_ENVIRONMENT, **(variables or {}), _STAMP: stamp}}
+    environment = {"env_vars": _ENVIRONMENT | {_STAMP: stamp}}
     return {
         "ray_actor_options": {"num_cpus": num_cpus, "runtime_env": environment, **actor},
         "max_ongoing_requests": 100_000,
@@ -92,7 +85,7 @@ def delete(name: str) -> None:
     serve.delete(name, _blocking=False)
 
 
-def survey() -> dict[tuple[str, str], Deployed]:
+def deployments() -> dict[tuple[str, str], Deployed]:
     """Every deployment, by (application, deployment). One that is being deleted isn't listed."""
     return {
         (name, deployment): _deployed(details)
@@ -101,9 +94,16 @@ def survey() -> dict[tuple[str, str], Deployed]:
     }
 
 
+def hardware(engine: EngineConfig) -> Hardware:
+    """Asks Ray, since the asking process itself sees no GPU."""
+    return Hardware.of(engine, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+
+
 def share_of_cores() -> int:
     """This node's cores over its part of the replicas that all pools should have."""
-    replicas = sum(d.target for (app, _), d in survey().items() if app.startswith(POOL_APP_PREFIX))
+    replicas = sum(
+        d.target for (app, _), d in deployments().items() if app.startswith(POOL_APP_PREFIX)
+    )
     here = ray.get_runtime_context().get_node_id()
     cores = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
     neighbours = -(-replicas * cores[here] // (sum(cores.values()) or 1))

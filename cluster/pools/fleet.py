@@ -20,18 +20,13 @@ from cluster.pools.sizing import pool_ranges
 from cluster.routing.ledger import Ledger
 from cluster.tenants.registry import Registry
 from cluster.tenants.settings import SHARED
+from cluster.text.served import ServedModel
 from cluster.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("ray.serve")
 
 STEP_SECONDS = 30.0  # for a call that a replica answers between two steps
 ANSWER_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    card: ModelCard
-    tokenizer: Tokenizer
 
 
 @dataclass
@@ -86,6 +81,8 @@ class Fleet:
     def follow(self, targets: dict[str, int]) -> None:
         """Take the pools' targets, and start on any replica that is new or has outdated shares."""
         self.targets = targets
+        for name in self.pools.keys() - targets.keys():
+            self.pools[name].members()  # which forgets those that have left
         for name in targets:
             if name not in self.pools:
                 self.pools[name] = Pool(name)
@@ -122,6 +119,12 @@ class Fleet:
 
     def serving(self, tenant: str) -> Pool | None:
         return next((self.pools[n] for n in self.pool_names(tenant) if self.members(n)), None)
+
+    def can_serve(self, tenant: str) -> bool:
+        """Now, or with a replica that its request would start."""
+        ranges = pool_ranges(self._registry)
+        bounds = [ranges[name] for name in self.pool_names(tenant) if name in ranges]
+        return bool(self.serving(tenant)) or any(each.min == 0 < each.max for each in bounds)
 
     def any_model(self) -> ModelCard | None:
         return next((self.pools[n].model().card for n in self.targets if self.members(n)), None)

@@ -44,12 +44,12 @@ class Reconciler:
 
         Until then `ranges` are only the config's, and so must not undo run-time scaling.
         """
-        deployed = control.survey()
+        deployed = control.deployments()
         self.stopping = (self._app, "Supervisor") not in deployed
         if self.stopping:
             return
         self._reconcile_redis(deployed.get((embedded_redis.APP, embedded_redis.DEPLOYMENT)))
-        hardware = Hardware.detect(self._settings.engine)
+        hardware = control.hardware(self._settings.engine)
         targets = pool_targets(ranges, autoscaled or {}, hardware)
         pools = {
             app.removeprefix(POOL_APP_PREFIX): state

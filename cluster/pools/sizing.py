@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import ray
-
 from actors.pool_names import prefill_of
 from cluster.config import EngineConfig
 from cluster.tenants.registry import Registry
@@ -32,11 +30,6 @@ class Hardware:
             on_gpus = [int(node.get("GPU", 0)) * per_gpu for node in nodes]
             room = list(map(min, room, on_gpus))
         return cls(device, needs, sum(room), len(nodes))
-
-    @classmethod
-    def detect(cls, engine: EngineConfig) -> "Hardware":
-        """Asks Ray, since the asking process itself sees no GPU. Blocks."""
-        return cls.of(engine, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 
     def shortage(self, targets: Mapping[str, int]) -> str | None:
         wanted = sum(targets.values())

@@ -12,13 +12,14 @@ from cache.keys import NO_PARENT, Key, block_keys, root_key
 from cache.sealing import BadBlockError, seal, unseal
 from cache.tiers import TIER_NAMES
 from cluster.errors import RequestError, UnavailableError
-from cluster.pools.fleet import Fleet, Member, ServedModel
+from cluster.pools.fleet import Fleet, Member
 from cluster.requests.cache_tree import Node, build_tree
 from cluster.requests.messages import Prompt
 from cluster.requests.options import Namespace
 from cluster.requests.orders import adapter_of, tenant_root
 from cluster.requests.prompts import tokenize
 from cluster.tenants.settings import Tenant
+from cluster.text.served import ServedModel
 
 T = TypeVar("T")
 WRITE_BYTES = 64 << 20  # in one call to a replica

@@ -5,10 +5,11 @@ from typing import Any
 
 from actors.messages import Fork
 from actors.recent import SHOWN_TOKENS
-from cluster.pools.fleet import Fleet, ServedModel
+from cluster.pools.fleet import Fleet
 from cluster.requests.call import Call
 from cluster.requests.orders import make_choices
 from cluster.requests.placer import Placer
+from cluster.text.served import ServedModel
 
 
 class Explainer:

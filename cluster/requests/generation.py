@@ -5,16 +5,18 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from actors.request import Order
-from cluster.errors import NotFoundError
-from cluster.pools.fleet import Fleet, ServedModel
+from cluster.errors import NotFoundError, RequestError
+from cluster.pools.fleet import Fleet
 from cluster.requests.admission import Admission
 from cluster.requests.call import Call
 from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
+from cluster.requests.options import MAX_CHOICES
 from cluster.requests.orders import make_choices
 from cluster.requests.results import Piece, Prewarmed
 from cluster.requests.sharing import Sharing, shared_key
 from cluster.tenants.settings import UNLIMITED, Tenant
+from cluster.text.served import ServedModel
 
 USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
 
@@ -47,6 +49,8 @@ class Generator:
     async def pieces(self, call: Call) -> AsyncGenerator[Piece]:
         """The pieces of all choices, as they come. Closing the generator cancels the work."""
         self.check_model(call.tenant, call.options.model)
+        if call.choices > MAX_CHOICES:  # before they count as queued
+            raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
         unfinished = call.choices - sum(bool(piece["finish_reason"]) for piece in call.earlier)
         if not unfinished:
             return

@@ -7,18 +7,18 @@ from actors.plan import Sampling
 from actors.request import Adapter, Order
 from cache.keys import Key, block_keys, root_key
 from cluster.errors import RequestError
-from cluster.pools.fleet import ServedModel
 from cluster.requests.call import TIERS, Call
 from cluster.requests.choices import Choice
 from cluster.requests.grammars import build_grammar
 from cluster.requests.messages import Prompt
-from cluster.requests.options import MAX_CHOICES, Namespace, Options
+from cluster.requests.options import Namespace, Options
 from cluster.requests.prompts import check_ids, param_of, tokenize, too_long
 from cluster.tenants.adapters import identify
 from cluster.tenants.settings import Tenant
 from cluster.text.logprobs import Logprobs
 from cluster.text.output import Output
 from cluster.text.reasoning import THINK, THINK_END, Stage
+from cluster.text.served import ServedModel
 from cluster.text.tool_calls import HERMES, CallFormat, CallParser
 
 MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
@@ -28,8 +28,6 @@ _SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - {"logprobs"}
 def make_choices(call: Call, model: ServedModel) -> list[Choice]:
     """`n` for each prompt, in order. Slow: call it on a thread."""
     options = call.options
-    if call.choices > MAX_CHOICES:
-        raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
     if options.echo and call.is_chat:
         raise RequestError("can't go with chat messages", param="echo")
     adapter = adapter_of(model, call.tenant, options)
@@ -86,7 +84,7 @@ def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | No
         _max_tokens(call, len(tokens), context),
         stop_ids=frozenset() if options.ignore_eos else card.eos_ids,
         generation=tenant.generation,
-        tier=TIERS.index(call.service_tier),
+        service_tier=TIERS.index(call.service_tier),
         queue_seconds=tenant.settings.queue_timeout,
         keep_seconds=options.keep_seconds,
         cache_reuse=max(reuse, card.block_size) if reuse else 0,

@@ -9,10 +9,10 @@ from cluster.telemetry.summary import Summary
 class Observer(GatewayMetrics):
     def __init__(self, history: History) -> None:
         super().__init__()
-        self.history = history
+        self._history = history
 
     def ended(self, summary: Summary) -> None:
         super().ended(summary)
-        self.history.add(summary)
+        self._history.add(summary)
         fields = {k: round(v, 4) if isinstance(v, float) else v for k, v in vars(summary).items()}
         log_event("request", **fields)

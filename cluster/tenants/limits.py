@@ -115,6 +115,9 @@ class Limiter:
         fallback = local.check(share, asked, self._clock())
         if verdict is None:
             verdict, caps = fallback, share
+        else:  # What Redis let this gateway have beyond its share is no debt.
+            local.requests = min(local.requests, share.requests - 1)
+            local.tokens = min(local.tokens, share.tokens - min(tokens, share.tokens))
         if not verdict.allowed:
             raise _refusal(tenant, caps, verdict, tokens)
         local.requests += 1

@@ -25,7 +25,7 @@ def _template(text: str) -> str:
 TemplateText = Annotated[Text, AfterValidator(_template)]
 
 
-class SharedConfig(Options):
+class StepOptions(Options):
     constants: dict[Variable, JsonValue] = Field(default_factory=dict)
     n: Literal[1] = 1
 
@@ -72,11 +72,11 @@ class Step(Model):
 
 class Workflow(Model):
     inputs: Annotated[list[Variable], Listed] = Field(default_factory=list)
-    configs: dict[Name, SharedConfig] = Field(default_factory=dict)
+    configs: dict[Name, StepOptions] = Field(default_factory=dict)
     steps: Annotated[dict[Variable, Step], Field(min_length=1)]
 
-    def config_of(self, step: Step) -> SharedConfig:
-        return self.configs[step.config] if step.config else SharedConfig()
+    def config_of(self, step: Step) -> StepOptions:
+        return self.configs[step.config] if step.config else StepOptions()
 
     @model_validator(mode="after")
     def _is_a_graph(self) -> Self:

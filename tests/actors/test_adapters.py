@@ -100,7 +100,7 @@ def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_pauses_no_other
     scheduler.add(*with_adapter("a", "one"))
     scheduler.add(make_order("b", [1] * 8, 50))
     step(scheduler, model)
-    scheduler.add(*with_adapter("c", "two", tier=PRIORITY))
+    scheduler.add(*with_adapter("c", "two", service_tier=PRIORITY))
     step(scheduler, model)
     assert {request.order.id for request in scheduler.running} == {"b", "c"}
 

@@ -88,7 +88,7 @@ def test_an_idle_or_light_tenant_banks_no_credit(trickles):
 def test_a_queue_that_cannot_be_served_earns_a_newcomer_no_credit(reason):
     scheduler = make_scheduler(999, shares={"stuck": Share(cap=0.01 if reason == "cap" else 1)})
     for _ in range(3):
-        scheduler.add(cold("stuck", max_tokens=3000, tier=FLEX if reason == "tier" else 1))
+        scheduler.add(cold("stuck", max_tokens=3000, service_tier=FLEX if reason == "tier" else 1))
     run(scheduler, {"a": 5}, 400)
     served = run(scheduler, {"a": 5, "b": 5}, 40)
     assert abs(served["a"] - served["b"]) <= 256
@@ -133,10 +133,10 @@ def test_a_newcomer_does_not_wait_for_a_flood_to_finish(limits):
 @pytest.mark.parametrize("limits", [{"slots": 1}, {"blocks": 8}])
 def test_a_higher_tier_pauses_a_lower_one_which_then_loses_nothing(limits):
     scheduler, model = make_scheduler(budget=200, **limits), PagedEcho()
-    flex = scheduler.add(make_order("flex", range(100), 20, tier=FLEX))
+    flex = scheduler.add(make_order("flex", range(100), 20, service_tier=FLEX))
     step(scheduler, model)
     default = scheduler.add(cold("acme", max_tokens=3))
-    urgent = scheduler.add(cold("other", max_tokens=3, tier=PRIORITY))
+    urgent = scheduler.add(cold("other", max_tokens=3, service_tier=PRIORITY))
     step(scheduler, model)
     assert (urgent.generated, default.generated, flex.blocks) == (1, 0, [])
     run_all(scheduler, model)
@@ -147,7 +147,7 @@ def test_guaranteed_no_evict_admits_only_what_can_finish():
     scheduler = make_scheduler(12, capacity_policy="guaranteed_no_evict")
     run(scheduler, {"a": 6}, 5, length=10, max_tokens=80)
     assert len(scheduler.running) == 2
-    assert steps_until_first_token(scheduler, cold("b", 10, tier=PRIORITY)) > 70
+    assert steps_until_first_token(scheduler, cold("b", 10, service_tier=PRIORITY)) > 70
 
 
 def test_a_request_expires_only_before_it_starts():
@@ -182,7 +182,7 @@ def test_only_a_fair_pool_of_several_tenants_caps_its_steps():
 
 def test_steps_are_capped_while_there_is_flex_work_even_for_one_tenant():
     scheduler = make_scheduler()
-    request = scheduler.add(cold("a", tier=FLEX))
+    request = scheduler.add(cold("a", service_tier=FLEX))
     assert scheduler.pacer.enabled
     scheduler.cancel(request.order.id)
     assert not scheduler.pacer.enabled
@@ -203,7 +203,7 @@ class TestCacheShares:
     def test_a_tenant_within_its_share_keeps_its_hits(self, flooders, max_tokens):
         scheduler = make_scheduler(130)
         self.hits(scheduler)
-        scheduler.add(cold("x", 5, max_tokens=99, tier=FLEX))
+        scheduler.add(cold("x", 5, max_tokens=99, service_tier=FLEX))
         step(scheduler, Instant())
         served = run(
             scheduler,
@@ -233,6 +233,12 @@ class TestCacheShares:
         assert (self.hits(scheduler), self.hits(scheduler), scheduler.pool.cached) == (0, 0, 0)
         run(scheduler, {"quiet": 4}, 1, max_tokens=5)
         assert len(scheduler.running) == 4
+
+    def test_a_late_order_of_a_deleted_tenant_leaves_nothing_cached(self):
+        scheduler = make_scheduler(100, shares={"quiet": Share(), "x": Share()})
+        scheduler.set_shares({"x": Share()})
+        self.hits(scheduler)
+        assert (scheduler.pool.cached, list(scheduler.pool.shares)) == (0, ["x"])
 
     def test_a_purge_drops_cached_blocks_and_those_of_running_requests(self):
         scheduler = make_scheduler(100)

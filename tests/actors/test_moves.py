@@ -21,7 +21,7 @@ from actors.restorer import Rate, Restorer
 from actors.settings import EngineSettings
 from cache.copier import PageCopier
 from cache.sealing import HEADER_BYTES
-from cache.shares import Share
+from cache.shares import ACTIVE_SECONDS, Share
 from cache.stores import DiskStore, MemoryStore, sweep, tenant_folders
 from cache.tiers import DEVICE, DISK, HOST, Tiers
 from tests.fakes import make_order, make_scheduler
@@ -271,6 +271,16 @@ async def test_a_document_is_handed_over_at_its_own_priority_and_past_a_dead_hei
     await heir.run(document(1, 7))
     await hand_over(leaving.keeper, [Dead(), Dead(), heir.keeper, Dead()], 8)
     assert len(await heir.tiers(document(0, 5))) == 5
+
+
+async def test_a_tenant_that_is_only_handed_over_becomes_idle_too(start):
+    leaving, heir = await start(), await start()
+    await leaving.run(document(0, 4))
+    await hand_over(leaving.keeper, [heir.keeper], 8)
+    accounts, now = heir.scheduler.pool.accounts, heir.scheduler.clock()
+    assert accounts.spare("other", 4, 0) == 0
+    accounts.touch("other", now + ACTIVE_SECONDS)
+    assert accounts.spare("other", 4, 0) == 4
 
 
 async def test_a_model_replaced_under_the_same_name_hits_nothing_on_the_kept_disk(start, tmp_path):

@@ -143,4 +143,4 @@ def test_a_step_that_is_taken_back_is_halved_and_redoes_its_copies():
     scheduler.commit(plan, model.run(plan))
     run_all(scheduler, model)
     assert list(map(output_of, requests)) == [continuation(each, 12) for each in asked]
-    assert scheduler.counts == ({("acme", "device"): 39}, {"acme": 1})
+    assert vars(scheduler.counts) == {"hits": {("acme", "device"): 39}, "pauses": {"acme": 1}}

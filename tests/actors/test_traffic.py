@@ -32,7 +32,7 @@ class Traffic(RuleBasedStateMachine):
         copies=st.integers(1, 3),
     )
     def arrive(self, prompt, max_tokens, tenant, tier, copies):
-        terms = {"tier": tier, "generation": self.shares[tenant].generation}
+        terms = {"service_tier": tier, "generation": self.shares[tenant].generation}
         for _ in range(copies):
             order = make_order(str(len(self.requests)), prompt, max_tokens, tenant, 2, **terms)
             self.requests.append(self.scheduler.add(order))

@@ -5,12 +5,12 @@ from transformers import PreTrainedTokenizerFast
 
 from actors.settings import ModelCard
 from cluster.errors import RequestError
-from cluster.pools.fleet import ServedModel
 from cluster.requests.call import Call
 from cluster.requests.messages import parse_prompt
 from cluster.requests.options import Options
 from cluster.requests.orders import make_choices
 from cluster.tenants.settings import Tenant, TenantSettings
+from cluster.text.served import ServedModel
 from cluster.text.tokenizer import Tokenizer
 
 TEMPLATE = (

@@ -10,10 +10,10 @@ from actors.grammar import Grammars
 from actors.messages import Progress
 from actors.settings import ModelCard
 from cluster.config import SHIPPED
-from cluster.pools.fleet import ServedModel
 from cluster.requests.orders import make_choices
 from cluster.requests.results import join
 from cluster.tenants.settings import Tenant, TenantSettings
+from cluster.text.served import ServedModel
 from cluster.text.tokenizer import Tokenizer
 
 EOS = 2

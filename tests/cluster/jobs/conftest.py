@@ -18,7 +18,6 @@ from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
-from cluster.pools.fleet import ServedModel
 from cluster.requests.admission import Admission
 from cluster.requests.generation import Generator
 from cluster.requests.sharing import Sharing
@@ -28,6 +27,7 @@ from cluster.tenants.limits import Limiter
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
+from cluster.text.served import ServedModel
 from cluster.text.tokenizer import Tokenizer
 from tests.fakes import next_token
 

@@ -12,7 +12,7 @@ from openai.types import Batch
 from actors.request import FLEX
 from cluster.errors import RequestError
 from cluster.jobs import batch_input
-from cluster.jobs.batch_input import survey
+from cluster.jobs.batch_input import index_lines
 
 pytestmark = pytest.mark.anyio
 ROUTE = "/v1/completions"
@@ -66,7 +66,10 @@ async def test_bad_lines_are_reported_by_number_and_the_others_run_at_flex(start
         assert causes[number].startswith(f"line {number}: ")
         assert cause in causes[number]
     assert [error.line for error in batch.errors.data] == sorted(causes)
-    assert ({order.tier for order in model.orders}, batch.usage.output_tokens) == ({FLEX}, 6)
+    assert ({order.service_tier for order in model.orders}, batch.usage.output_tokens) == (
+        {FLEX},
+        6,
+    )
 
 
 async def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(start, end):
@@ -164,6 +167,26 @@ async def test_a_batch_and_jobs_together_leave_half_of_max_concurrent(start, mod
     assert model.counts["running"] == 2
 
 
+async def test_a_stalled_batch_leaves_places_for_other_jobs(start, model, until):
+    client, model.allowance = start(jobs={"concurrency": 4}).openai(), 0
+    await begin(client, list(map(line, range(9))))
+    await until(lambda: model.counts["running"] >= 3)
+    await client.responses.create(input="Hi", background=True)
+    await until(lambda: model.counts["running"] == 4)
+    assert [order.service_tier == FLEX for order in model.orders] == [True, True, True, False]
+
+
+async def test_a_successor_clears_the_folder_of_a_batch_that_had_ended(start, until, tmp_path):
+    first, ended = start(), asyncio.Event()
+    first.jobs.tidy = lambda _: ended.set() or asyncio.Future()
+    await begin(first.openai(), [line(0)])
+    await ended.wait()
+    await first.die()
+    assert list(tmp_path.glob("files/*/batch_*"))
+    start()
+    await until(lambda: not list(tmp_path.glob("files/*/batch_*")))
+
+
 async def test_an_idempotency_key_gives_the_first_batch(start, model, end):
     client = start().openai().with_options(default_headers={"idempotency-key": "once"})
     first, second = [await begin(client, [line(n)]) for n in range(2)]
@@ -200,8 +223,9 @@ async def test_files_are_their_tenants_own_within_a_quota_until_they_expire(
             await call
     await files.delete(made[0].id)
     brief = {"anchor": "created_at", "seconds": 3600}
-    short = await files.create(file=b"x", purpose="batch", expires_after=brief)
-    monkeypatch.setattr("cluster.jobs.files.time.time", lambda: short.expires_at)
+    for _ in range(2):  # The second has room once the first has expired, swept or not.
+        short = await files.create(file=b"x" * 100, purpose="batch", expires_after=brief)
+        monkeypatch.setattr("cluster.jobs.files.time.time", lambda at=short.expires_at: at)
     gateway.jobs.files.sweep()
     assert {path.stem for path in tmp_path.glob("files/*/file-*")} == {made[1].id}
 
@@ -215,24 +239,27 @@ def test_lines_with_a_common_prefix_come_together_at_every_depth(spell):
         line(n, spell([t for part in name for t in [part] * 99])) for n, name in enumerate(names)
     ]
     ordered = [
-        names[int(each.custom_id)] for each in survey(io.BytesIO("\n".join(lines).encode()), ROUTE)
+        names[int(each.custom_id)]
+        for each in index_lines(io.BytesIO("\n".join(lines).encode()), ROUTE)
     ]
     assert [len(list(groupby(ordered, lambda name: name[:n]))) for n in (1, 2)] == [4, 12]  # noqa: B023
 
 
-def test_a_large_file_is_surveyed_in_a_fraction_of_its_size_and_limits_hold(tmp_path, monkeypatch):
+def test_a_large_file_is_indexed_in_a_fraction_of_its_size_and_limits_hold(tmp_path, monkeypatch):
     with (tmp_path / "in").open("w+b") as file:
         file.writelines(f"{line(n, str(n) * 10_000)}\n".encode() for n in range(300))
         size, _ = file.tell(), file.seek(0)
         tracemalloc.start()
-        assert len(survey(file, ROUTE)) == 300
+        assert len(index_lines(file, ROUTE)) == 300
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < size / 5
         monkeypatch.setattr(batch_input, "MAX_LINE_BYTES", 25_000)
         file.seek(0)
-        assert sum("longer than" in (each.problem or "") for each in survey(file, ROUTE)) == 200
+        assert (
+            sum("longer than" in (each.problem or "") for each in index_lines(file, ROUTE)) == 200
+        )
         monkeypatch.setattr(batch_input, "MAX_LINES", 299)
         file.seek(0)
         with pytest.raises(RequestError, match="299 lines"):
-            survey(file, ROUTE)
+            index_lines(file, ROUTE)

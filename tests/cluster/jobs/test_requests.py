@@ -138,6 +138,23 @@ async def test_a_deleted_jobs_idempotency_key_starts_a_job_of_its_own(start, mod
     assert (await collect(http, second)).json()["usage"]["completion_tokens"] == 3
 
 
+async def test_a_retry_is_refused_if_its_job_was_never_queued_and_cannot_be(start, model):
+    gateway, model.allowance = start(tenants={"default": {"max_jobs": 1}}), 0
+    same, queue = ASYNC | {"idempotency-key": "once"}, gateway.jobs.desk._queue
+    add, queue.add = queue.add, lambda *_: asyncio.sleep(0, True)  # as if it died just there
+    await submit(gateway.http, **same)
+    queue.add = add
+    await submit(gateway.http)
+    assert (await gateway.http.post(ROUTE, json=BODY, headers=same)).status_code == 429
+
+
+async def test_too_many_choices_are_a_400_however_long_the_queue_is(start, model, until):
+    http, model.allowance = start().http, 0
+    await submit(http)
+    await until(lambda: model.counts["running"])
+    assert (await http.post(ROUTE, json={"prompt": ["a"] * 100, "n": 100})).status_code == 400
+
+
 async def test_jobs_wait_for_a_limit_rather_than_fail_and_hold_up_no_other_tenant(start, model):
     limits = {"other": {"requests_per_minute": 60}, "third": {"tokens_per_minute": 5}}
     gateway = start(tenants=limits)

@@ -1,6 +1,7 @@
 import pytest
 
 from cluster.config import Settings
+from cluster.pools.fleet import Fleet
 from cluster.pools.sizing import Hardware, allot, pool_ranges, pool_targets
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
@@ -29,6 +30,17 @@ def plan(nodes, args):
 )
 def test_the_shared_pool_takes_what_the_tenants_leave(nodes, args, shared):
     assert plan(nodes, ACME | args) == ({"shared": shared, "acme": 2}, None)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "ready"), [({"min": 0, "max": 1}, True), ({"min": 1, "max": 2}, False), (0, False)]
+)
+def test_with_no_replica_a_tenant_can_be_served_only_by_a_pool_that_its_request_starts(
+    replicas, ready
+):
+    declared = Settings.parse({"shared": {"replicas": replicas}}).declared()
+    fleet = Fleet(None, Registry(None, "", apply_config({}, declared), {}), None)
+    assert fleet.can_serve("default") == ready
 
 
 def test_a_shortage_names_the_resource():

@@ -83,6 +83,15 @@ async def test_without_redis_a_gateway_enforces_its_share_which_refills(redis_se
     assert sum([await granted(limiter, asking(requests_per_minute=6)) for _ in range(6)]) == 1
 
 
+async def test_what_redis_allowed_beyond_a_gateways_share_is_no_debt(redis_server, connect):
+    now, terms = 0, {"requests_per_minute": 8, "tokens_per_minute": 80}
+    limiter = Limiter(connect(), "p", gateways=4, clock=lambda: now)
+    assert all([await granted(limiter, asking(10, **terms)) for _ in range(8)])
+    redis_server.stop()
+    now = 60
+    assert sum([await granted(limiter, asking(10, **terms)) for _ in range(8)]) == 2
+
+
 async def test_a_place_lasts_only_while_its_gateway_renews_it(connect, monkeypatch):
     dead, alive, other = (Limiter(connect(), "p", gateways=1) for _ in range(3))
     monkeypatch.setattr(limits, "LEASE_SECONDS", 0.2)

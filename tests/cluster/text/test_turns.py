@@ -49,5 +49,6 @@ def test_only_new_turns_are_tokenized_for_their_owner_and_old_ones_are_forgotten
         return backend.encode_batch_fast.call_args.args[0]
 
     assert [tokenized(a + b), tokenized(a + b + c), tokenized(a, b"2")] == [[a, b], [c], [a]]
+    assert [tokenized(a + "<s>b"), tokenized(a + "<s>b")] == [["<s>b"]] * 2  # too short to keep
     monkeypatch.setattr(turns, "REMEMBERED_BYTES", 2000)
     assert [tokenized(c), tokenized(c), tokenized(b)] == [[], [], [b]]
