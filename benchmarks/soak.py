@@ -35,6 +35,12 @@ async def send(client: httpx.AsyncClient, count: int) -> None:
             await client.post(route, json={"prompt": [-1]})
 
 
+def own_megabytes(process: psutil.Process) -> float:
+    """Resident, less the mapped files, which the system takes back and forth."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
 async def measure(url: str, requests: int) -> dict[str, Samples]:
     results: dict[str, Samples] = {}
     async with client_of(url) as client:
@@ -50,7 +56,7 @@ async def measure(url: str, requests: int) -> dict[str, Samples]:
             await asyncio.gather(
                 *(send(client, requests // PARTS // CLIENTS) for _ in range(CLIENTS))
             )
-            sizes = {name: p.memory_info().rss / 1e6 for name, p in processes.items()}
+            sizes = {name: own_megabytes(p) for name, p in processes.items()}
             print(
                 done := part * requests // PARTS,
                 *(f"{n} {mb:.0f}" for n, mb in sizes.items()),
