@@ -13,27 +13,29 @@ from benchmarks.cluster import running_cluster
 from benchmarks.harness import Samples, random_tokens, report
 
 PROMPT_TOKENS, OUTPUT_TOKENS, OVERLOAD = 512, 4, 10
-GREEDY = {"temperature": 0, "ignore_eos": True}
+OPTIONS = {"temperature": 0, "ignore_eos": True, "stream": True}
 CLIENTS = 8  # enough to keep the replicas busy
 WARM_UP_SECONDS = 8
 
 
 class Load:
     def __init__(self, client: aiohttp.ClientSession) -> None:
-        self.answered: list[float] = []  # when
+        # When their first tokens came. Their last ones come in bursts, which would skew a rate.
+        self.answered: list[float] = []
         self.refusals: list[float] = []  # how long each took
         self._client = client
 
     async def send(self) -> None:
         began = time.perf_counter()
         body = {"prompt": random_tokens(PROMPT_TOKENS), "max_tokens": OUTPUT_TOKENS}
-        async with self._client.post("/v1/completions", json=body | GREEDY) as response:
-            await response.read()
+        async with self._client.post("/v1/completions", json=body | OPTIONS) as response:
+            first_token, events = time.perf_counter(), await response.text()
         if response.status == 429:
             self.refusals.append(time.perf_counter() - began)
+        elif '"finish_reason":"length"' in events:
+            self.answered.append(first_token)
         else:
-            response.raise_for_status()
-            self.answered.append(time.perf_counter())
+            raise RuntimeError(events)
 
     async def pace(self, seconds: float, clients: int = 0, arrivals: float = 0) -> float:
         """Answers a second, with `clients` that each wait for theirs, or `arrivals` a second."""
@@ -51,7 +53,7 @@ class Load:
             ) < began + seconds:
                 await asyncio.sleep(due - time.perf_counter())
                 tasks += [group.create_task(self.send())] if arrivals else []
-            counted = [moment for moment in self.answered if moment > began]
+            counted = sorted(moment for moment in self.answered if moment > began)
             for task in tasks:
                 task.cancel()
         await asyncio.sleep(5)  # for the replicas to drop what was cancelled

@@ -2,9 +2,8 @@
 
 import math
 from collections import deque
-from statistics import fmean
 
-SAMPLES = 16  # starts, before their pace is believed
+SAMPLES = 16  # gaps. Until there are as many, the missing ones count as 0.
 
 
 class Backlog:
@@ -27,5 +26,5 @@ class Backlog:
             self._gaps.clear()
 
     def wait(self) -> float:
-        """Seconds, at the pace of the latest starts. 0 until that is known."""
-        return self.queued * fmean(self._gaps) if len(self._gaps) >= SAMPLES else 0
+        """Seconds, at the pace of the latest starts."""
+        return self.queued * sum(self._gaps) / max(len(self._gaps), SAMPLES)

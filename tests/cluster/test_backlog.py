@@ -5,8 +5,8 @@ def test_the_wait_follows_the_pace_of_starts_while_the_queue_lasts():
     backlog = Backlog()
     backlog.queued = SAMPLES + 11
     for n in range(SAMPLES + 1):
-        assert backlog.wait() == 0
         backlog.start(arrived=0, now=2.0 * n)
+        assert backlog.wait() == 2 * backlog.queued * n / SAMPLES  # believed by degrees
     assert backlog.wait() == 20
     backlog.leave(10)
     backlog.queued = 500  # a new burst, perhaps of other prompts
