@@ -20,6 +20,7 @@ from cluster.cli.configfile import Config
 from cluster.config import APP_NAME
 from cluster.pools import control, embedded_redis
 
+AGENT_SECONDS = 90
 REFUSAL = "model can't be served: "  # as actors.models.support, which imports torch, words it
 
 
@@ -29,7 +30,7 @@ class LaunchError(RuntimeError):
 
 def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
     """Serve until interrupted."""
-    _check_machine(config)
+    _check_machine(config, metrics_port)
     config.settings.source().fetch()
     print("Starting Ray, Redis and the replicas...", file=sys.stderr)
     ray.init(
@@ -53,19 +54,37 @@ def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
         ray.shutdown()
 
 
-def _check_machine(config: Config) -> None:
+def _check_machine(config: Config, metrics_port: int | None) -> None:
     http, settings = config.serve.http_options, config.settings
-    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    _check_port(http.host, http.port, "--port or http_options")
+    if not settings.redis_url:
+        embedded_redis.lock_state(settings.state_dir).close()
+    if metrics_port:
+        _wait_for_metrics_port(metrics_port)
+
+
+def _check_port(host: str, port: int, option: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((http.host, http.port), family=family).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
         raise LaunchError(
-            f"can't listen on {http.host} port {http.port} ({cause}); "
-            "choose another with --port or http_options"
+            f"can't listen on {host} port {port} ({cause}); choose another with {option}"
         ) from None
-    if not settings.redis_url:
-        embedded_redis.lock_state(settings.state_dir).close()
+
+
+def _wait_for_metrics_port(port: int) -> None:
+    """Ray can't start without it, and the agent of a Ray that was killed keeps it for a minute."""
+    for waited in range(AGENT_SECONDS + 1):
+        try:
+            return _check_port("0.0.0.0", port, "--metrics-port")
+        except LaunchError:
+            if waited == AGENT_SECONDS:
+                raise
+            if not waited:
+                print(f"Waiting for the metrics port, {port}, to be free...", file=sys.stderr)
+            time.sleep(1)
 
 
 def _wait_until_ready() -> None:

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from actors.models.support import unsupported
+from cluster.cli import launch
 from cluster.cli.configfile import ConfigError, read_config
 from cluster.cli.launch import LaunchError, check_application
 from cluster.cli.main import RAY_DEFAULTS
@@ -166,3 +167,14 @@ def test_the_deployment_guide_and_the_image_set_what_the_command_sets():
     for name in "docs/deployment.md", "Dockerfile":
         text = (SHIPPED.parent / name).read_text()
         assert all(f"{key}={value}" in text for key, value in RAY_DEFAULTS.items()), name
+
+
+def test_a_start_waits_for_its_metrics_port_and_names_one_that_stays_taken(monkeypatch, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as agent:
+        port, clock = agent.getsockname()[1], SimpleNamespace(sleep=lambda _: None)
+        monkeypatch.setattr(launch, "time", clock)
+        with pytest.raises(LaunchError, match=f"port {port} .* --metrics-port"):
+            launch._wait_for_metrics_port(port)
+        clock.sleep = lambda _: agent.close()
+        launch._wait_for_metrics_port(port)
+    assert capsys.readouterr().err.count("Waiting for the metrics port") == 2
