@@ -3,6 +3,7 @@
 `serve run` does the middle part too, but keeps waiting after a failed start.
 """
 
+import contextlib
 import json
 import logging
 import shlex
@@ -76,15 +77,13 @@ def _check_port(host: str, port: int, option: str) -> None:
 
 def _wait_for_metrics_port(port: int) -> None:
     """Ray can't start without it, and the agent of a Ray that was killed keeps it for a minute."""
-    for waited in range(AGENT_SECONDS + 1):
-        try:
-            return _check_port("0.0.0.0", port, "--metrics-port")
-        except LaunchError:
-            if waited == AGENT_SECONDS:
-                raise
-            if not waited:
-                print(f"Waiting for the metrics port, {port}, to be free...", file=sys.stderr)
-            time.sleep(1)
+    for waited in range(AGENT_SECONDS):
+        with contextlib.suppress(OSError), socket.create_server(("", port)):
+            return
+        if not waited:
+            print(f"Waiting for the metrics port, {port}, to be free...", file=sys.stderr)
+        time.sleep(1)
+    _check_port("0.0.0.0", port, "--metrics-port")
 
 
 def _wait_until_ready() -> None:
