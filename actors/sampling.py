@@ -19,6 +19,7 @@ LogitsProcessor: TypeAlias = Callable[[Tensor, Chunk], None]
 
 COLDEST, HOTTEST = 1e-10, 1e30  # temperatures: greedy below the first, capped at the second
 LARGEST_LOGIT = 1e37  # so that the difference of two is finite
+UNREACHABLE = -80.0  # A token whose logit is this far from the best is never drawn.
 FIRST_CANDIDATES = 1024
 
 
@@ -82,7 +83,9 @@ def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
     logits.nan_to_num_(-LARGEST_LOGIT, LARGEST_LOGIT, -LARGEST_LOGIT)
     logits -= logits.amax(dim=1, keepdim=True)
     logits /= send_list([[min(each.temperature, HOTTEST)] for each in settings], dtype, device)
-    weights = logits.exp_()
+    # On some processors `exp` is many times slower where it underflows, as for every barred token.
+    weights = logits.clamp_(min=UNREACHABLE - 1).exp_()
+    functional.threshold_(weights, math.exp(UNREACHABLE), 0)
     top_k = [each.top_k if 0 < each.top_k < vocab else vocab for each in settings]
     cut = [row for row, each in enumerate(settings) if top_k[row] < vocab or each.top_p < 1]
     if not cut and not any(each.min_p for each in settings):
