@@ -32,12 +32,8 @@ class FairShare:
         self._queues: dict[tuple[int, str], list[Request]] = {}  # by tier and tenant
 
     def rank(self, request: Request) -> Rank:
-        order = request.order
-        return (
-            *self._turn((order.service_tier, order.tenant)),
-            not request.decoding,
-            *_place(request),
-        )
+        turn = self._turn((request.order.service_tier, request.order.tenant))
+        return *turn, not request.decoding, *_place(request)
 
     def enqueue(self, request: Request) -> None:
         order = request.order

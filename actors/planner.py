@@ -98,10 +98,8 @@ class Planner:
         order = request.order
         if not self._admitting or order.tenant in self._blocked:
             return False
-        if (
-            self._coming.get(self._blocks.next_key(request), order.service_tier + 1)
-            <= order.service_tier
-        ):
+        tier = order.service_tier
+        if self._coming.get(self._blocks.next_key(request), tier + 1) <= tier:
             return False  # Another request is computing its next block, which will then be free.
         if any(resource.size(request) for resource in self._exhausted):
             self._blocked.add(order.tenant)
