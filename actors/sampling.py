@@ -85,7 +85,7 @@ def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
     logits /= send_list([[min(each.temperature, HOTTEST)] for each in settings], dtype, device)
     # On some processors `exp` is many times slower where it underflows, as for every barred token.
     weights = logits.clamp_(min=UNREACHABLE - 1).exp_()
-    functional.threshold_(weights, math.exp(UNREACHABLE), 0)
+    functional.threshold(weights, math.exp(UNREACHABLE), 0, inplace=True)
     top_k = [each.top_k if 0 < each.top_k < vocab else vocab for each in settings]
     cut = [row for row, each in enumerate(settings) if top_k[row] < vocab or each.top_p < 1]
     if not cut and not any(each.min_p for each in settings):
