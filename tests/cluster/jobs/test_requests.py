@@ -287,7 +287,8 @@ async def test_a_reader_goes_on_when_the_writer(start, model, until, how, monkey
     gateway = start(tenants=SHARING)
     expected, model.allowance = await direct(gateway.client("plain")), 5
     writer = asyncio.create_task(direct(gateway.http))
-    await until(lambda: not model.allowance)
+    tickets = gateway.app.state.services.generator._admission._open["default"]
+    await until(lambda: not model.allowance and any(ticket.begun for ticket in tickets))  # stored
     reader = asyncio.create_task(direct(gateway.http))
     if how == "leaves":
         writer.cancel()

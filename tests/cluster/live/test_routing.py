@@ -29,5 +29,4 @@ def test_a_burst_on_a_new_document_prefills_it_once_per_replica(server, tenant, 
     computed = Counter()
     for answer in answers:
         computed[answer["replica"]] += 1600 - answer["cached"]
-    assert 1600 in computed.values()
-    assert set(computed.values()) <= {0, 1600}, "the second may pull it from the first"
+    assert max(computed.values()) == 1600  # The second may pull as much as the first has by then.
