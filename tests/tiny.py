@@ -19,6 +19,9 @@ DEFAULTS = {
 }
 FAMILY_DEFAULTS = {"qwen3": {"head_dim": 8}}
 
+# If a process's first `cos` runs on several threads, MKL now and then gets it wrong by 1e-4.
+torch.ones(1).cos()
+
 
 def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
     """Save a model whose `model_type` is `family`. The override `dtype` is the stored type."""
