@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import time
+from functools import partial
 
 import ray
 from ray import serve
@@ -77,13 +78,15 @@ def _check_port(host: str, port: int, option: str) -> None:
 
 def _wait_for_metrics_port(port: int) -> None:
     """Ray can't start without it, and the agent of a Ray that was killed keeps it for a minute."""
+    check = partial(_check_port, "0.0.0.0", port, "--metrics-port")
     for waited in range(AGENT_SECONDS):
-        with contextlib.suppress(OSError), socket.create_server(("", port)):
+        with contextlib.suppress(LaunchError):
+            check()
             return
         if not waited:
             print(f"Waiting for the metrics port, {port}, to be free...", file=sys.stderr)
         time.sleep(1)
-    _check_port("0.0.0.0", port, "--metrics-port")
+    check()
 
 
 def _wait_until_ready() -> None:

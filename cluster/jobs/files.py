@@ -48,9 +48,10 @@ class Files:
     def upload(self, tenant: Tenant, content: BinaryIO, size: int, filename: str, ttl: int) -> File:
         folder, limit = self.folder(tenant.owner), tenant.settings.max_file_bytes
         with FileLock(folder / "lock"):
-            if size + _bytes_in(folder) > limit:
+            if size + (used := _bytes_in(folder)) > limit:
                 self.sweep(tenant.owner)
-            if size + _bytes_in(folder) > limit:
+                used = _bytes_in(folder)
+            if size + used > limit:
                 problem = f"tenant {tenant.name!r} would pass its max_file_bytes of {limit:,}"
                 raise RateLimitError("max_file_bytes", f"{problem}; delete some files", 60)
             path = folder / f"file-{uuid.uuid4().hex}"

@@ -87,16 +87,16 @@ class Worker:
         try:
             head = await patiently(lambda: store.head(owner, id))
             page = await patiently(lambda: store.read(owner, id, 0, 0))
-            if head and page and page.end is None:
-                job = Job.decode(head)
+            job = Job.decode(head) if head else None
+            if job and page and page.end is None:
                 outcome = await self._outcome(Journal(store, self._queue, job))
                 if outcome.status != 200:
                     outcome = await self._work.salvage(job, outcome)
                 end = outcome.encode()
                 ttl = FILE_TTL if job.route == BATCHES else self._settings.result_ttl
                 await patiently(lambda: store.finish(owner, id, end, ttl))
-            if head:  # also if it had ended, since its gateway may have died just here
-                await self._work.tidy(Job.decode(head))
+            if job:  # also if it had ended, since its gateway may have died just here
+                await self._work.tidy(job)
             await patiently(lambda: self._queue.remove(queued))
         except SupersededError:
             pass  # If it is still queued, its lease lapses and it is looked at again.

@@ -122,9 +122,11 @@ class Fleet:
 
     def can_serve(self, tenant: str) -> bool:
         """Now, or with a replica that its request would start."""
+        if self.serving(tenant):
+            return True
         ranges = pool_ranges(self._registry)
         bounds = [ranges[name] for name in self.pool_names(tenant) if name in ranges]
-        return bool(self.serving(tenant)) or any(each.min == 0 < each.max for each in bounds)
+        return any(each.min == 0 < each.max for each in bounds)
 
     def any_model(self) -> ModelCard | None:
         return next((self.pools[n].model().card for n in self.targets if self.members(n)), None)
