@@ -71,7 +71,8 @@ def test_a_busy_replicas_prefix_is_pulled_by_an_idle_one(server, tenant, tokens)
     with ThreadPoolExecutor(48) as threads:
         answers = list(threads.map(lambda p: server.complete(p, tenant, max_tokens=30), prompts))
     assert len({answer["replica"] for answer in answers}) == 2
-    assert {(a["cached"], a["text"].startswith(cold["text"])) for a in answers} == {(2992, True)}
+    assert {a["cached"] for a in answers} <= {2992, 2999}  # the second once the last block is full
+    assert all(a["text"].startswith(cold["text"]) for a in answers)
 
 
 def test_a_tenant_can_turn_chunk_reuse_on(server, new_tenant, tokens):
