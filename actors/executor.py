@@ -14,6 +14,7 @@ from actors.sampling import sample
 from actors.scoring import LogprobReader
 from actors.shifting import shift_kv
 from actors.transfer import receive
+from cache.pages import memory_errors
 
 
 class ModelExecutor:
@@ -50,18 +51,11 @@ class ModelExecutor:
             return self._ahead.logits(plan.chunks, self._compute)
         return self._compute(plan.chunks)
 
+    @memory_errors()
     @torch.inference_mode()
     def run(self, plan: StepPlan) -> StepResult:
         if not plan.chunks:
             return StepResult()
-        try:
-            return self._run(plan)
-        except RuntimeError as error:  # torch has a class for it only on a GPU
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise MemoryError(str(error)) from None
-            raise
-
-    def _run(self, plan: StepPlan) -> StepResult:
         scorer = LogprobReader(self.logits(plan), plan.chunks)
         drawn = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
         arrival = receive(drawn)

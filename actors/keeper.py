@@ -6,6 +6,7 @@ loop's only waits for both.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -21,6 +22,7 @@ from cache.sealing import seal, unseal
 from cache.shares import Share
 from cache.tiers import DISK, Listing, Tiers
 
+logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 BATCH_BYTES = 64 << 20
 BACKLOG_BYTES = 1 << 30  # of evicted blocks waiting for the worker; past it they are dropped
@@ -185,7 +187,13 @@ class Keeper:
 
     def _snapshot(self, blocks: Sequence[tuple[Entry, int]]) -> Callable[[], dict[Key, bytes]]:
         batches = [blocks[i : i + self._batch] for i in range(0, len(blocks), self._batch)]
-        snapshots = [self._copier.snapshot([block for _, block in batch]) for batch in batches]
+        try:
+            snapshots = [self._copier.snapshot([block for _, block in batch]) for batch in batches]
+        except MemoryError as error:
+            logger.warning(
+                "No memory to copy %d blocks, so they are misses: %s", len(blocks), error
+            )
+            return dict
         return lambda: {
             entry.key: seal(entry.key, entry.parent, entry.depth, payload)
             for batch, payloads in zip(batches, snapshots, strict=True)

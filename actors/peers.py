@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from actors.engine import Engine
-from actors.gauges import Gauge
+from actors.request import FLEX
+from actors.scheduler import Scheduler
 from cache.board import Board, Post
 from cache.connection import REDIS_ERRORS
 
@@ -30,12 +31,40 @@ class Tally:
         return news
 
 
+class Correspondent:
+    """Charges a scheduler for the others' work, and writes its post. On the engine's thread."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._last = scheduler.clock(), 0
+
+    def exchange(self, remote: Mapping[str, int]) -> Post:
+        scheduler, now = self._scheduler, self._scheduler.clock()
+        scheduler.policy.charge_remote(remote)
+        speed, total = scheduler.pacer.tokens_per_second, scheduler.computed.total()
+        (then, before), self._last = self._last, (now, total)
+        utilization = max(
+            (total - before) / max(now - then, 1e-3) / speed,
+            len(scheduler.running) / scheduler.limits.max_running,
+        )
+        # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
+        urgent = [
+            r
+            for r in scheduler.requests.values()
+            if r.order.service_tier != FLEX and not r.generated
+        ]
+        waiting = [r for r in urgent if not r.started]
+        queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
+        wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
+        return Post(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
+
+
 async def keep_in_touch(
-    engine: Engine, gauge: Gauge, board: Board, pool: str, replica: str
+    engine: Engine, scheduler: Scheduler, board: Board, pool: str, replica: str
 ) -> None:
-    tally, remote = Tally(replica), Counter[str]()
+    correspondent, tally, remote = Correspondent(scheduler), Tally(replica), Counter[str]()
     while True:
-        post = await asyncio.wrap_future(engine.ask(partial(gauge.read, remote)))
+        post = await asyncio.wrap_future(engine.ask(partial(correspondent.exchange, remote)))
         remote = Counter()
         with contextlib.suppress(*REDIS_ERRORS):  # Each replica is then fair on its own.
             remote = tally.news(await board.of_pool(pool, replica, post))

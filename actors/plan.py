@@ -21,6 +21,10 @@ class Sampling:
     choice: int = 0
     logprobs: int | None = None  # how many of the likeliest tokens to report; None scores nothing
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-10 or self.top_k == 1
+
 
 class Score(NamedTuple):
     """By the model's own distribution, before any penalty, mask or temperature."""

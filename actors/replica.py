@@ -17,7 +17,7 @@ from ray import serve
 
 from actors.engine import Engine
 from actors.equipping import Outfitter
-from actors.gauges import Gauge, read_gauges
+from actors.gauges import read_gauges
 from actors.handover import hand_over, warm_up
 from actors.keeper import Copier, Keeper
 from actors.messages import Fork, Progress, Reading, ReplicaCard, Running, WrongReplicaError
@@ -94,8 +94,8 @@ class Replica:
         tenant = None if base_of(self._pool) == SHARED else base_of(self._pool)
         donors = self._others(self._pool) + (self._others(SHARED) if tenant else [])
         await warm_up(keeper, donors, tenant, model.kv_blocks)
-        gauge, board = Gauge(scheduler), Board(client, redis.prefix)
-        peers = keep_in_touch(self._engine, gauge, board, self._pool, self._id)
+        board = Board(client, redis.prefix)
+        peers = keep_in_touch(self._engine, scheduler, board, self._pool, self._id)
         chores = self._publisher.run(), peers, self._take_readings(around.meter_of(self._pool))
         self._tasks = list(map(asyncio.create_task, chores))
 
@@ -213,7 +213,7 @@ class Replica:
 
 
 def _yield_to_others() -> None:
-    """Lower this thread to the priority of Serve's proxy.
+    """Lower this thread's priority, so that it is no higher than that of Serve's proxy.
 
     An engine that outranks the proxy on a full node makes requests queue there, where no tenant
     has a share and no tier goes first.

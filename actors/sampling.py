@@ -17,7 +17,7 @@ from actors.transfer import send, send_index, send_list
 # Changes one request's float32 `[vocab]` logits in place, from its settings and tokens so far.
 LogitsProcessor: TypeAlias = Callable[[Tensor, Chunk], None]
 
-COLDEST, HOTTEST = 1e-10, 1e30  # temperatures: greedy below the first, capped at the second
+HOTTEST = 1e30  # at which a temperature is capped
 LARGEST_LOGIT = 1e37  # so that the difference of two is finite
 UNREACHABLE = -80.0  # A token whose logit is this far from the best is never drawn.
 FIRST_CANDIDATES = 1024
@@ -64,7 +64,7 @@ def sample(
     for row, chunk in zip(logits, chunks, strict=True):
         for process in processors:
             process(row, chunk)
-    drawn = [row for row, chunk in enumerate(chunks) if not _is_greedy(chunk.sampling)]
+    drawn = [row for row, chunk in enumerate(chunks) if not chunk.sampling.greedy]
     if not drawn:
         return logits.argmax(dim=1)
     weights = token_weights(_rows(logits, drawn), [chunks[row].sampling for row in drawn])
@@ -153,10 +153,6 @@ def _exponentials(chunk: Chunk, count: int) -> Tensor:
     key = f"{chunk.sampling.seed:x} {chunk.sampling.choice} {position}".encode()
     words = np.frombuffer(hashlib.shake_128(key).digest(4 * count), "<u4")
     return torch.from_numpy(-np.log((words + 0.5) / 2**32))
-
-
-def _is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < COLDEST or sampling.top_k == 1
 
 
 def _add(logits: Tensor, amounts: dict[int, float]) -> None:

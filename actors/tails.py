@@ -1,6 +1,6 @@
 """Spares a repeated prompt its last block, which can't be shared, by copying an earlier one."""
 
-from collections import OrderedDict
+from cachetools import LRUCache
 
 from actors.request import Request
 from cache.blocks import BlockPool
@@ -14,14 +14,11 @@ class Tails:
 
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool, self._size = pool, block_size
-        self._blocks: OrderedDict[Key, Key] = OrderedDict()
+        self._blocks: LRUCache[Key, Key] = LRUCache(REMEMBERED)
 
     def remember(self, request: Request) -> None:
         if (index := self._index(request)) and index < len(request.keys):
-            self._blocks[tail := self._tail(request, index)] = request.keys[index]
-            self._blocks.move_to_end(tail)
-            if len(self._blocks) > REMEMBERED:
-                self._blocks.popitem(last=False)
+            self._blocks[self._tail(request, index)] = request.keys[index]
 
     def skip(self, request: Request) -> int | None:
         """If a cached block has all that is left but the last token, count that as computed."""

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from cache.pages import memory_errors
+
 _BUFFERS_IN_FLIGHT = 2  # on a GPU, where the pages leave little memory for them
 
 
@@ -23,6 +25,7 @@ class PageCopier:
         self._stream = torch.cuda.Stream() if pages.is_cuda else None
         self._in_flight: deque[torch.cuda.Event] = deque(maxlen=_BUFFERS_IN_FLIGHT)
 
+    @memory_errors()
     def snapshot(self, blocks: Sequence[int]) -> Callable[[], list[memoryview]]:
         if len(self._in_flight) == _BUFFERS_IN_FLIGHT:
             self._in_flight[0].synchronize()

@@ -1,6 +1,8 @@
 """The KV tensors. Which block holds what is the block pool's business."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,3 +40,15 @@ def allocate_pages(shape: PageShape, blocks: int, device: torch.device) -> torch
     memory = np.zeros(length + cache_line, np.uint8)
     aligned = memory[-memory.ctypes.data % cache_line :][:length]
     return torch.from_numpy(aligned).view(shape.dtype).view(size)
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raise `MemoryError` when torch can't allocate. It has a class for that only on a GPU."""
+    try:
+        yield
+    except RuntimeError as error:
+        words = "can't allocate memory", "out of memory"  # the second also of pinned memory
+        if isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in words):
+            raise MemoryError(str(error)) from None
+        raise

@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from actors.peers import Gauge, Tally
+from actors.peers import Correspondent, Tally
 from actors.plan import StepResult
 from actors.request import FLEX, PRIORITY
 from cache.shares import Share
@@ -64,12 +64,12 @@ def test_backlogged_tenants_are_served_by_weight_whatever_is_short(limits, shape
 def test_service_on_other_replicas_counts():
     """`b` has all of one replica, so `a` should get nearly all of the other."""
     replicas = {name: make_scheduler(999, shares=dict.fromkeys("ab", Share())) for name in "xy"}
-    gauges = {name: Gauge(scheduler) for name, scheduler in replicas.items()}
+    writers = {name: Correspondent(scheduler) for name, scheduler in replicas.items()}
     tallies, posts, served = {name: Tally(name) for name in "xy"}, {}, Counter()
     for _ in range(200):
         served += run(replicas["x"], {"a": 5, "b": 5}, 2) + run(replicas["y"], {"b": 5}, 2)
         for name in "xy":
-            posts[name] = gauges[name].read(tallies[name].news(posts))
+            posts[name] = writers[name].exchange(tallies[name].news(posts))
     assert 0.8 < served["a"] / served["b"] < 1
     assert replicas["x"].computed["b"] > 0.05 * replicas["x"].computed["a"], "and none starves"
 

@@ -154,6 +154,14 @@ async def test_a_bad_file_is_a_miss_that_takes_its_descendants(start, tmp_path, 
     assert not fourth.exists()
 
 
+async def test_blocks_that_there_is_no_memory_to_copy_are_misses(start, monkeypatch):
+    replica = await start(host=20)
+    monkeypatch.setattr(replica.copier, "_indices", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    cold = await push_down(replica)
+    assert await replica.keeper.export(make_order("", document(1, 7)).keys, 0) == []
+    assert await replica.run(document(0)) == (cold, 0)
+
+
 async def test_a_full_disk_is_a_miss(start, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
