@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
-from cache.connection import REDIS_ERRORS
+from redis import RedisError
 
 logger = logging.getLogger("ray.serve")
 Chore = Callable[[], Awaitable[object]]
@@ -29,9 +29,17 @@ async def _repeat(work: Chore, seconds: float) -> None:
     while True:
         try:
             await work()
-        except REDIS_ERRORS:
+        except (RedisError, ConnectionError, TimeoutError):  # but not a disk's errors
             pass  # The supervisor reports that, once.
         except Exception:
             logger.exception("%s failed, and will run again.", work.__name__)
             await asyncio.sleep(5)
         await asyncio.sleep(seconds)
+
+
+def pauses() -> Iterator[float]:
+    """Between two looks at a result that hasn't changed."""
+    pause = 0.02
+    while True:
+        yield pause
+        pause = min(1.3 * pause, 0.25)

@@ -67,6 +67,7 @@ class Services:
             (self._refresh_pools, 0.1),
             (self._exchange_demand, 0.5),
             (self._refresh_hardware, 5),
+            (self._notice_draining, 1),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush, 1),
             (self.history.flush, 1),
@@ -109,7 +110,7 @@ class Services:
         self.follow_pools()
 
     async def _exchange_demand(self) -> None:
-        tenants = self._admission.take_active()
+        tenants = self._admission.take_active() | self.fleet.take_waiting()
         on_shared = any(self.fleet.pool_names(t) == [SHARED] for t in tenants)
         await self._demand.announce([*tenants, *([SHARED] if on_shared else [])])
         self._autoscaled = await self._demand.targets() or self._autoscaled
@@ -119,3 +120,8 @@ class Services:
 
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(control.hardware, self.settings.engine)
+
+    async def _notice_draining(self) -> None:
+        """New jobs are then left to the successors, whose config they may need."""
+        if self.jobs.worker.taking and await asyncio.to_thread(control.is_draining):
+            self.jobs.worker.taking = False

@@ -1,6 +1,8 @@
 """Records that are kept as JSON, each with the version of its format."""
 
 import json
+import os
+from pathlib import Path
 from typing import ClassVar, Self
 
 from cluster.errors import ServerError
@@ -20,3 +22,20 @@ class Stored:
         if (format := fields.pop("format")) != cls.FORMAT:
             raise ServerError(f"this {cls.__name__} has format {format}, of a newer Warmfront")
         return cls(**fields)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.decode(path.read_bytes())
+        except (ValueError, KeyError, TypeError):
+            raise ServerError(
+                f"{path.name} in state_dir is damaged; restore or remove it"
+            ) from None
+
+    def save(self, path: Path) -> None:
+        """Whole or not at all, also through a power cut."""
+        with (draft := path.with_suffix(".draft")).open("wb") as file:
+            file.write(self.encode())
+            file.flush()
+            os.fsync(file)
+        draft.replace(path)

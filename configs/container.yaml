@@ -6,3 +6,4 @@ applications:
     import_path: cluster.app:build
     args:
       admin_key: env:WARMFRONT_ADMIN_KEY
+      drain_timeout: 2m   # On one GPU, requests queue while the old replica drains.

@@ -110,6 +110,15 @@ class Server:
         env = os.environ | {"WARMFRONT_URL": self.url, "WARMFRONT_ADMIN_KEY": self.admin_key}
         return subprocess.run([BIN / "warmfront", *words], env=env, capture_output=True, text=True)
 
+    @contextlib.contextmanager
+    def flag(self, name):
+        """A file that the shared cluster's hooks look for."""
+        (self.folder / name).touch()
+        try:
+            yield
+        finally:
+            (self.folder / name).unlink()
+
     def status(self):
         return self.http.get("/admin/status").raise_for_status().json()
 

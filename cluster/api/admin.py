@@ -7,6 +7,7 @@ from pydantic import Field
 
 from cluster.api.access import Cluster
 from cluster.api.envelope import json_response
+from cluster.errors import HopelessError, UnavailableError
 from cluster.tenants.records import Fields
 from cluster.validation import Model, Name, Text
 
@@ -53,7 +54,11 @@ async def delete_tenant(name: str, cluster: Cluster) -> Fields:
     tenant = cluster.registry.tenants.get(name)
     await cluster.admin.delete(name)
     if tenant:
-        await cluster.jobs.forget(tenant)
+        try:
+            await cluster.jobs.forget(tenant)
+        except UnavailableError as error:
+            problem = f"{name!r} is deleted, but its results stay until they expire: {error}"
+            raise HopelessError(problem) from None
     return {"name": name, "deleted": True}
 
 

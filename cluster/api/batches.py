@@ -10,8 +10,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from cluster.api.access import CallingTenant, Cluster
-from cluster.api.envelope import json_response
-from cluster.api.files import page_of
+from cluster.api.envelope import json_response, page_of
 from cluster.api.jobs import Asker
 from cluster.dialects.responses import Metadata
 from cluster.errors import NotFoundError, RequestError

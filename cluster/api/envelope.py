@@ -1,7 +1,7 @@
-"""Every error in OpenAI's envelope."""
+"""OpenAI's envelopes, for lists and for every error."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -9,13 +9,28 @@ from starlette.exceptions import HTTPException
 
 from cluster.errors import InternalError, RequestError
 from cluster.telemetry.log import log_event
-from cluster.validation import locate, request_error
+from cluster.validation import Json, locate, request_error
 
 
 def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(json.dumps(body, allow_nan=False), status, headers, "application/json")
+
+
+def page_of(ids: Sequence[str], after: str | None, limit: int) -> tuple[slice, Json]:
+    """The part of a list that a page has, and the page without its data."""
+    if after and after not in ids:
+        raise RequestError("is not in the list", param="after")
+    start = ids.index(after) + 1 if after else 0
+    part = slice(start, start + limit)
+    first, last = (ids[start], ids[part][-1]) if ids[part] else (None, None)
+    return part, {
+        "object": "list",
+        "first_id": first,
+        "last_id": last,
+        "has_more": part.stop < len(ids),
+    }
 
 
 def error_response(request: Request, error: RequestError) -> Response:

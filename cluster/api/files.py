@@ -1,7 +1,6 @@
 """OpenAI's Files API, for batches."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Response, UploadFile
@@ -9,27 +8,12 @@ from fastapi.responses import FileResponse
 
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.bodies import UPLOADS
-from cluster.api.envelope import json_response
-from cluster.errors import RequestError, TooLargeError, UnavailableError
+from cluster.api.envelope import json_response, page_of
+from cluster.errors import TooLargeError, UnavailableError
 from cluster.jobs.files import FILE_TTL, MAX_FILE_BYTES
 from cluster.validation import Json
 
 routes = APIRouter(prefix=UPLOADS)
-
-
-def page_of(ids: Sequence[str], after: str | None, limit: int) -> tuple[slice, Json]:
-    """The part of a list that a page has, and the page without its data."""
-    if after and after not in ids:
-        raise RequestError("is not in the list", param="after")
-    start = ids.index(after) + 1 if after else 0
-    part = slice(start, start + limit)
-    first, last = (ids[start], ids[part][-1]) if ids[part] else (None, None)
-    return part, {
-        "object": "list",
-        "first_id": first,
-        "last_id": last,
-        "has_more": part.stop < len(ids),
-    }
 
 
 @routes.post("")

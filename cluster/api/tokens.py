@@ -11,6 +11,7 @@ from cluster.api.envelope import json_response
 from cluster.errors import RequestError
 from cluster.requests.messages import Chat, OnePrompt
 from cluster.requests.options import Namespace
+from cluster.requests.orders import context_of
 from cluster.requests.prompts import check_ids, param_of, spell
 from cluster.text.served import ServedModel
 from cluster.validation import Model, Text
@@ -41,7 +42,7 @@ class DetokenizeBody(Model):
 @routes.post("/tokenize")
 async def tokenize(body: TokenizeBody, tenant: CallingTenant, cluster: Cluster) -> Response:
     model = await cluster.generator.model_for(tenant, body.model)
-    context = min(model.card.max_model_len, tenant.settings.max_context)
+    context = context_of(model, tenant)
     return json_response({"max_model_len": context} | await asyncio.to_thread(_count, model, body))
 
 

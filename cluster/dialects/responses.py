@@ -80,7 +80,8 @@ class ResponsesBody(StreamedBody):
             if data.get(key) is not None:
                 hint = f"; use {FIELDS[key]}" if key in FIELDS else ""
                 raise field_error(key, f"is not a field of this route{hint}")
-        scored = data.get("top_logprobs") or LOGPROBS in str(data.get("include"))
+        include = data.get("include")
+        scored = data.get("top_logprobs") or (isinstance(include, list) and LOGPROBS in include)
         body = parse(data | {"logprobs": bool(scored)})
         chats = {"max_tokens": body.max_output_tokens, "response_format": body.text.format}
         return body.model_copy(update=chats | {"reasoning_effort": body.reasoning.effort})

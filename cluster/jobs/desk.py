@@ -3,20 +3,22 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
-from cache.connection import REDIS_ERRORS, STORE_SECONDS, Breaker
+from cache.connection import STORE_SECONDS, Breaker
 from cache.results import QuotaError, ResultStore
-from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError
+from cluster.chores import pauses
+from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError, reachable
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import JobQueue, Queued
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Outcome
-from cluster.requests.sharing import pauses
 from cluster.tenants.settings import Tenant
 from cluster.validation import Json
 
+_reachable = partial(reachable, "the store of jobs")
 UNFINISHED_TTL = 30 * 86_400  # far beyond the deadline, for a cluster that was stopped meanwhile
 
 
@@ -155,14 +157,6 @@ class Desk:
     async def note(self, job: Job, name: str, value: object) -> None:
         with _reachable():
             await self._queue.note(Queued.of(job), name, str(value))
-
-
-@contextlib.contextmanager
-def _reachable() -> Iterator[None]:
-    try:
-        yield
-    except REDIS_ERRORS as error:
-        raise UnavailableError(f"the store of jobs is away: {error}") from None
 
 
 def _key_of(route: str, once: str) -> str:

@@ -1,22 +1,26 @@
 """Tenants' files, on disk: `OWNER/ID` has the content and `OWNER/ID.json` the rest. Calls block."""
 
 import contextlib
+import logging
 import os
 import re
 import shutil
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock
 
-from cluster.errors import NotFoundError, RateLimitError
+from cluster.errors import NotFoundError, RateLimitError, ServerError
 from cluster.jobs.records import Job
 from cluster.stored import Stored
 from cluster.tenants.settings import Tenant
 from cluster.validation import Json
+
+logger = logging.getLogger("ray.serve")
 
 MAX_FILE_BYTES = 200 * 2**20
 FILE_TTL = 30 * 86_400
@@ -65,20 +69,18 @@ class Files:
 
     def publish(self, path: Path, filename: str, purpose: str, ttl: int) -> File:
         """Make content that is in place a file. Until then nobody can see it."""
-        now, draft = time.time(), path.with_suffix(".draft")
+        now = time.time()
         file = File(path.name, filename, purpose, path.stat().st_size, now, int(now) + ttl)
-        draft.write_bytes(file.encode())
-        for written in path, draft:
-            with written.open("rb") as opened:
-                os.fsync(opened)
-        draft.replace(path.with_suffix(".json"))
+        with path.open("rb") as content:
+            os.fsync(content)
+        file.save(path.with_suffix(".json"))
         return file
 
     def find(self, owner: str, id: str, param: str = "file_id") -> tuple[File, Path]:
         path = self._root / owner / id
         with contextlib.suppress(FileNotFoundError):
             if re.fullmatch("file-[0-9a-f]{32}", id):
-                file = File.decode(path.with_suffix(".json").read_bytes())
+                file = File.load(path.with_suffix(".json"))
                 if file.expires_at > time.time():
                     return file, path
         raise NotFoundError(f"no file {id!r:.80}", param=param, code="file_not_found")
@@ -87,7 +89,7 @@ class Files:
         """Oldest first."""
         files = []
         for path in (self._root / owner).glob("file-*.json"):
-            with contextlib.suppress(NotFoundError):
+            with contextlib.suppress(NotFoundError), _skipping_damage():
                 files.append(self.find(owner, path.stem)[0])
         return sorted(files, key=lambda file: file.created)
 
@@ -113,13 +115,21 @@ class Files:
         now = time.time()
         for path in [*self._root.glob(f"{owner}/file-*"), *self._root.glob(f"{owner}/batch_*")]:
             described = path.with_suffix(".json")
-            with contextlib.suppress(FileNotFoundError):
+            with _skipping_damage(), contextlib.suppress(FileNotFoundError):
                 if described.exists():
-                    if File.decode(described.read_bytes()).expires_at <= now:
+                    if File.load(described).expires_at <= now:
                         path.with_suffix("").unlink(missing_ok=True)
                         described.unlink()
                 elif path.stat().st_ctime < now - FILE_TTL:
                     (shutil.rmtree if path.is_dir() else os.unlink)(path)
+
+
+@contextlib.contextmanager
+def _skipping_damage() -> Iterator[None]:
+    try:
+        yield
+    except (ServerError, OSError) as error:
+        logger.error("Skipping a file: %s", error)
 
 
 def _bytes_in(folder: Path) -> int:

@@ -45,7 +45,7 @@ class Worker:
         self._wanted = asyncio.Event()
         self._one_suspect: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
         self._looked = self._claim_from = time.monotonic()
-        self._closing = False
+        self.taking, self._closing = True, False
 
     def wake(self) -> None:
         self._wanted.set()
@@ -60,7 +60,7 @@ class Worker:
         if now - self._looked > OUTAGE_SECONDS:  # The others couldn't renew their claims either.
             self._claim_from = now + OUTAGE_SECONDS
         self._looked, abandoned = now, now >= self._claim_from
-        for lane in lanes:
+        for lane in lanes if self.taking else ():
             running = self._running[lane]
             if (room := self._work.capacity(lane) - len(running)) > 0:
                 for entry, job in (await self._queue.take(lane, room, abandoned)).items():

@@ -94,6 +94,14 @@ def deployments() -> dict[tuple[str, str], Deployed]:
     }
 
 
+def is_draining() -> bool:
+    """Whether the replica that asks is being stopped. Serve tells it only afterwards."""
+    own, controller = serve.get_replica_context(), _client()._controller
+    asked = controller.get_deployment_details.remote(own.app_name, own.deployment)
+    states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
+    return states.get(own.replica_id.unique_id) == "STOPPING"
+
+
 def hardware(engine: EngineConfig) -> Hardware:
     """Asks Ray, since the asking process itself sees no GPU."""
     return Hardware.of(engine, [node["Resources"] for node in ray.nodes() if node["Alive"]])

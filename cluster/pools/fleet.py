@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,10 @@ class Pool:
         return self._members
 
     def model(self) -> ServedModel:
-        """The newest replica's, should they differ during a change."""
-        return next(reversed(self._members.values())).model
+        """During a change, that of most replicas, and of two such the newer."""
+        models = [member.model for member in reversed(self._members.values())]
+        counts = Counter(model.card.fingerprint for model in models)
+        return max(models, key=lambda model: counts[model.card.fingerprint])
 
     def add(self, member: Member) -> None:
         self._members[member.card.id] = member
@@ -76,6 +79,7 @@ class Fleet:
         self._source, self._registry, self._chat_template = source, registry, chat_template
         self._tokenizers: dict[str, Tokenizer] = {}  # by model fingerprint
         self._loading = asyncio.Lock()
+        self._waiting: set[str] = set()
         self._errands: dict[str, asyncio.Task[None]] = {}  # at most one per replica
 
     def follow(self, targets: dict[str, int]) -> None:
@@ -142,8 +146,14 @@ class Fleet:
                 raise UnavailableError(f"neither {tenant!r} nor the shared pool has replicas")
             if time.monotonic() - began > settings.queue_timeout:
                 raise UnavailableError(f"no replica is ready for {tenant!r}; see the status")
+            self._waiting.add(tenant)
             await asyncio.sleep(0.1)
         return pool
+
+    def take_waiting(self) -> set[str]:
+        """The tenants that have waited for a replica since the last call."""
+        waiting, self._waiting = self._waiting, set()
+        return waiting
 
     async def ask(self, members: Iterable[Member], method: str, *args: object) -> list[Any]:
         """The answers of the replicas that give one in time."""

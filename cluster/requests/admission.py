@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from cluster.errors import RateLimitError, RequestError
 from cluster.requests.backlog import Backlog
-from cluster.requests.call import TIERS, Call
+from cluster.requests.call import SERVICE_TIERS, Call
 from cluster.requests.results import Piece, Tally
 from cluster.telemetry.observer import Observer
 from cluster.tenants.limits import Limiter, Reservation
@@ -104,7 +104,7 @@ class Admission:
 
     def _refusal(self, call: Call, backlog: Backlog) -> RateLimitError | None:
         name, terms = call.tenant.name, call.tenant.settings
-        queued = sum(self._backlogs[name, tier].queued for tier in TIERS)
+        queued = sum(self._backlogs[name, tier].queued for tier in SERVICE_TIERS)
         headers, patience = self._limiter.last_headers(call.tenant), terms.queue_timeout
         if queued and queued + call.choices > math.ceil(terms.max_queued / self._gateways):
             message = f"tenant {name!r} is at its max_queued of {terms.max_queued}"

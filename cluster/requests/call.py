@@ -13,7 +13,7 @@ from cluster.requests.results import Piece
 from cluster.telemetry.summary import Summary
 from cluster.tenants.settings import ServiceTier, Tenant
 
-TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
+SERVICE_TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
 _NEAREST: dict[str, ServiceTier] = {"auto": "default", "scale": "priority", "fast": "priority"}
 
 
@@ -54,4 +54,5 @@ class Call:
     def service_tier(self) -> ServiceTier:
         """The one asked for, lowered to the tenant's highest."""
         asked = _NEAREST.get(self.options.service_tier, self.options.service_tier)
-        return TIERS[max(TIERS.index(asked), TIERS.index(self.tenant.settings.max_service_tier))]
+        highest = self.tenant.settings.max_service_tier
+        return SERVICE_TIERS[max(map(SERVICE_TIERS.index, (asked, highest)))]

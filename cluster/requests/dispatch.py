@@ -69,7 +69,7 @@ class Dispatcher:
                 logger.warning("Request %s lost its replica: %s", order.id, error)
                 losses += placement.to_blame
                 if losses >= FATAL_LOSSES:
-                    problem = f"{FATAL_LOSSES} replicas were lost while they ran this request"
+                    problem = f"{FATAL_LOSSES} replicas were lost, or failed, during this request"
                     raise HopelessError(f"{problem}, so it is not tried again") from None
                 summary.resumes += 1
         raise UnavailableError(f"the request reached no replica in {ATTEMPTS} tries")

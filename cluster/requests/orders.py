@@ -7,7 +7,7 @@ from actors.plan import Sampling
 from actors.request import Adapter, Order
 from cache.keys import Key, block_keys, root_key
 from cluster.errors import RequestError
-from cluster.requests.call import TIERS, Call
+from cluster.requests.call import SERVICE_TIERS, Call
 from cluster.requests.choices import Choice
 from cluster.requests.grammars import build_grammar
 from cluster.requests.messages import Prompt
@@ -50,6 +50,10 @@ def adapter_of(model: ServedModel, tenant: Tenant, options: Namespace) -> Adapte
     return identify(options.model or "", source, model.card) if source else None
 
 
+def context_of(model: ServedModel, tenant: Tenant) -> int:
+    return min(model.card.max_model_len, tenant.settings.max_context)
+
+
 def tenant_root(model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter | None) -> Key:
     return root_key(
         fingerprint=model.card.fingerprint,
@@ -62,7 +66,7 @@ def tenant_root(model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter 
 
 def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | None) -> Order:
     tenant, options, card = call.tenant, call.options, model.card
-    context = min(card.max_model_len, tenant.settings.max_context)
+    context = context_of(model, tenant)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
     tokens = tokenize(model, prompt, options, context, tenant, root)
     if len(tokens) > (capacity := card.kv_blocks * card.block_size):
@@ -84,7 +88,7 @@ def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | No
         _max_tokens(call, len(tokens), context),
         stop_ids=frozenset() if options.ignore_eos else card.eos_ids,
         generation=tenant.generation,
-        service_tier=TIERS.index(call.service_tier),
+        service_tier=SERVICE_TIERS.index(call.service_tier),
         queue_seconds=tenant.settings.queue_timeout,
         keep_seconds=options.keep_seconds,
         cache_reuse=max(reuse, card.block_size) if reuse else 0,

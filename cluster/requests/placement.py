@@ -20,7 +20,6 @@ from cluster.errors import (
     HopelessError,
     RateLimitError,
     RequestError,
-    ServerError,
 )
 from cluster.pools.fleet import Member
 from cluster.routing.ledger import Ledger
@@ -124,7 +123,7 @@ class Placement:
 
 def _raise_if_failed(message: Progress, order: Order) -> None:
     if message.finish_reason == "error":
-        raise ServerError(f"replica {message.replica} failed; see its log")
+        raise ReplicaLostError(f"a step of replica {message.replica} failed; see its log")
     if message.finish_reason == "cancelled":
         raise CancelledWorkError("an operator cancelled the request", code="request_cancelled")
     if message.finish_reason == "grammar":

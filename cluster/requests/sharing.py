@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -17,6 +17,7 @@ from hashlib import sha256
 from actors.request import Order
 from cache.connection import STORE_SECONDS, Breaker
 from cache.results import Page, QuotaError, ResultStore
+from cluster.chores import pauses
 from cluster.requests.call import Call
 from cluster.requests.results import Piece
 from cluster.stored import Stored
@@ -34,18 +35,9 @@ class Shared(Stored):
     origin: str = ""  # the first writer, which tells a log from one made after it expired
 
 
-def pauses() -> Iterator[float]:
-    """Between two looks at a result that hasn't changed."""
-    pause = 0.02
-    while True:
-        yield pause
-        pause = min(1.3 * pause, 0.25)
-
-
 def shared_key(call: Call, orders: Sequence[Order]) -> str | None:
     """None unless the tenant shares results and this one is deterministic."""
-    sampling = orders[0].sampling
-    greedy = sampling.temperature == 0 or sampling.top_k == 1
+    greedy = orders[0].sampling.greedy
     fixed = greedy or call.options.seed is not None
     if not (call.tenant.settings.result_cache and fixed and call.generates) or call.earlier:
         return None

@@ -1,4 +1,4 @@
-"""The role filter: the decode replica is picked first, and a prefill replica only if it helps."""
+"""The decode replica is picked first, and a prefill replica only if it helps."""
 
 from collections.abc import Sequence
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from redis.asyncio import Redis
 
-from cache.connection import REDIS_ERRORS
-from cluster.errors import UnavailableError
+from cluster.errors import reachable
 from cluster.telemetry.summary import Summary
 
 SLOT_SECONDS, SLOTS = 10, 90
@@ -43,13 +42,11 @@ class History:
     async def points(self) -> list[dict[str, Any]]:
         """Oldest first."""
         slots = range(_slot() + 1)[-SLOTS:]
-        try:
+        with reachable("Redis, which holds the history,"):
             async with self._redis.pipeline(transaction=False) as batch:
                 for slot in slots:
                     batch.hgetall(self._name(slot))
                 return list(map(_point, slots, await batch.execute()))
-        except REDIS_ERRORS as error:
-            raise UnavailableError(f"Redis, which holds the history, is away: {error}") from None
 
     def _name(self, slot: int) -> str:
         return f"{self._prefix}:{slot}"

@@ -4,9 +4,8 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
-from cache.connection import REDIS_ERRORS
 from cluster.config import SharedConfig
-from cluster.errors import NotFoundError, RequestError, UnavailableError
+from cluster.errors import NotFoundError, RequestError, UnavailableError, reachable
 from cluster.telemetry.log import log_change
 from cluster.tenants.keys import hash_key, key_id
 from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
@@ -131,10 +130,8 @@ class TenantAdmin:
                 raise RequestError(UNSERVABLE, param="isolated")
             return records | {name: edited}
 
-        try:
+        with reachable("Redis, which stores tenants,"):
             before, after = await self._registry.change(edit_all)
-        except REDIS_ERRORS as error:
-            raise UnavailableError(f"Redis, which stores tenants, is away: {error}") from None
         log_change(action, name, before.get(name, Record()).fields, after[name].fields)
         await self._spread()
 

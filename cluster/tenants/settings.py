@@ -19,7 +19,7 @@ from pydantic import (
 from actors import pool_names
 from cache.shares import Share
 from cluster.tenants.keys import hash_configured_key
-from cluster.validation import Integer, Listed, Model, Number, field_error
+from cluster.validation import Duration, Integer, Listed, Model, Number, field_error
 
 DEFAULT = "default"
 SHARED = pool_names.SHARED
@@ -42,7 +42,7 @@ AdapterName = Annotated[str, Field(pattern=r"^\w[\w.:/@-]{0,199}$")]
 Source = Annotated[str, Field(min_length=1, max_length=1024)]
 Bytes = Annotated[ByteSize, Field(ge=0, le=UNLIMITED)]
 Count = Annotated[Integer, Field(ge=0, le=1024)]
-Seconds = Annotated[Number, Field(gt=0, le=7 * 86_400)]
+Seconds = Annotated[Duration, Field(gt=0, le=7 * 86_400)]
 Limit = Annotated[
     Integer,
     Field(ge=1, le=UNLIMITED),

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from redis.asyncio import Redis
 
 from cache.connection import REDIS_ERRORS, Breaker
-from cluster.errors import UnavailableError
+from cluster.errors import reachable
 
 Grouping = Literal["day", "key"]
 FINISHED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
@@ -79,12 +79,10 @@ class Meter:
         everyone: bool = False,
     ) -> list[dict[str, str | int]]:
         """A row for each tenant and each group of `by`, over the days from `start` to `end`."""
-        try:
+        with reachable("Redis, which stores usage,"):
             await self.flush()
             names = sorted({*tenants, *(await self.tenants() if everyone else ())})
             stored = {name: await self._redis.hgetall(self._name(name)) for name in names}
-        except REDIS_ERRORS as error:
-            raise UnavailableError(f"Redis, which stores usage, is away: {error}") from None
         groups: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
         for tenant, fields in stored.items():
             if not by:

@@ -1,14 +1,20 @@
 """The config's keys that no longer work, noted on disk for a start at which Redis is away."""
 
-import json
 import logging
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
 from cluster.config import Settings
+from cluster.stored import Stored
 from cluster.tenants.records import Records
 
 logger = logging.getLogger("ray.serve")
+
+
+@dataclass(frozen=True)
+class Note(Stored):
+    keys: list[str]
 
 
 class WithdrawnKeys:
@@ -16,7 +22,7 @@ class WithdrawnKeys:
         installation = sha256(f"{settings.redis_url} {settings.redis_prefix}".encode()).hexdigest()
         self._file = Path(settings.state_dir, f"withdrawn-keys-{installation[:12]}.json")
         self._declared = {key for tenant in settings.tenants.values() for key in tenant.api_keys}
-        self._noted = json.loads(self._file.read_text())["keys"] if self._file.exists() else []
+        self._noted = Note.load(self._file).keys if self._file.exists() else []
 
     def remove_from(self, records: Records) -> Records:
         return {
@@ -28,10 +34,9 @@ class WithdrawnKeys:
         withdrawn = sorted(self._declared - {key for r in records.values() for key in r.keys})
         if withdrawn == self._noted:
             return
-        self._noted, draft = withdrawn, self._file.with_suffix(".new")
+        self._noted = withdrawn
         try:
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"format": 1, "keys": withdrawn}))
-            draft.replace(self._file)
+            Note(withdrawn).save(self._file)
         except OSError as error:
             logger.error("Can't note revoked keys in state_dir: %s", error)

@@ -4,13 +4,15 @@ A tokenizer first cuts its input at its added tokens, and no merge crosses a cut
 cut just before each of them has the tokens of its parts.
 """
 
+import contextlib
 import re
 import threading
 from array import array
-from collections import OrderedDict
 from hashlib import sha256
 from itertools import chain, pairwise
 from typing import Any
+
+from cachetools import LRUCache
 
 REMEMBERED_BYTES = 32 << 20
 _ENTRY_BYTES = 200
@@ -21,8 +23,10 @@ class Turns:
     """Safe to use from several threads."""
 
     def __init__(self, backend: Any) -> None:
-        self._backend, self._lock, self._bytes = backend, threading.Lock(), 0
-        self._known: OrderedDict[bytes, array[int]] = OrderedDict()
+        self._backend, self._lock = backend, threading.Lock()
+        self._known: LRUCache[bytes, array[int]] = LRUCache(
+            REMEMBERED_BYTES, getsizeof=lambda tokens: _ENTRY_BYTES + 4 * len(tokens)
+        )
         added = [t for t in backend.get_added_tokens_decoder().values() if not t.normalized]
         marks = sorted((re.escape(token.content) for token in added), key=len, reverse=True)
         looks_back = any(token.lstrip or token.single_word for token in added)
@@ -36,19 +40,12 @@ class Turns:
                 cuts.append(mark.start())
         parts = [text[start:stop] for start, stop in pairwise([*cuts, len(text)])]
         keys = [sha256(owner + part.encode()).digest() for part in parts]
-        found = {key: tokens for key in keys if (tokens := self._known.get(key)) is not None}
+        with self._lock:
+            found = {key: self._known[key] for key in keys if key in self._known}
         new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
         encodings = self._backend.encode_batch_fast([*new.values()], add_special_tokens=False)
         found |= {key: array("I", each.ids) for key, each in zip(new, encodings, strict=True)}
         short = len(parts[-1]) < _LEAST_CHARACTERS  # The next turn won't be cut there.
-        self._remember({key: found[key] for key in keys[: len(keys) - short]})
+        with self._lock, contextlib.suppress(ValueError):  # a part larger than the whole cache
+            self._known.update((key, found[key]) for key in keys[: len(keys) - short])
         return list(chain.from_iterable(map(found.__getitem__, keys)))
-
-    def _remember(self, parts: "dict[bytes, array[int]]") -> None:
-        with self._lock:
-            for key, tokens in parts.items():
-                self._bytes += 0 if key in self._known else _ENTRY_BYTES + 4 * len(tokens)
-                self._known[key] = tokens
-                self._known.move_to_end(key)
-            while self._bytes > REMEMBERED_BYTES:
-                self._bytes -= _ENTRY_BYTES + 4 * len(self._known.popitem(last=False)[1])

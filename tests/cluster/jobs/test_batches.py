@@ -263,3 +263,14 @@ def test_a_large_file_is_indexed_in_a_fraction_of_its_size_and_limits_hold(tmp_p
         file.seek(0)
         with pytest.raises(RequestError, match="299 lines"):
             index_lines(file, ROUTE)
+
+
+async def test_a_damaged_file_is_named_and_hides_no_other(start, tmp_path):
+    gateway = start()
+    files = gateway.openai().files
+    bad, good = [await files.create(file=("a.jsonl", b"{}"), purpose="batch") for _ in range(2)]
+    next(tmp_path.glob(f"files/*/{bad.id}.json")).write_text("")
+    gateway.jobs.files.sweep()
+    assert [file.id async for file in files.list()] == [good.id]
+    with pytest.raises(openai.InternalServerError, match=f"{bad.id}.json in state_dir is damaged"):
+        await files.retrieve(bad.id)

@@ -298,3 +298,15 @@ async def test_a_reader_goes_on_when_the_writer(start, model, until, how, monkey
     model.allowance = 99
     assert await reader == expected
     assert how == "leaves" or await writer == expected
+
+
+async def test_a_stream_past_its_limit_ends_with_an_error_and_its_work_stops(
+    start, model, until, monkeypatch
+):
+    monkeypatch.setattr("cluster.api.streaming.MAX_STREAM_BYTES", 2000)
+    body = {"prompt": "Once", "max_tokens": 5000, "stream": True}
+    response = await start().http.post("/v1/completions", json=body)
+    *_, last, done = response.text.strip().split("\n\n")
+    assert ("a stream may have" in last, done) == (True, "data: [DONE]")
+    await until(lambda: not model.counts["running"])
+    assert model.counts["tokens"] < 5000

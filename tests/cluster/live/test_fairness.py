@@ -193,7 +193,7 @@ def test_usage_is_exactly_the_sum_of_the_responses(server, tenant, tokens):
 
 @pytest.mark.long
 def test_a_load_ramp_grows_an_isolated_pool_from_nothing_and_shrinks_it(server, new_tenant, tokens):
-    replicas = {"min": 0, "max": 2, "target_ttft": 0.5, "scale_down_after": 4}
+    replicas = {"min": 0, "max": 2, "target_ttft": 0.5, "scale_down_after": "4s"}
     tenant, targets, served = new_tenant(replicas=replicas, isolated=True), [], set()
     shared = {replica["id"] for replica in server.replicas()}
 
@@ -214,3 +214,5 @@ def test_a_load_ramp_grows_an_isolated_pool_from_nothing_and_shrinks_it(server, 
     eventually(lambda: at(0))
     assert [target for target, _ in groupby(targets)] == [0, 1, 2, 1, 0]
     assert not served & shared
+    asked = {"json": {"prompt": "Go"}, "headers": {"x-tenant": tenant}}
+    assert server.http.post("/v1/cache/explain", **asked).is_success  # which starts a replica too

@@ -133,6 +133,8 @@ BAD_COMPLETIONS = [
     ({"top_p": 2}, "top_p"),
     ({"n": 10**6}, "n"),
     ({"stop": [""]}, "stop"),
+    ({"stop": ["a"] * 33}, "stop"),
+    ({"stop": "a" * 257}, "stop"),
     ({"cache_salt": "\ud800"}, "cache_salt"),
     ({"best_of": 3}, "best_of"),
     ({"suffix": "end"}, "suffix"),
@@ -141,6 +143,7 @@ BAD_COMPLETIONS = [
 BAD_CHATS = [
     ({"messages": 7}, "messages"),
     ({"messages": []}, "messages"),
+    ({"messages": CHAT * 10_001}, "messages"),
     ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
     ({"messages": [{"role": "user", "contnet": "hi"}]}, "messages"),

@@ -141,6 +141,18 @@ def test_explain_points_at_a_timestamp_and_quotes_earlier_prompts_only_to_the_ad
     assert explain(chat("09:42"))["divergence"]["earlier"] is None
 
 
+def test_a_stream_whose_step_fails_goes_on_elsewhere(server, tenant):
+    asked = {"model": "tiny", "prompt": "Go", "max_tokens": 300, "temperature": 0}
+    client = server.openai(tenant).completions
+    pids = {replica["id"]: replica["pid"] for replica in server.replicas()}
+    with server.flag("slow"):
+        stream = client.create(**asked, stream=True)
+        with server.flag(f"broken-{pids[stream.response.headers['x-replica']]}"):
+            eventually(lambda: "a step of replica" in server.log.read_text())
+    assert "".join(c.choices[0].text for c in stream) == client.create(**asked).choices[0].text
+    assert eventually(lambda: events(server, event="request", tenant=tenant))[0]["resumes"] == 1
+
+
 def test_a_request_that_hangs_two_replicas_is_failed_and_they_are_replaced(server, tenant):
     before = {replica["id"] for replica in server.replicas()}
     with pytest.raises(openai.APIStatusError, match="2 replicas were lost") as caught:

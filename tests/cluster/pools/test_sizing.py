@@ -1,7 +1,9 @@
+from unittest.mock import Mock
+
 import pytest
 
 from cluster.config import Settings
-from cluster.pools.fleet import Fleet
+from cluster.pools.fleet import Fleet, Pool
 from cluster.pools.sizing import Hardware, allot, pool_ranges, pool_targets
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
@@ -58,3 +60,14 @@ def test_pools_keep_what_they_have_and_share_the_room_that_is_left():
 def test_one_pools_growth_gives_way_to_anothers_minimum():
     minimums = {"grown": 1, "new": 3}
     assert allot({"grown": 4, "new": 3}, minimums, {"grown": 4}, room=4) == minimums
+
+
+@pytest.mark.parametrize(("kinds", "chosen"), [("aab", "a"), ("ab", "b"), ("abb", "b")])
+def test_a_changing_pool_serves_the_model_of_most_replicas_or_else_the_newer(
+    kinds, chosen, monkeypatch
+):
+    monkeypatch.setattr("cluster.pools.fleet.PinnedCalls", Mock())
+    pool = Pool("shared")
+    for kind in kinds:
+        pool.add(Mock(**{"model.card.fingerprint": kind}))
+    assert pool.model().card.fingerprint == chosen

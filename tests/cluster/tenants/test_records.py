@@ -1,10 +1,11 @@
 import asyncio
+import json
 
 import pytest
 
 from cache.connection import RedisAddress
 from cluster.config import Settings
-from cluster.errors import RequestError, UnavailableError
+from cluster.errors import RequestError, ServerError, UnavailableError
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.keys import hash_key
 from cluster.tenants.records import Record, apply_config
@@ -98,6 +99,11 @@ def test_a_removed_key_stays_out_at_a_start_without_redis(tmp_path):
     fresh = apply_config({}, settings.declared())
     WithdrawnKeys(settings).note(change(fresh, api_keys=[hash_key("good")]))
     assert WithdrawnKeys(settings).remove_from(fresh)["acme"].keys == [hash_key("good")]
+    (note,) = tmp_path.iterdir()
+    assert json.loads(note.read_text()) == {"format": 1, "keys": [hash_key("leaked")]}
+    note.write_text("")
+    with pytest.raises(ServerError, match=f"{note.name} in state_dir is damaged"):
+        WithdrawnKeys(settings)
 
 
 def test_defaults_fill_only_what_a_tenant_leaves_unset():

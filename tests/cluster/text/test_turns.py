@@ -51,4 +51,5 @@ def test_only_new_turns_are_tokenized_for_their_owner_and_old_ones_are_forgotten
     assert [tokenized(a + b), tokenized(a + b + c), tokenized(a, b"2")] == [[a, b], [c], [a]]
     assert [tokenized(a + "<s>b"), tokenized(a + "<s>b")] == [["<s>b"]] * 2  # too short to keep
     monkeypatch.setattr(turns, "REMEMBERED_BYTES", 2000)
-    assert [tokenized(c), tokenized(c), tokenized(b)] == [[], [], [b]]
+    remembered = Turns(backend)
+    assert [tokenized(part) for part in (b, c, c, b)] == [[b], [c], [], [b]]

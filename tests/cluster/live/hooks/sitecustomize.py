@@ -1,5 +1,6 @@
-"""On the shared cluster's PYTHONPATH, so that a prompt can hang a step loop, and a file slow it."""
+"""On the shared cluster's PYTHONPATH, so that a prompt or a file can hang, fail or slow steps."""
 
+import os
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ def step(engine, plan):
     if any(chunk.tokens[:3] == POISON for chunk in plan.chunks):
         engine._stuck_seconds = 1
         threading.Event().wait()
+    if Path(f"broken-{os.getpid()}").exists():
+        return engine._scheduler.fail(plan)
     if Path("slow").exists():
         time.sleep(0.5)
     return real_step(engine, plan)
