@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from cache.connection import REDIS_ERRORS
-
 
 class RequestError(Exception):
     """A request that can't be served. By default the caller's fault, and `param` names where."""
@@ -87,14 +85,6 @@ class HopelessError(UnavailableError):
 
     final = True
     default_headers: ClassVar = {"x-should-retry": "false"}  # which OpenAI's clients obey
-
-
-@contextmanager
-def reachable(store: str) -> Iterator[None]:
-    try:
-        yield
-    except REDIS_ERRORS as error:
-        raise UnavailableError(f"{store} is away: {error}") from None
 
 
 def builtin_for(status: int) -> type[Exception]:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from cache.connection import STORE_SECONDS, Breaker
 from cache.results import QuotaError, ResultStore
 from cluster.chores import pauses
-from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError, reachable
+from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import JobQueue, Queued
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Outcome
+from cluster.outages import reachable
 from cluster.tenants.settings import Tenant
 from cluster.validation import Json
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from redis.asyncio import Redis
 
-from cluster.errors import reachable
+from cluster.outages import reachable
 from cluster.telemetry.summary import Summary
 
 SLOT_SECONDS, SLOTS = 10, 90

@@ -5,7 +5,8 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from cluster.config import SharedConfig
-from cluster.errors import NotFoundError, RequestError, UnavailableError, reachable
+from cluster.errors import NotFoundError, RequestError, UnavailableError
+from cluster.outages import reachable
 from cluster.telemetry.log import log_change
 from cluster.tenants.keys import hash_key, key_id
 from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation

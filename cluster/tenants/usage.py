@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from redis.asyncio import Redis
 
 from cache.connection import REDIS_ERRORS, Breaker
-from cluster.errors import reachable
+from cluster.outages import reachable
 
 Grouping = Literal["day", "key"]
 FINISHED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
