@@ -13,6 +13,6 @@ RUN pip install --no-cache-dir /opt/warmfront && useradd --create-home --uid 100
 USER 1000
 WORKDIR /home/warmfront
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_DEDUP_LOGS=0 RAY_worker_niceness=0 \
-    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
+    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=20
 EXPOSE 8000
 CMD ["warmfront", "serve", "/opt/warmfront/configs/container.yaml"]

@@ -17,6 +17,7 @@ RAY_DEFAULTS = {
     "RAY_DEDUP_LOGS": "0",  # or it drops request lines that look alike
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # or a frozen one keeps its GPU as it "drains"
     "RAY_worker_niceness": "0",  # for Serve's proxy
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",  # or a start fails on a busy machine
 }
 
 main = typer.Typer(
