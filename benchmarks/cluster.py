@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -50,7 +51,9 @@ def running_cluster(*others: dict[str, str], **args: Any) -> Iterator[str]:
         write_config(Path(folder), port, *others, **args)
         command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
         command.append("--no-ray-dashboard")
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        # It starts in another folder, and may import a benchmark's plugins or applications.
+        env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
             while "is ready at" not in (printed := Path(log.name).read_text()):

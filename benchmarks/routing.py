@@ -6,7 +6,6 @@ other, which would hide a bad choice.
 
 import argparse
 import asyncio
-import os
 import random
 import tempfile
 from pathlib import Path
@@ -64,9 +63,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1, help="each on another draw of the loads")
     args, results = parser.parse_args(), dict[str, Samples]()
     blocks = max(LEAST_BLOCKS, 2 * args.requests // 3)  # about 8,000 for the whole trace
-    # The gateway starts in another folder, and imports the peers' plugins.
-    paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with tempfile.TemporaryDirectory() as model:
         save_model(Path(model))
         for profile in args.profiles:
