@@ -52,7 +52,8 @@ def running_cluster(*others: dict[str, str], **args: Any) -> Iterator[str]:
         command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
         command.append("--no-ray-dashboard")
         # It starts in another folder, and may import a benchmark's plugins or applications.
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
