@@ -4,19 +4,28 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from functools import partial
+from typing import NamedTuple
 
 from actors.engine import Engine, Load, Report
 from actors.equipping import Outfitter
 from actors.messages import HEARTBEAT_SECONDS, Progress, Running
 from actors.outbox import Outbox
 from actors.recent import RecentPrompts
-from actors.request import Order, Update, call_of
+from actors.request import Equipment, Order, Update, call_of
 from actors.scheduler import Scheduler
 
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
 _LONGEST_BUNDLE_SECONDS = 0.5  # which makes for more messages, past 25 streams
 _LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets counted
 _RECEIPT_SECONDS = 0.1  # for a message to leave the process
+
+
+class _Unready(NamedTuple):
+    """An order whose grammar or adapter is still being prepared."""
+
+    order: Order
+    arrived_at: float
+    equipping: asyncio.Future[Equipment]
 
 
 class OpenOrders:
@@ -28,6 +37,7 @@ class OpenOrders:
         self.load, self.recent = Load(), RecentPrompts()
         self._replica, self._scheduler, self._outfitter = replica, scheduler, outfitter
         self._outboxes: dict[str, Outbox] = {}
+        self._unready: dict[str, _Unready] = {}
 
     async def run(self, order: Order, eager: bool) -> AsyncGenerator[Progress]:
         """Run `order` until it ends or the caller leaves.
@@ -40,11 +50,16 @@ class OpenOrders:
             await asyncio.sleep(_RECEIPT_SECONDS)
         if order.grammar or order.adapter:
             equipping = asyncio.ensure_future(self._outfitter.equip(order))
+            self._unready[order.id] = _Unready(order, time.monotonic(), equipping)
             try:
                 while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
                     yield heartbeat  # An adapter may be downloading.
             finally:
+                del self._unready[order.id]
                 equipping.cancel()
+            if equipping.cancelled():
+                yield heartbeat._replace(finish_reason="cancelled")
+                return
             equipment = equipping.result()
         self.engine.submit(order, equipment)
         interval = self._bundle_seconds if eager else lambda: _LAZY_BUNDLE_SECONDS
@@ -69,26 +84,31 @@ class OpenOrders:
 
     def listed(self) -> list[Running]:
         """Without waiting for the step under way, which may be the operator's very concern."""
-        now, requests = time.monotonic(), self._scheduler.requests.copy()
+        running, unready = self._scheduler.running, self._unready.values()
         return [
-            Running(
-                id=call_of(request.order.id),
-                tenant=request.order.tenant,
-                replica=self._replica,
-                state="running" if request in self._scheduler.running else "waiting",
-                seconds=round(now - request.arrived_at, 3),
-                prompt_tokens=len(request.order.prompt),
-                completion_tokens=request.generated,
-            )
-            for request in requests.values()
-        ]
+            self._row(request.order, request.arrived_at, request.generated, request in running)
+            for request in self._scheduler.requests.copy().values()
+        ] + [self._row(order, since, len(order.output), False) for order, since, _ in unready]
 
     def cancel(self, call_id: str) -> bool:
         """End all the choices of a call. Returns whether any was here."""
         ids = [id for id in self._outboxes if call_of(id) == call_id]
         for id in ids:
             self._outboxes[id].put(Update(id, None, "cancelled", 0))
-        return bool(ids)
+        unready = [each for id, each in self._unready.items() if call_of(id) == call_id]
+        stopped = [each.equipping.cancel() for each in unready]
+        return bool(ids) or any(stopped)
+
+    def _row(self, order: Order, arrived_at: float, generated: int, running: bool) -> Running:
+        return Running(
+            id=call_of(order.id),
+            tenant=order.tenant,
+            replica=self._replica,
+            state="running" if running else "waiting",
+            seconds=round(time.monotonic() - arrived_at, 3),
+            prompt_tokens=len(order.prompt),
+            completion_tokens=generated,
+        )
 
     async def _expire(self, order: Order, outbox: Outbox) -> None:
         await asyncio.sleep(order.queue_seconds)
