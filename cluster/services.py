@@ -49,12 +49,12 @@ class Services:
         self.meter = Meter(redis, prefix)
         limiter = Limiter(redis, prefix, gateways)
         self.history = History(redis, prefix)
-        self._admission = Admission(limiter, self.meter, gateways, Observer(self.history))
+        self.admission = Admission(limiter, self.meter, gateways, Observer(self.history))
         placer = Placer(self.fleet, Directory(redis, prefix), settings.routing)
         dispatcher, self.explainer = Dispatcher(placer), Explainer(self.fleet, placer)
         self.cache = CacheApi(self.fleet)
         store, queue = settings.jobs.open_store(redis, prefix), JobQueue(redis, prefix, self._name)
-        path = self.fleet, self._admission, dispatcher, Sharing(store, settings.jobs.result_ttl)
+        path = self.fleet, self.admission, dispatcher, Sharing(store, settings.jobs.result_ttl)
         self.generator = Generator(*path, settings.model_names)
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
         self._inspector = Inspector(settings, self.fleet, redis)
@@ -110,7 +110,7 @@ class Services:
         self.follow_pools()
 
     async def _exchange_demand(self) -> None:
-        tenants = self._admission.take_active() | self.fleet.take_waiting()
+        tenants = self.admission.take_active() | self.fleet.take_waiting()
         on_shared = any(self.fleet.pool_names(t) == [SHARED] for t in tenants)
         await self._demand.announce([*tenants, *([SHARED] if on_shared else [])])
         self._autoscaled = await self._demand.targets() or self._autoscaled

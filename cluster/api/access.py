@@ -33,8 +33,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            request = Request(scope)
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            request, path = Request(scope), route_path(scope)
             try:
                 if path not in OPEN_PATHS:
                     request.state.caller = caller = self._identify(request)
@@ -67,6 +66,10 @@ class Gate:
         if named not in (None, owners[0]):
             raise ForbiddenError("only the admin key may act as another tenant", param="X-Tenant")
         return Caller(owners[0], False, key_id(key_hash))
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
 async def _services(request: Request) -> Services:

@@ -20,6 +20,7 @@ from cluster.api import (
 )
 from cluster.api.access import Gate
 from cluster.api.envelope import add_error_handlers, json_response
+from cluster.api.shedding import Shedder
 from cluster.services import Services
 from cluster.tenants.settings import DEFAULT
 
@@ -27,7 +28,8 @@ from cluster.tenants.settings import DEFAULT
 def create_api(services: Services) -> FastAPI:
     api = FastAPI(title="Warmfront", docs_url=None, redoc_url=None)
     api.state.services = services
-    api.add_middleware(Gate, services=services)
+    api.add_middleware(Shedder, services=services)
+    api.add_middleware(Gate, services=services)  # The last one added runs first.
     add_error_handlers(api)
     for module in openai, responses, tokens, jobs, files, batches, workflows, cache, usage:
         api.include_router(module.routes)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,7 +14,9 @@ from cluster.requests.backlog import Backlog
 from cluster.requests.call import SERVICE_TIERS, Call
 from cluster.requests.results import Piece, Tally
 from cluster.telemetry.observer import Observer
+from cluster.telemetry.summary import Summary
 from cluster.tenants.limits import Limiter, Reservation
+from cluster.tenants.settings import ServiceTier, Tenant
 from cluster.tenants.usage import Meter
 
 LEFT = 499  # the status that proxies log when the caller has gone
@@ -39,6 +42,15 @@ class Admission:
         self._backlogs: dict[tuple[str, str], Backlog] = defaultdict(Backlog)  # by tenant and tier
         self._seen: set[str] = set()
 
+    def screen(self, tenant: Tenant, key: str) -> None:
+        """Refuse a request unread, if even one choice of the tenant's highest tier would be."""
+        tier = tenant.settings.max_service_tier
+        if refusal := self._refusal(tenant, tier, choices=1):
+            summary = Summary(uuid.uuid4().hex, tenant.name, key, tier)
+            summary.status, summary.limit, refusal.logged = refusal.status, refusal.limit, True
+            self._observer.ended(summary)
+            raise refusal
+
     @asynccontextmanager
     async def ticket(self, call: Call) -> AsyncIterator[Ticket]:
         """Covers the whole request, and settles it however it ends."""
@@ -46,7 +58,7 @@ class Admission:
         ticket = Ticket(call, Tally(call.options.n), self._backlogs[name, call.service_tier])
         summary.id, summary.tenant, summary.key = call.id, name, call.key
         summary.service_tier, summary.status = call.service_tier, LEFT
-        refusal = self._refusal(call, ticket.backlog)
+        refusal = self._refusal(call.tenant, call.service_tier, call.choices)
         self._open[name].add(ticket)
         self._seen.add(name)
         ticket.backlog.queued += call.choices
@@ -102,14 +114,14 @@ class Admission:
         active, self._seen = self._seen, {name for name, held in self._open.items() if held}
         return active
 
-    def _refusal(self, call: Call, backlog: Backlog) -> RateLimitError | None:
-        name, terms = call.tenant.name, call.tenant.settings
-        queued = sum(self._backlogs[name, tier].queued for tier in SERVICE_TIERS)
-        headers, patience = self._limiter.last_headers(call.tenant), terms.queue_timeout
-        if queued and queued + call.choices > math.ceil(terms.max_queued / self._gateways):
+    def _refusal(self, tenant: Tenant, tier: ServiceTier, choices: int) -> RateLimitError | None:
+        name, terms = tenant.name, tenant.settings
+        queued = sum(self._backlogs[name, each].queued for each in SERVICE_TIERS)
+        headers, patience = self._limiter.last_headers(tenant), terms.queue_timeout
+        if queued and queued + choices > math.ceil(terms.max_queued / self._gateways):
             message = f"tenant {name!r} is at its max_queued of {terms.max_queued}"
             return RateLimitError("max_queued", message, headers=headers)
-        if (excess := backlog.wait() - WAIT_MARGIN * patience) > 0:
+        if (excess := self._backlogs[name, tier].wait() - WAIT_MARGIN * patience) > 0:
             message = f"the queue of {name!r} is too long for its queue_timeout of {patience:g} s"
             return RateLimitError("queue_timeout", message, excess, headers)
         return None

@@ -85,7 +85,7 @@ class Gateway:
         generator = Generator(fleet, admission, model, Sharing(store, 60), ["m"])
         self.jobs = Jobs(settings, store, JobQueue(redis, "", name), registry, generator)
         parts = {"settings": settings, "registry": registry, "generator": generator}
-        self.app = create_api(SimpleNamespace(**parts, jobs=self.jobs))
+        self.app = create_api(SimpleNamespace(**parts, admission=admission, jobs=self.jobs))
         self.http = self.client()
         self.chores = start_chores(*[(work, min(s, 0.05)) for work, s in self.jobs.chores()[:2]])
 
