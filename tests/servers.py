@@ -137,6 +137,11 @@ class Server:
             r["routed"] for pool in self.status()["pools"].values() for r in pool["replicas"]
         )
 
+    def complete_when_idle(self, *args, **options):
+        """Routed with no load in view. Each look reaches one gateway, so there are several."""
+        eventually(lambda: not any(self.recorded_load() for _ in range(6)))
+        return self.complete(*args, **options)
+
     def redis(self):
         """A client of the embedded Redis."""
         sockets = psutil.Process(self.status()["redis"]["pid"]).net_connections("unix")

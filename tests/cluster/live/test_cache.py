@@ -76,14 +76,13 @@ def test_a_busy_replicas_prefix_is_pulled_by_an_idle_one(server, tenant, tokens)
 
 
 def test_a_tenant_can_turn_chunk_reuse_on(server, new_tenant, tokens):
-    def when_idle(prompt, tenant):  # The key decides only between equal costs.
-        eventually(lambda: not any(server.recorded_load() for _ in range(6)))  # on each gateway
-        return server.complete(prompt, tenant, prompt_cache_key="chat")
+    def ask(prompt, tenant):  # The key decides only between equal costs.
+        return server.complete_when_idle(prompt, tenant, prompt_cache_key="chat")
 
     chat = tokens(1200)
     for tenant, least, most in (new_tenant(), 0, 16), (new_tenant(cache_reuse=True), 850, 920):
-        home = when_idle(chat, tenant)["replica"]
-        trimmed = when_idle(chat[:20] + chat[301:], tenant)
+        home = ask(chat, tenant)["replica"]
+        trimmed = ask(chat[:20] + chat[301:], tenant)
         assert (trimmed["replica"], least <= trimmed["cached"] <= most) == (home, True)
 
 

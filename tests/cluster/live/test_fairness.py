@@ -60,8 +60,8 @@ def test_a_tenant_within_its_share_keeps_its_hits_through_a_flood(server, new_te
     for other in "default", "acme":
         server.http.delete(f"/admin/tenants/{other}/cache").raise_for_status()
     documents, flooded = [tokens(641) for _ in range(8)], []  # 40% of the cache
-    for document in documents:
-        server.complete(document, quiet)
+    homes = Counter(server.complete_when_idle(each, quiet)["replica"] for each in documents)
+    assert max(homes.values()) <= 5, "six would be over its share of one replica"
     with clients(16, lambda: flooded.append(server.complete(tokens(1000), flood, max_tokens=20))):
         eventually(lambda: len(flooded) * 1000 >= 10 * 2 * 400 * 16, 200)
         kept = sum(server.complete(document, quiet)["cached"] for document in documents) / 5120
