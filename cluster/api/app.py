@@ -28,7 +28,7 @@ from cluster.tenants.settings import DEFAULT
 def create_api(services: Services) -> FastAPI:
     api = FastAPI(title="Warmfront", docs_url=None, redoc_url=None)
     api.state.services = services
-    api.add_middleware(Shedder, services=services)
+    api.add_middleware(Shedder, admission=services.admission)
     api.add_middleware(Gate, services=services)  # The last one added runs first.
     add_error_handlers(api)
     for module in openai, responses, tokens, jobs, files, batches, workflows, cache, usage:

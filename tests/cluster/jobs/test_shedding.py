@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 
 import pytest
 
@@ -18,17 +17,16 @@ async def unreadable():
 
 
 @pytest.mark.parametrize("route", [ROUTE, "/v1/chat/completions"])
-async def test_a_full_queue_refuses_unread_and_logs_once(start, model, until, route, monkeypatch):
+async def test_a_full_queue_refuses_unread_and_logs_once(start, model, until, route, serve_log):
     gateway = start(tenants={"default": {"max_queued": 1}, "other": {}})
-    model.allowance, lines = 0, []
-    monkeypatch.setattr(logging.getLogger("ray.serve"), "info", lambda _, line: lines.append(line))
+    model.allowance = 0
     first = asyncio.create_task(gateway.http.post(ROUTE, json=BODY))
     await until(lambda: model.orders)
 
     refused = await gateway.http.post(route, content=unreadable())
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert "max_queued" in refused.json()["error"]["message"]
-    (line,) = map(json.loads, lines)
+    (line,) = [json.loads(r.message) for r in serve_log.records if r.name == "ray.serve"]
     assert (line["event"], line["tenant"], line["limit"]) == ("request", "default", "max_queued")
 
     other = asyncio.create_task(gateway.client("other").post(ROUTE, json=BODY))
