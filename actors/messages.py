@@ -9,6 +9,7 @@ from actors.plan import Score
 from actors.settings import ModelCard
 from actors.source import ModelSource
 
+PROTOCOL_VERSION = 2  # Raise it with any change to what gateways and replicas send each other.
 HEARTBEAT_SECONDS = 4.0
 LONGEST_HEARTBEAT_SECONDS = 64.0
 

@@ -20,7 +20,15 @@ from actors.equipping import Outfitter
 from actors.gauges import read_gauges
 from actors.handover import hand_over, warm_up
 from actors.keeper import Copier, Keeper
-from actors.messages import Fork, Progress, Reading, ReplicaCard, Running, WrongReplicaError
+from actors.messages import (
+    PROTOCOL_VERSION,
+    Fork,
+    Progress,
+    Reading,
+    ReplicaCard,
+    Running,
+    WrongReplicaError,
+)
 from actors.open_orders import OpenOrders
 from actors.peers import keep_in_touch
 from actors.plan import Executor
@@ -105,6 +113,9 @@ class Replica:
         if replica != self._id:
             raise WrongReplicaError(f"this is replica {self._id}")
         return await getattr(self._keeper, method)(*args)
+
+    async def protocol_version(self) -> int:
+        return PROTOCOL_VERSION
 
     async def describe(self) -> ReplicaCard:
         node, load = ray.get_runtime_context().get_node_id(), self._orders.load

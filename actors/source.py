@@ -1,7 +1,7 @@
 """Where a model's files come from: a folder, or the Hugging Face hub."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from actors.settings import UnsupportedModelError
@@ -19,6 +19,16 @@ def is_path(source: str) -> bool:
 class ModelSource:
     model: str  # an absolute path or a hub id
     revision: str | None = None
+    commit: str | None = field(default=None, compare=False, repr=False)  # that `revision` meant
+
+    def pinned(self) -> "ModelSource":
+        """At the commit that a hub model's revision means now. Blocks."""
+        from huggingface_hub import hf_hub_download
+
+        if Path(self.model).is_absolute():
+            return self
+        config = hf_hub_download(self.model, "config.json", revision=self.revision)
+        return replace(self, commit=Path(config).parent.name)
 
     def fetch(self) -> Path:
         """The model's folder on this node, downloaded with progress bars if need be."""
@@ -31,7 +41,7 @@ class ModelSource:
                 folder = Path(
                     snapshot_download(
                         self.model,
-                        revision=self.revision,
+                        revision=self.commit or self.revision,
                         allow_patterns=_WANTED,
                         ignore_patterns=_UNWANTED,
                     )

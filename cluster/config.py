@@ -148,6 +148,7 @@ class TenantConfig(TenantSettings):
 class Settings(Model):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: Name | None = None
+    release: str | int | float | None = None  # Only changing it matters: Serve then builds anew.
     served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
     chat_template: Annotated[Name, AfterValidator(_template_text)] | None = None
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(

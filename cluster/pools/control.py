@@ -3,7 +3,8 @@
 This is the only module that uses Serve's private client.
 """
 
-from dataclasses import dataclass
+import json
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import ray
@@ -13,10 +14,11 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from actors.pool_names import POOL_APP_PREFIX
+from actors.source import ModelSource
 from cluster.config import EngineConfig
 from cluster.pools.sizing import Hardware
 
-_STAMP = "WARMFRONT_SETTINGS"
+_STAMP, _MODEL = "WARMFRONT_SETTINGS", "WARMFRONT_MODEL"
 
 _ENVIRONMENT = {
     # Together these halve the cost of a call and of a streamed message.
@@ -33,18 +35,26 @@ _ENVIRONMENT = {
 class Deployed:
     """One deployment, as Serve's controller sees it."""
 
-    stamp: str | None  # of the settings that it was deployed with
+    stamp: str | None  # of the release and the settings that it was deployed with
+    source: ModelSource | None  # of a pool
     target: int
     pids: list[int]  # of its running replicas
+    starting: bool  # whether any is still to run
     failed: bool  # Serve has given up starting it
     trouble: str | None
 
 
 def options(
-    drain_seconds: float, *, num_cpus: float = 0, stamp: str = "", **actor: Any
+    drain_seconds: float,
+    *,
+    num_cpus: float = 0,
+    stamp: str = "",
+    source: ModelSource | None = None,
+    **actor: Any,
 ) -> dict[str, Any]:
     """The options that all our deployments share. Serve's own let five calls in at a time."""
-    environment = {"env_vars": _ENVIRONMENT | {_STAMP: stamp}}
+    notes = {_STAMP: stamp, _MODEL: json.dumps(astuple(source)) if source else ""}
+    environment = {"env_vars": _ENVIRONMENT | notes}
     return {
         "ray_actor_options": {"num_cpus": num_cpus, "runtime_env": environment, **actor},
         "max_ongoing_requests": 100_000,
@@ -120,12 +130,15 @@ def share_of_cores() -> int:
 
 def _deployed(details: dict[str, Any]) -> Deployed:
     actor = details["deployment_config"]["ray_actor_options"]
+    notes = actor.get("runtime_env", {}).get("env_vars", {})
     failed, message = details["status"] == "DEPLOY_FAILED", details["message"].strip()
     troubled = failed or any(sign in message for sign in ("Error", "to be scheduled"))
     return Deployed(
-        stamp=actor.get("runtime_env", {}).get("env_vars", {}).get(_STAMP),
+        stamp=notes.get(_STAMP),
+        source=ModelSource(*json.loads(notes[_MODEL])) if notes.get(_MODEL) else None,
         target=details["target_num_replicas"],
         pids=[r["pid"] for r in details["replicas"] if r["state"] == "RUNNING"],
+        starting=any(replica["state"] == "STARTING" for replica in details["replicas"]),
         failed=failed,
         trouble=last_line(message) if troubled else None,
     )

@@ -48,9 +48,9 @@ def redis_address(settings: Settings) -> RedisAddress:
     return RedisAddress(url, settings.redis_prefix)
 
 
-def application(state_dir: Path) -> serve.Application:
+def application(state_dir: Path, stamp: str) -> serve.Application:
     on_head = {"node:__internal_head__": 0.001}
-    options = control.options(3 * LINGER_SECONDS, stamp=str(state_dir), resources=on_head)
+    options = control.options(3 * LINGER_SECONDS, stamp=stamp, resources=on_head)
     return serve.deployment(EmbeddedRedis).options(**options).bind(state_dir, _socket(state_dir))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from actors.messages import ReplicaCard, ReplicaLostError, WrongReplicaError
+from actors.messages import PROTOCOL_VERSION, ReplicaCard, ReplicaLostError, WrongReplicaError
 from actors.pool_names import prefill_of
 from actors.remote import Remote
 from actors.settings import ModelCard
@@ -177,6 +177,9 @@ class Fleet:
             del self._errands[replica]
 
     async def _meet(self, pool: Pool, replica: str) -> Member | None:
+        if await _ask(pool, replica, "protocol_version") != PROTOCOL_VERSION:
+            await asyncio.sleep(1)  # It is of another release, and about to be replaced.
+            return None
         card: ReplicaCard | None = await _ask(pool, replica, "describe")
         # Another may answer in its place, and the old model's replicas linger for a moment.
         if not card or card.id != replica or card.source != self._source:

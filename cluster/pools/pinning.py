@@ -60,6 +60,8 @@ class PinnedCalls:
         try:
             yield response
         except RayTaskError as error:
+            if isinstance(error.cause, RayServeException):  # It has no such method.
+                raise ReplicaLostError(f"replica {replica} is of another release") from None
             raise error.cause from None
         except (RayActorError, RayServeException, grpc.RpcError, TimeoutError) as error:
             raise ReplicaLostError(f"replica {replica}: {type(error).__name__}") from error

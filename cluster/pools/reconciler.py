@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from hashlib import sha256
 
@@ -17,6 +17,7 @@ from cluster.pools import control, embedded_redis
 from cluster.pools.pin_router import PinRouter
 from cluster.pools.pinning import DEPLOYMENT, PinnedCalls
 from cluster.pools.sizing import Hardware, allot, pool_targets
+from cluster.release import RELEASE
 from cluster.telemetry.metrics import ReplicaMetrics, SupervisorMetrics
 from cluster.tenants.settings import Autoscale
 
@@ -35,6 +36,7 @@ class Reconciler:
         self._address = embedded_redis.redis_address(settings)
         self._app = serve.get_replica_context().app_name
         self._demand = self._nodes = 0
+        self._gateways_starting = False
         self._since: dict[tuple[str, str], float] = {}
 
     def reconcile(
@@ -48,6 +50,8 @@ class Reconciler:
         self.stopping = (self._app, "Supervisor") not in deployed
         if self.stopping:
             return
+        gateways = deployed.get((self._app, "Gateway"))
+        self._gateways_starting = bool(gateways and gateways.starting)
         self._reconcile_redis(deployed.get((embedded_redis.APP, embedded_redis.DEPLOYMENT)))
         hardware = control.hardware(self._settings.engine)
         targets = pool_targets(ranges, autoscaled or {}, hardware)
@@ -56,6 +60,7 @@ class Reconciler:
             for (app, _), state in deployed.items()
             if app.startswith(POOL_APP_PREFIX)
         }
+        self._adopt_commit(pools.values())
         current = {pool: state.target for pool, state in pools.items()}
         minimums = {pool: bounds.min for pool, bounds in ranges.items()}
         if autoscaled is None:
@@ -72,6 +77,19 @@ class Reconciler:
             request_resources(bundles=[dict(hardware.needs)] * demand)
             self._demand = demand
 
+    def _adopt_commit(self, pools: Iterable[control.Deployed]) -> None:
+        """Keep to the commit that is being served, whatever has been pushed since."""
+        for source in (pool.source for pool in pools):
+            if source and source == self._source and source.commit:
+                self._source = source
+
+    def _pinned_source(self) -> ModelSource:
+        try:
+            self._source = self._source if self._source.commit else self._source.pinned()
+        except Exception as error:  # The hub's errors share no narrower base.
+            logger.warning("Each replica will look the model's commit up for itself: %s", error)
+        return self._source
+
     def _warn_of_nodes(self, nodes: int) -> None:
         if nodes > 1 >= self._nodes:
             if not self._settings.redis_url:
@@ -83,7 +101,8 @@ class Reconciler:
     def _reconcile_redis(self, state: control.Deployed | None) -> None:
         app, state_dir = embedded_redis.APP, self._settings.state_dir
         if not self._settings.redis_url:
-            self._ensure(app, state, str(state_dir), partial(embedded_redis.application, state_dir))
+            stamp = _stamp(state_dir)
+            self._ensure(app, state, stamp, partial(embedded_redis.application, state_dir, stamp))
         elif state:
             control.delete(app)
 
@@ -97,20 +116,20 @@ class Reconciler:
             return
         engine = self._settings.engine.settings(hardware.device)
         disk_root = self._settings.disk_root if engine.disk_cache else None
-        arguments = self._source, engine, self._address, disk_root
-        drain = self._settings.drain_timeout
-        stamp = sha256(repr((arguments, self._address.url, drain)).encode()).hexdigest()
+        arguments, drain = (engine, self._address, disk_root), self._settings.drain_timeout
+        stamp = _stamp(self._source, arguments, self._address.url, drain)
 
         def application() -> serve.Application:
             cpus, gpus = hardware.needs["CPU"], hardware.needs.get("GPU", 0)
+            source = self._pinned_source()
             deployment = serve.deployment(Replica).options(
                 num_replicas=target,
                 request_router_config={"request_router_class": PinRouter},
                 max_constructor_retry_count=3,
                 max_surge_percent=SURGE_PERCENT if spare else 0,
-                **control.options(drain, num_cpus=cpus, num_gpus=gpus, stamp=stamp),
+                **control.options(drain, num_cpus=cpus, num_gpus=gpus, stamp=stamp, source=source),
             )
-            return deployment.bind(*arguments, SURROUNDINGS)
+            return deployment.bind(source, *arguments, SURROUNDINGS)
 
         if not self._ensure(app, state, stamp, application) and state and state.target != target:
             control.scale(app, DEPLOYMENT, target)
@@ -125,7 +144,8 @@ class Reconciler:
         """Deploy, which replaces every replica, only if what runs can't be adopted."""
         dead = bool(state and state.failed and not state.pids)
         retry = self._has_lasted(app, "dead", dead, RETRY_SECONDS)
-        if state and state.stamp == stamp and not retry:
+        # Until their successors run, the old gateways get requests, and need the old replicas.
+        if state and (state.stamp == stamp or self._gateways_starting) and not retry:
             return False
         control.deploy(app, application())
         return True
@@ -136,3 +156,8 @@ class Reconciler:
         if holds and not lasted:
             self._since[app, condition] = since
         return lasted
+
+
+def _stamp(*settings: object) -> str:
+    """With the release, since Serve starts a replica from pickles that name its modules."""
+    return sha256(repr((RELEASE, settings)).encode()).hexdigest()
