@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoTokenizer
 
-from actors.executor import ModelExecutor
-from actors.loading import load
-from actors.plan import StepPlan, StepResult
-from actors.request import Order
-from actors.scheduler import Limits, Scheduler
-from actors.settings import EngineSettings
+from actors.config import EngineSettings
+from actors.engine.plan import StepPlan, StepResult
+from actors.engine.scheduler import Limits, Scheduler
+from actors.protocol import Order
+from actors.worker.loading import load
+from actors.worker.model_runner import ModelExecutor
 from benchmarks.harness import Samples, report
 from cache.blocks import BlockPool
 from cache.keys import block_keys

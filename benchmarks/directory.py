@@ -9,14 +9,14 @@ from statistics import median, quantiles
 from types import SimpleNamespace
 from typing import Any
 
-from actors.request import Order
+from actors.protocol import Order
 from benchmarks.harness import report
 from cache.connection import REDIS_ERRORS, RedisAddress
 from cache.directory import Directory
 from cluster.config import RoutingConfig
-from cluster.pools.embedded_redis import find_binary
+from cluster.control.embedded_redis import find_binary
 from cluster.requests.placer import Placer
-from cluster.routing.ledger import Ledger
+from cluster.routing.inflight import Ledger
 
 ENTRIES, BLOCKS, COMMON_BLOCKS = 1_000_000, 500, 32  # Every replica has the system prompt.
 CARD: Any = SimpleNamespace(fingerprint="", block_size=16)

@@ -6,7 +6,7 @@ from typing import Any
 from ray import serve
 from starlette.requests import Request
 
-from cluster.pools import control
+from cluster.control import ray_serve
 
 
 class Back:
@@ -22,5 +22,5 @@ class Front:
         return [item async for item in self._back.remote(await request.json())]
 
 
-back = serve.deployment(Back).options(**control.options(0)).bind()
-app = serve.deployment(Front).options(**control.options(0)).bind(back)
+back = serve.deployment(Back).options(**ray_serve.options(0)).bind()
+app = serve.deployment(Front).options(**ray_serve.options(0)).bind(back)

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from actors.loading import load
-from actors.plan import Executor, Sampling
-from actors.request import Order
-from actors.scheduler import Limits, Scheduler
-from actors.settings import EngineSettings, ModelCard
-from actors.source import ModelSource
+from actors.config import EngineSettings, ModelCard, ModelSource
+from actors.engine.plan import Executor
+from actors.engine.scheduler import Limits, Scheduler
+from actors.protocol import Order, Sampling
+from actors.worker.loading import load
 from benchmarks.harness import alternate, random_tokens, report
 from cache.blocks import BlockPool
 from cache.keys import block_keys

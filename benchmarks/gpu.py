@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-from actors.loading import load
-from actors.settings import EngineSettings
+from actors.config import EngineSettings
+from actors.worker.loading import load
 from benchmarks.engine import DECODE_STEPS, Case, ours
 from benchmarks.harness import alternate, random_tokens, report
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from actors.plan import StepResult
-from actors.request import Order
-from actors.scheduler import Limits, Scheduler
+from actors.engine.plan import StepResult
+from actors.engine.scheduler import Limits, Scheduler
+from actors.protocol import Order
 from benchmarks.harness import alternate, random_tokens, report
 from cache.blocks import BlockPool
 from cache.keys import block_keys

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from actors.plan import StepPlan, StepResult
-from actors.request import Order
-from actors.scheduler import Limits, Scheduler
+from actors.engine.plan import StepPlan, StepResult
+from actors.engine.scheduler import Limits, Scheduler
+from actors.protocol import Order
 from benchmarks.cluster import Answer
 from benchmarks.loads import BLOCK, SHRINK, Call, Load
 from benchmarks.peers import profile_of
@@ -22,7 +22,7 @@ from cache.keys import KEY_BYTES, NO_PARENT
 from cache.tiers import Match
 from cluster.config import RoutingConfig
 from cluster.routing import Outcome, Request
-from cluster.routing.ledger import Ledger
+from cluster.routing.inflight import Ledger
 from cluster.routing.router import Router
 
 TENANT = "default"

@@ -5,19 +5,19 @@ import time
 from functools import partial
 from itertools import count
 
-from actors.grammar import Grammars
-from actors.loading import load
-from actors.plan import Executor, Sampling
-from actors.request import Equipment, Order
-from actors.scheduler import Limits, Scheduler
-from actors.settings import EngineSettings, ModelCard
-from actors.source import ModelSource, export_tokenizer
+from actors.config import EngineSettings, ModelCard, ModelSource, export_tokenizer
+from actors.engine.plan import Executor
+from actors.engine.request import Equipment
+from actors.engine.scheduler import Limits, Scheduler
+from actors.protocol import Order, Sampling
+from actors.worker.grammar import Grammars
+from actors.worker.loading import load
 from benchmarks.harness import alternate, report
 from benchmarks.schemas import SCHEMAS
 from cache.blocks import BlockPool
 from cluster.config import Settings
+from cluster.protocol.options import Options
 from cluster.requests.grammars import build_grammar
-from cluster.requests.options import Options
 from cluster.text.reasoning import Stage
 from cluster.text.tool_calls import HERMES
 

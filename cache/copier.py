@@ -17,7 +17,7 @@ _BUFFERS_IN_FLIGHT = 2  # on a GPU, where the pages leave little memory for them
 
 
 class PageCopier:
-    """Implements `actors.keeper.Copier`, which documents the methods."""
+    """Implements `actors.kv_transfer.offloader.Copier`, which documents the methods."""
 
     def __init__(self, pages: torch.Tensor) -> None:
         self._blocks = pages.view(torch.uint8).transpose(0, 1)

@@ -9,23 +9,24 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from actors.source import ModelSource
+from actors.config import ModelSource
 from cluster.api.app import create_api
+from cluster.cache_api.prefixes import Found, Holding, Prefix
 from cluster.config import Settings
-from cluster.dialects.handle import HandleBody
+from cluster.config.tenants import DEFAULT
 from cluster.errors import RequestError, builtin_errors, builtin_for
 from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
-from cluster.requests.cache_api import Found, Holding, Prefix
-from cluster.requests.call import Call
-from cluster.requests.messages import parse_prompt
-from cluster.requests.options import CacheOptions, Namespace, Options, Queries
-from cluster.requests.results import Piece, Prewarmed, Result, join, result_of
+from cluster.jobs.workflows import WorkflowBody
+from cluster.protocol.handle import HandleBody
+from cluster.protocol.messages import parse_prompt
+from cluster.protocol.options import CacheOptions, Namespace, Options, Queries
+from cluster.protocol.results import Piece, Prewarmed, Result, join, result_of
+from cluster.requests.request import Call
 from cluster.services import Services
 from cluster.status import PoolState, Status
-from cluster.tenants.settings import DEFAULT, Tenant
+from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import tokenizer_class
 from cluster.validation import Json
-from cluster.workflows.runner import WorkflowBody
 
 SUPERVISOR_WAIT_SECONDS = 60.0
 

@@ -4,23 +4,24 @@ import asyncio
 import secrets
 from collections.abc import Mapping
 
-from actors.source import ModelSource
-from cache.board import Board
+from actors.config import ModelSource
+from actors.protocol import SHARED
 from cache.directory import Directory
+from cache.load_reports import Board
+from cluster.cache_api.explain import Explainer
+from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
 from cluster.config import Settings
+from cluster.control import ray_serve
+from cluster.control.demand import Demand
+from cluster.control.embedded_redis import GATEWAY, redis_address
+from cluster.control.sizing import pool_ranges, pool_targets
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
-from cluster.pools import control
-from cluster.pools.demand import Demand
-from cluster.pools.embedded_redis import GATEWAY, redis_address
 from cluster.pools.fleet import Fleet
 from cluster.pools.load_exchange import exchange_load
-from cluster.pools.sizing import pool_ranges, pool_targets
 from cluster.requests.admission import Admission
-from cluster.requests.cache_api import CacheApi
 from cluster.requests.dispatch import Dispatcher
-from cluster.requests.explanation import Explainer
 from cluster.requests.generation import Generator
 from cluster.requests.placer import Placer
 from cluster.requests.sharing import Sharing
@@ -32,7 +33,6 @@ from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
 from cluster.tenants.records import Fields, Records
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import SHARED
 from cluster.tenants.usage import Meter
 
 TENANTS_SECONDS = 0.2  # between two looks at the registry
@@ -59,7 +59,7 @@ class Services:
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
         self._inspector = Inspector(settings, self.fleet, redis)
         self._board, self._demand = Board(redis, prefix), Demand(redis, prefix)
-        self._hardware = control.hardware(settings.engine)
+        self._hardware = ray_serve.hardware(settings.engine)
         self._autoscaled: dict[str, int] = {}
         self.follow_pools()
         self._chores = start_chores(
@@ -119,9 +119,9 @@ class Services:
         await exchange_load(self.fleet, self._board, self._name)
 
     async def _refresh_hardware(self) -> None:
-        self._hardware = await asyncio.to_thread(control.hardware, self.settings.engine)
+        self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine)
 
     async def _notice_draining(self) -> None:
         """New jobs are then left to the successors, whose config they may need."""
-        if self.jobs.worker.taking and await asyncio.to_thread(control.is_draining):
+        if self.jobs.worker.taking and await asyncio.to_thread(ray_serve.is_draining):
             self.jobs.worker.taking = False

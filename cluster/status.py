@@ -6,16 +6,15 @@ from typing import Any, TypedDict
 
 from redis.asyncio import Redis
 
-from actors.messages import ReplicaCard
-from actors.pool_names import POOL_APP_PREFIX, base_of, prefill_of
+from actors.protocol import POOL_APP_PREFIX, ReplicaCard, base_of, prefill_of
+from actors.replica.pinning import DEPLOYMENT
 from cache.connection import REDIS_ERRORS
 from cluster.config import APP_NAME, Settings
-from cluster.pools import control, embedded_redis
+from cluster.control import embedded_redis, ray_serve
+from cluster.control.sizing import Hardware
 from cluster.pools.fleet import Fleet, Member
-from cluster.pools.pinning import DEPLOYMENT
-from cluster.pools.sizing import Hardware
 
-Deployments = dict[tuple[str, str], control.Deployed]
+Deployments = dict[tuple[str, str], ray_serve.Deployed]
 
 
 class PoolState(TypedDict):
@@ -46,7 +45,7 @@ class Inspector:
         return PoolState(target=target, ready=ready, reason=reason if stalled else None)
 
     async def status(self, hardware: Hardware) -> Status:
-        deployments = await asyncio.to_thread(control.deployments)
+        deployments = await asyncio.to_thread(ray_serve.deployments)
         names = [name for name in self._fleet.targets if name == base_of(name)]
         redis, replicas = await asyncio.gather(
             self._redis_status(deployments), asyncio.gather(*map(self._replicas, names))

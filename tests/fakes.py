@@ -4,10 +4,10 @@ import math
 import zlib
 from itertools import count
 
-from actors.pacing import Pacer
-from actors.plan import StepResult
-from actors.request import Order
-from actors.scheduler import Limits, Scheduler
+from actors.engine.pacing import Pacer
+from actors.engine.plan import StepResult
+from actors.engine.scheduler import Limits, Scheduler
+from actors.protocol import Order
 from cache.blocks import BlockPool
 from cache.keys import block_keys, root_key
 

@@ -19,8 +19,8 @@ from ray import serve
 
 from benchmarks.cluster import free_port, write_config
 from cluster.cli.configfile import read_config
-from cluster.pools import control
-from cluster.pools.embedded_redis import find_binary
+from cluster.control import ray_serve
+from cluster.control.embedded_redis import find_binary
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -204,7 +204,7 @@ class Server:
     def apply(self, **args):
         """Start applying a changed config. Returns the pids of the gateways that it replaces."""
         old = self.handle.status.remote().result()["gateways"]
-        control.deploy_config(read_config(write_config(self.folder, self.port, **args)).serve)
+        ray_serve.deploy_config(read_config(write_config(self.folder, self.port, **args)).serve)
         return {gateway["pid"] for gateway in old}
 
 

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from actors.digests import digest_files
-from actors.settings import ModelCard
-from actors.source import is_path
+from actors.config import ModelCard, digest_files, is_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")

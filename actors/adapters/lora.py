@@ -11,9 +11,9 @@ from safetensors.torch import load
 from torch import Tensor
 
 from actors.adapters.files import AdapterError, AdapterFiles
+from actors.engine.plan import Chunk
 from actors.kernels.interface import Batch
-from actors.plan import Chunk
-from actors.transfer import send
+from actors.kernels.transfer import send
 
 # By projection: `[in, rank]`, and `[rank, out]` with the scale multiplied in.
 Weights: TypeAlias = dict[str, tuple[Tensor, Tensor]]

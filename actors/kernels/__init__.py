@@ -4,8 +4,8 @@ from importlib import import_module
 
 import torch
 
+from actors.config import UnsupportedModelError
 from actors.kernels.interface import AnyKernels
-from actors.settings import UnsupportedModelError
 
 # By module and class, so that a node imports only the compiler that it uses.
 BACKENDS = {"reference": "ReferenceKernels", "cpu": "CpuKernels", "cuda": "CudaKernels"}

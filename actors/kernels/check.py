@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actors.config import UnsupportedModelError
+from actors.engine.plan import Chunk
 from actors.kernels.interface import AnyKernels, Batch
 from actors.kernels.reference import ReferenceKernels
-from actors.plan import Chunk, Sampling
-from actors.settings import UnsupportedModelError
+from actors.protocol import Sampling
 from cache.pages import PageShape, allocate_pages
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

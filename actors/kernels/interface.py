@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from actors.plan import Chunk
+from actors.engine.plan import Chunk
 
 Array = TypeVar("Array")  # the back end's own array type, indexable as numpy's are
 Weight = TypeVar("Weight")  # a matrix and its bias, stored as the back end likes

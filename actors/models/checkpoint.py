@@ -8,9 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from actors.digests import digest_files
+from actors.config import UnsupportedModelError, digest_files
 from actors.models.support import check_config, rope_settings
-from actors.settings import UnsupportedModelError
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

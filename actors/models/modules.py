@@ -12,14 +12,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoMo
 from transformers.pytorch_utils import Conv1D
 
 from actors.adapters.lora import Lora
+from actors.config import UnsupportedModelError
+from actors.engine.plan import Chunk
 from actors.kernels.check import relative_error
 from actors.kernels.interface import AnyKernels, Batch
+from actors.kernels.transfer import send
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
 from actors.models.support import NOT_A_DECODER, layer_window, unsupported
-from actors.plan import Chunk, Sampling
-from actors.settings import UnsupportedModelError
-from actors.transfer import send
+from actors.protocol import Sampling
 from cache.pages import PageShape, allocate_pages
 
 IMPLEMENTATION = "warmfront"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from actors.transfer import send
+from actors.kernels.transfer import send
 
 SCALINGS = ("default", "linear", "llama3", "yarn")
 

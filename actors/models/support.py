@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from actors.settings import UnsupportedModelError
+from actors.config import UnsupportedModelError
 
 NOT_A_DECODER = "it is an encoder, or has no head that predicts the next token"
 OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "Classification")

@@ -18,7 +18,7 @@ from redis import Redis
 
 from benchmarks.cluster import START_SECONDS, free_port, write_config
 from cluster.cli.main import RAY_DEFAULTS
-from cluster.pools.embedded_redis import find_binary
+from cluster.control.embedded_redis import find_binary
 
 GATEWAYS, REPLICAS = 2, 2
 FREEZE_SECONDS = 4

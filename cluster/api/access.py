@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.api import dashboard
 from cluster.api.bodies import limited
 from cluster.api.envelope import error_response
+from cluster.api.routes import dashboard
+from cluster.config.keys import hash_key, is_among, key_id
+from cluster.config.tenants import DEFAULT
 from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
 from cluster.services import Services
-from cluster.tenants.keys import hash_key, is_among, key_id
-from cluster.tenants.settings import DEFAULT, Tenant
+from cluster.tenants.records import Tenant
 
 OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}
 _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")

@@ -4,7 +4,9 @@ from typing import Literal
 
 from fastapi import FastAPI, Response
 
-from cluster.api import (
+from cluster.api.access import Gate
+from cluster.api.envelope import add_error_handlers, json_response
+from cluster.api.routes import (
     admin,
     batches,
     cache,
@@ -18,11 +20,9 @@ from cluster.api import (
     usage,
     workflows,
 )
-from cluster.api.access import Gate
-from cluster.api.envelope import add_error_handlers, json_response
 from cluster.api.shedding import Shedder
+from cluster.config.tenants import DEFAULT
 from cluster.services import Services
-from cluster.tenants.settings import DEFAULT
 
 
 def create_api(services: Services) -> FastAPI:

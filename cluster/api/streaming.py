@@ -2,14 +2,21 @@
 
 import json
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from fastapi import Response
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from cluster.api.envelope import json_response
 from cluster.errors import InternalError, RequestError, TooLargeError
+from cluster.protocol.base import StreamedBody
+from cluster.protocol.results import Piece, join
+from cluster.requests.generation import Generator
+from cluster.requests.request import Call
+from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
 DONE = "data: [DONE]\n\n"
@@ -60,3 +67,32 @@ async def _encode(
 def event_line(event: dict[str, Any]) -> str:
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event, allow_nan=False, separators=(',', ':'))}\n\n"
+
+
+async def _as_it_is(answer: Json) -> Json:
+    return answer
+
+
+async def answer(
+    generator: Generator,
+    body: StreamedBody,
+    call: Call,
+    vet: Callable[[Json], Awaitable[Json]] = _as_it_is,
+) -> Response:
+    """`vet` sees the whole answer, or each event, before it is sent."""
+    model, rest = generator.check_model(call.tenant, body.model), generator.pieces(call)
+    # Until the first token an error can still be a status, and the replica isn't certain.
+    first = await anext(rest)
+    headers = {"x-replica": first["replica"], **call.headers}
+
+    async def pieces() -> AsyncIterator[Piece]:
+        yield first
+        async for piece in rest:
+            yield piece
+
+    if body.stream:
+        events = (await vet(event) async for event in body.events(call, model, pieces()))
+        return EventStream(events, rest, headers, body.ENDS_WITH_DONE)
+    choices = join([piece async for piece in pieces()])
+    headers["x-replica"] = choices[0]["replica"]
+    return json_response(await vet(body.whole(call, model, choices)), 200, headers)

@@ -17,10 +17,10 @@ import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview
 
-from actors.pool_names import POOL_APP_PREFIX
+from actors.protocol import POOL_APP_PREFIX
 from cluster.cli.configfile import Config
 from cluster.config import APP_NAME
-from cluster.pools import control, embedded_redis
+from cluster.control import embedded_redis, ray_serve
 
 AGENT_SECONDS = 90
 REFUSAL = "model can't be served: "  # as actors.models.support, which imports torch, words it
@@ -44,7 +44,7 @@ def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
     for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # after Ray has set its own
         signal.signal(stop, signal.default_int_handler)
     try:
-        control.deploy_config(config.serve)
+        ray_serve.deploy_config(config.serve)
         _wait_until_ready()
         print(_welcome(config), flush=True)
         while True:
@@ -115,7 +115,7 @@ def _wait_until_ready() -> None:
 def check_application(name: str, application: ApplicationStatusOverview) -> None:
     """Raise if Serve has given up starting it, or if trying again can't help."""
     messages = [d.message for d in application.deployments.values() if d.message]
-    reason = control.last_line(next(iter(messages), application.message))
+    reason = ray_serve.last_line(next(iter(messages), application.message))
     if application.status == "DEPLOY_FAILED" or REFUSAL in reason:
         raise LaunchError(f"{name.replace(POOL_APP_PREFIX, 'pool ')} failed: {reason}")
 

@@ -63,7 +63,7 @@ def serve(
 @main.command()
 def check(config: Path) -> None:
     """Check a config without starting or downloading anything."""
-    from actors.source import is_path
+    from actors.config import is_path
     from cluster.cli.configfile import read_config
     from cluster.errors import RequestError
     from cluster.tenants.adapters import identify

@@ -13,16 +13,16 @@ from typing import BinaryIO
 from filelock import AsyncFileLock
 
 from cluster.chores import stop
-from cluster.dialects import BODIES
 from cluster.errors import InternalError, RequestError, ServerError
 from cluster.jobs.batch_input import Line, body_of, index_lines
 from cluster.jobs.batch_output import Results
 from cluster.jobs.conversations import with_history
-from cluster.jobs.desk import Desk
 from cluster.jobs.files import FILE_TTL, Files
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal, patiently
 from cluster.jobs.records import RESPONSES, Job, Outcome
+from cluster.jobs.service import Desk
+from cluster.protocol import BODIES
 from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")

@@ -1,10 +1,10 @@
 """Stored responses: how one looks at each stage, and how the next turn continues from it."""
 
-from cluster.dialects.responses import failure
 from cluster.errors import CancelledWorkError, NotFoundError, RequestError
-from cluster.jobs.desk import Desk
 from cluster.jobs.records import RESPONSES, Job, Outcome
-from cluster.tenants.settings import Tenant
+from cluster.jobs.service import Desk
+from cluster.protocol.responses import failure
+from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
 

@@ -17,7 +17,7 @@ from filelock import FileLock
 from cluster.errors import NotFoundError, RateLimitError, ServerError
 from cluster.jobs.records import Job
 from cluster.stored import Stored
-from cluster.tenants.settings import Tenant
+from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")

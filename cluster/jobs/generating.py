@@ -8,17 +8,17 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import replace
 
-from cluster.dialects import BODIES
-from cluster.dialects.base import Body, StreamedBody
 from cluster.errors import NotFoundError, RateLimitError, UnavailableError
 from cluster.jobs.journal import Journal
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, Job, Outcome
-from cluster.requests.call import Call
+from cluster.protocol import BODIES
+from cluster.protocol.base import Body, StreamedBody
+from cluster.protocol.results import Piece, join
 from cluster.requests.generation import Generator
-from cluster.requests.results import Piece, join
+from cluster.requests.request import Call
 from cluster.telemetry.summary import Summary
+from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import Tenant
 
 
 class PatientGenerator:

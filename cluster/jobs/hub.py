@@ -6,17 +6,17 @@ from cache.results import ResultStore
 from cluster.chores import Chore
 from cluster.config import Settings
 from cluster.jobs.batch_run import BatchRunner
-from cluster.jobs.desk import Desk
 from cluster.jobs.files import Files
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal
 from cluster.jobs.queue import JobQueue, Lane
 from cluster.jobs.records import BATCHES, WORKFLOWS, Job, Outcome
+from cluster.jobs.service import Desk
 from cluster.jobs.worker import Worker
+from cluster.jobs.workflows import Workflows
 from cluster.requests.generation import Generator
+from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import Tenant
-from cluster.workflows.runner import Workflows
 
 BATCHES_AT_ONCE = 1  # per tenant and gateway, since two would evict each other's prefixes
 

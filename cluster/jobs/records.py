@@ -6,10 +6,10 @@ import uuid
 from dataclasses import dataclass, field, replace
 
 from cluster.errors import RequestError
-from cluster.requests.call import Call
-from cluster.requests.results import Piece
+from cluster.protocol.results import Piece
+from cluster.requests.request import Call
 from cluster.stored import Stored
-from cluster.tenants.settings import Tenant
+from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
 BATCHES, RESPONSES, WORKFLOWS, HANDLE = "/v1/batches", "/v1/responses", "/v1/workflows", "handle"

@@ -10,12 +10,12 @@ from typing import Protocol
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
 from cluster.chores import stop
+from cluster.config.jobs import JobsConfig
 from cluster.errors import InternalError, RequestError, ServerError
 from cluster.jobs.files import FILE_TTL
 from cluster.jobs.journal import Journal, SupersededError, patiently
 from cluster.jobs.queue import JobQueue, Lane, Queued
 from cluster.jobs.records import BATCHES, Job, Outcome
-from cluster.jobs.settings import JobsConfig
 
 logger = logging.getLogger("ray.serve")
 

@@ -1,1 +1,1 @@
-"""Pools of replicas, and all that is subtle about Ray Serve."""
+"""A gateway's view of the replicas."""

@@ -9,20 +9,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from actors.messages import PROTOCOL_VERSION, ReplicaCard, ReplicaLostError, WrongReplicaError
-from actors.pool_names import prefill_of
-from actors.remote import Remote
-from actors.settings import ModelCard
-from actors.source import ModelSource
+from actors.config import ModelCard, ModelSource
+from actors.kv_transfer.remote import Remote
+from actors.protocol import (
+    PROTOCOL_VERSION,
+    SHARED,
+    ReplicaCard,
+    ReplicaLostError,
+    WrongReplicaError,
+    prefill_of,
+)
+from actors.replica.pinning import PinnedCalls
 from cache.shares import Share
+from cluster.control.sizing import pool_ranges
 from cluster.errors import UnavailableError
-from cluster.pools.pinning import PinnedCalls
-from cluster.pools.sizing import pool_ranges
-from cluster.routing.ledger import Ledger
+from cluster.routing.inflight import Ledger
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import SHARED
-from cluster.text.served import ServedModel
-from cluster.text.tokenizer import Tokenizer
+from cluster.text.tokenizer import ServedModel, Tokenizer
 
 logger = logging.getLogger("ray.serve")
 

@@ -1,6 +1,6 @@
 """Gateways tell each other what they have on each replica, so that all route by the whole load."""
 
-from cache.board import Board
+from cache.load_reports import Board
 from cluster.pools.fleet import Fleet
 
 

@@ -4,23 +4,49 @@ import asyncio
 import math
 import time
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from cluster.config.tenants import ServiceTier
 from cluster.errors import RateLimitError, RequestError
-from cluster.requests.backlog import Backlog
-from cluster.requests.call import SERVICE_TIERS, Call
-from cluster.requests.results import Piece, Tally
+from cluster.protocol.results import Piece, Tally
+from cluster.requests.request import SERVICE_TIERS, Call
 from cluster.telemetry.observer import Observer
 from cluster.telemetry.summary import Summary
 from cluster.tenants.limits import Limiter, Reservation
-from cluster.tenants.settings import ServiceTier, Tenant
+from cluster.tenants.records import Tenant
 from cluster.tenants.usage import Meter
+
+SAMPLES = 16  # gaps. Until there are as many, the missing ones count as 0.
 
 LEFT = 499  # the status that proxies log when the caller has gone
 WAIT_MARGIN = 0.8  # of `queue_timeout`, so that a request which is let in seldom expires
+
+
+class Backlog:
+    """One tenant's choices of one service tier that have no token yet."""
+
+    def __init__(self) -> None:
+        self.queued = 0
+        self._gaps: deque[float] = deque(maxlen=4 * SAMPLES)  # between two starts
+        self._last_start = -math.inf
+
+    def start(self, arrived: float, now: float) -> None:
+        if arrived <= self._last_start:  # Otherwise the gap tells of arrivals, and not of capacity.
+            self._gaps.append(now - self._last_start)
+        self._last_start = now
+        self.leave(1)
+
+    def leave(self, choices: int) -> None:
+        self.queued -= choices
+        if not self.queued:  # The next burst may be of other prompts.
+            self._gaps.clear()
+
+    def wait(self) -> float:
+        """Seconds, at the pace of the latest starts."""
+        return self.queued * sum(self._gaps) / max(len(self._gaps), SAMPLES)
 
 
 @dataclass(eq=False)

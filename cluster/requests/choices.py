@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from actors.messages import Progress
-from actors.plan import Score
-from actors.request import Order
-from cluster.requests.call import Call
-from cluster.requests.results import CallPiece, Piece
+from actors.protocol import Order, Progress, Score
+from cluster.protocol.results import CallPiece, Piece
+from cluster.requests.request import Call
 from cluster.text.logprobs import Logprob, Logprobs
 from cluster.text.output import Output, Written
 from cluster.text.tool_calls import CallDelta

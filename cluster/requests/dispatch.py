@@ -8,16 +8,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from actors.messages import Progress, ReplicaLostError
-from actors.plan import Score
-from actors.pool_names import prefill_of
-from actors.request import Order, Peer
-from actors.settings import ModelCard
+from actors.config import ModelCard
+from actors.protocol import Order, Peer, Progress, ReplicaLostError, Score, prefill_of
 from cluster.errors import HopelessError, ServerError, UnavailableError
+from cluster.protocol.results import Piece
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement
 from cluster.requests.placer import Placer, Survey
-from cluster.requests.results import Piece
 
 logger = logging.getLogger("ray.serve")
 

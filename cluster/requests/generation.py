@@ -4,19 +4,20 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from actors.request import Order
+from actors.protocol import Order
+from cluster.config.tenants import UNLIMITED
 from cluster.errors import NotFoundError, RequestError
 from cluster.pools.fleet import Fleet
+from cluster.protocol.options import MAX_CHOICES
+from cluster.protocol.results import Piece, Prewarmed
 from cluster.requests.admission import Admission
-from cluster.requests.call import Call
 from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
-from cluster.requests.options import MAX_CHOICES
-from cluster.requests.orders import make_choices
-from cluster.requests.results import Piece, Prewarmed
+from cluster.requests.preprocessing import make_choices
+from cluster.requests.request import Call
 from cluster.requests.sharing import Sharing, shared_key
-from cluster.tenants.settings import UNLIMITED, Tenant
-from cluster.text.served import ServedModel
+from cluster.tenants.records import Tenant
+from cluster.text.tokenizer import ServedModel
 
 USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cluster.errors import RequestError
-from cluster.requests.options import Options
-from cluster.requests.schemas import invalid, unenforceable
-from cluster.requests.tools import Function
+from cluster.protocol.options import Options
+from cluster.protocol.schemas import invalid, unenforceable
+from cluster.protocol.tools import Function
 from cluster.text.reasoning import THINK, THINK_END, Stage
 from cluster.text.tool_calls import PYTHON_TAG, CallFormat
 

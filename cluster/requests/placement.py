@@ -6,14 +6,16 @@ from contextlib import aclosing
 from dataclasses import replace
 from types import TracebackType
 
-from actors.messages import (
+from actors.protocol import (
     HEARTBEAT_SECONDS,
+    Order,
+    Peer,
     Progress,
+    RefusedError,
     ReplicaLostError,
     UnfitOrderError,
     WrongReplicaError,
 )
-from actors.request import Order, Peer, RefusedError
 from cache.keys import block_keys
 from cluster.errors import (
     CancelledWorkError,
@@ -22,7 +24,7 @@ from cluster.errors import (
     RequestError,
 )
 from cluster.pools.fleet import Member
-from cluster.routing.ledger import Ledger
+from cluster.routing.inflight import Ledger
 from cluster.routing.protocols import Candidate, Outcome, Request
 
 LATE_SECONDS = 12  # past a heartbeat's time, after which the replica is given up

@@ -4,9 +4,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from actors.pool_names import prefill_of
-from actors.request import Order, Peer
-from actors.settings import ModelCard
+from actors.config import ModelCard
+from actors.protocol import Order, Peer, prefill_of
 from cache.connection import Breaker
 from cache.directory import Directory
 from cache.tiers import Match

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from cache.keys import Key
 from cluster.errors import RequestError
-from cluster.requests.messages import Chat, Prompt
-from cluster.requests.options import Namespace
-from cluster.tenants.settings import Tenant
-from cluster.text.served import ServedModel
+from cluster.protocol.messages import Chat, Prompt
+from cluster.protocol.options import Namespace
+from cluster.tenants.records import Tenant
+from cluster.text.tokenizer import ServedModel
 
 
 def tokenize(

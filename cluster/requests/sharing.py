@@ -14,12 +14,12 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from actors.request import Order
+from actors.protocol import Order
 from cache.connection import STORE_SECONDS, Breaker
 from cache.results import Page, QuotaError, ResultStore
 from cluster.chores import pauses
-from cluster.requests.call import Call
-from cluster.requests.results import Piece
+from cluster.protocol.results import Piece
+from cluster.requests.request import Call
 from cluster.stored import Stored
 
 Compute = Callable[[Sequence[Piece]], AsyncGenerator[Piece]]  # what follows these pieces

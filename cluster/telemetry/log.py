@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from cluster.tenants.keys import key_id
+from cluster.config.keys import key_id
 
 logger = logging.getLogger("ray.serve")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from actors.messages import Reading
+from actors.protocol import Reading
 from cluster.telemetry.summary import Summary
 
 _BOTH = "tenant", "pool"

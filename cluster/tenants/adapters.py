@@ -4,9 +4,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from actors.adapters.files import CONFIG, WEIGHTS, AdapterFiles, fetch
-from actors.request import Adapter
-from actors.settings import ModelCard
-from actors.source import is_path
+from actors.config import ModelCard, is_path
+from actors.protocol import Adapter
 from cluster.errors import RequestError
 
 _fetched = lru_cache(4096)(fetch)  # so a hub id keeps its commit for the life of the process

@@ -4,14 +4,15 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
+from actors.protocol import SHARED
 from cluster.config import SharedConfig
+from cluster.config.keys import hash_key, key_id
+from cluster.config.tenants import DEFAULT, UNSERVABLE, TenantSettings, check_name
 from cluster.errors import NotFoundError, RequestError, UnavailableError
 from cluster.outages import reachable
 from cluster.telemetry.log import log_change
-from cluster.tenants.keys import hash_key, key_id
 from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
 from cluster.tenants.registry import Registry
-from cluster.tenants.settings import DEFAULT, SHARED, UNSERVABLE, TenantSettings, check_name
 
 
 class TenantAdmin:

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from redis.asyncio import Redis
 
 from cache.connection import Breaker
+from cluster.config.tenants import UNLIMITED
 from cluster.errors import RateLimitError
-from cluster.tenants.settings import UNLIMITED, Tenant
+from cluster.tenants.records import Tenant
 
 LEASE_SECONDS = 15  # that a dead gateway's requests still count as running
 

@@ -3,9 +3,17 @@
 import secrets
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+)
+
+from cache.shares import Share
+from cluster.config.tenants import TenantSettings
 
 Fields = dict[str, Any]
 
@@ -83,3 +91,20 @@ def shared_keys(records: Records) -> set[str]:
     """The tenants that have a key which another has too. Such a key is refused."""
     owners = Counter(key for record in records.values() for key in set(record.keys))
     return {name for name, record in records.items() if any(owners[k] > 1 for k in record.keys)}
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    generation: str  # random, and part of every block key: replacing it forgets the cache
+    settings: TenantSettings
+    life: int = 0  # how often a tenant of this name has been deleted
+
+    @property
+    def owner(self) -> str:
+        """Of results and files, which a later tenant of the same name must not inherit."""
+        return f"{self.name}.{self.life}"
+
+    def share(self, *, own_pool: bool) -> Share:
+        cap = 1.0 if own_pool else self.settings.max_cache_share
+        return Share(self.settings.weight, cap if self.settings.cache else 0.0, self.generation)

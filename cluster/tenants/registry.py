@@ -7,12 +7,12 @@ from typing import Any
 from redis import WatchError
 from redis.asyncio import Redis
 
-from actors.pool_names import base_of
+from actors.protocol import SHARED, base_of
 from cache.shares import Share
 from cluster.config import SharedConfig
+from cluster.config.tenants import TenantSettings
 from cluster.errors import ForbiddenError, NotFoundError
-from cluster.tenants.records import Fields, Record, Records
-from cluster.tenants.settings import SHARED, Tenant, TenantSettings
+from cluster.tenants.records import Fields, Record, Records, Tenant
 
 _REVISION = b"@revision"  # a field that no tenant can be named, replaced by every change
 

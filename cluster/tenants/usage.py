@@ -6,12 +6,13 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from redis.asyncio import Redis
 
 from cache.connection import REDIS_ERRORS, Breaker
 from cluster.outages import reachable
+from cluster.protocol.results import Tokens
 
 Grouping = Literal["day", "key"]
 FINISHED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
@@ -23,16 +24,6 @@ if tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[1]) then return en
 redis.call('SET', KEYS[2], ARGV[1], 'EX', 7 * 86400)
 for i = 2, #ARGV, 2 do redis.call('HINCRBY', KEYS[1], ARGV[i], ARGV[i + 1]) end
 """
-
-
-class Tokens(NamedTuple):
-    prompt: int = 0
-    cached: int = 0
-    completion: int = 0
-
-    @property
-    def computed(self) -> int:
-        return self.prompt - self.cached + self.completion
 
 
 class Meter:

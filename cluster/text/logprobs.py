@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import TypedDict
 
-from actors.plan import Score
+from actors.protocol import Score
 from cluster.text.tokenizer import Tokenizer
 
 

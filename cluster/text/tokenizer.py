@@ -3,12 +3,14 @@
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tokenizers.models import BPE
 
+from actors.config import ModelCard
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
 
@@ -66,3 +68,9 @@ class Tokenizer:
 
         byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
         return bytes(map(byte_of.__getitem__, piece)) if {*piece} <= {*byte_of} else text.encode()
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    card: ModelCard
+    tokenizer: Tokenizer

@@ -8,12 +8,12 @@ import numba
 import numpy as np
 import torch
 
+from actors.config import UnsupportedModelError
 from actors.kernels.cpu import attention, linear, rowwise
 from actors.kernels.cpu.linear import PackedWeight
 from actors.kernels.cpu.rowwise import Floats
 from actors.kernels.cpu.stack import CpuLayer, Stack
 from actors.kernels.interface import Batch
-from actors.settings import UnsupportedModelError
 
 
 class CpuStep(NamedTuple):

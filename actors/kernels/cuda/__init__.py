@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from actors.config import UnsupportedModelError
 from actors.kernels.cuda import attention, rowwise
 from actors.kernels.cuda.tiles import (
     MIN_SPLIT,
@@ -24,7 +25,6 @@ from actors.kernels.cuda.tiles import (
 )
 from actors.kernels.interface import Batch
 from actors.kernels.reference import ReferenceKernels, TorchStep
-from actors.settings import UnsupportedModelError
 
 ROW_TILE = 1024  # elements that a program takes from a row which can be split
 NO_WINDOW = 2**31 - 1

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actors.engine.plan import Chunk
 from actors.kernels.cuda import CudaStep
 from actors.kernels.interface import Batch
-from actors.plan import Chunk, Sampling
+from actors.protocol import Sampling
 
 NO_SLOT = -1  # `rope_store` writes no KV for such a row
 

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from triton import next_power_of_2
 
+from actors.config import UnsupportedModelError
 from actors.kernels.interface import Batch
-from actors.settings import UnsupportedModelError
 
 PREFILL_SPAN = 128  # tokens; a multiple of every tile's queries, so full spans give full tiles
 MAX_HEAD_DIM = 256

@@ -10,10 +10,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from actors.config import UnsupportedModelError
+from actors.engine.plan import Chunk
 from actors.kernels import load_kernels
 from actors.kernels.interface import Batch
-from actors.plan import Chunk, Sampling
-from actors.settings import UnsupportedModelError
+from actors.protocol import Sampling
 from cache.pages import PageShape, allocate_pages
 
 CPU = torch.device("cpu")

@@ -3,11 +3,12 @@ import random
 import pytest
 import torch
 
+from actors.config import EngineSettings
+from actors.engine.plan import Chunk, StepPlan
 from actors.kernels.cpu.attention import plan_tasks
 from actors.kernels.interface import Batch
-from actors.loading import load
-from actors.plan import Chunk, Sampling, StepPlan
-from actors.settings import EngineSettings
+from actors.protocol import Sampling
+from actors.worker.loading import load
 from tests.tiny import save_tiny_model
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 3}

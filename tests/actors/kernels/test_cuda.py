@@ -14,15 +14,16 @@ import numpy as np
 import pytest
 import torch
 
-from actors.executor import ModelExecutor
+from actors.config import EngineSettings, UnsupportedModelError
+from actors.engine.plan import Chunk, StepPlan
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Batch
-from actors.loading import load
 from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
-from actors.plan import Chunk, Sampling, StepPlan
-from actors.settings import EngineSettings, UnsupportedModelError
+from actors.protocol import Sampling
+from actors.worker.loading import load
+from actors.worker.model_runner import ModelExecutor
 from cache.pages import PageShape, allocate_pages
 from tests.tiny import save_tiny_model
 
@@ -258,7 +259,7 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
         return Chunk("request", range(10, 10 + length), length, start, stop, blocks, Sampling())
 
     if INTERPRETED and family != "llama":  # Interpreted, the check at start outlasts the model.
-        monkeypatch.setattr("actors.loading.check_kernels", lambda *_: None)
+        monkeypatch.setattr("actors.worker.loading.check_kernels", lambda *_: None)
     save_tiny_model(tmp_path, family, **config)
     plans = [
         StepPlan([chunk(9, 0, 9, [5, 1, 3]), chunk(13, 0, 6, [2, 7])]),
@@ -268,7 +269,7 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
 
 
 def test_padded_replays_equal_eager_steps_and_write_only_their_own_slots(kernels, tmp_path):
-    from actors.graphs import CudaCapture, DecodeGraphs  # Triton is only built for Linux
+    from actors.worker.graphs import CudaCapture, DecodeGraphs
 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = build_model(Checkpoint(save_tiny_model(tmp_path, **sizes)), kernels)

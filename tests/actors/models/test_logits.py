@@ -7,10 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from actors.config import EngineSettings
+from actors.engine.plan import Chunk, StepPlan
 from actors.kernels.check import relative_error
-from actors.loading import load
-from actors.plan import Chunk, Sampling, StepPlan
-from actors.settings import EngineSettings
+from actors.protocol import Sampling
+from actors.worker.loading import load
 from tests.tiny import save_tiny_model
 
 # The largest difference, as a share of the largest logit of transformers in float32.

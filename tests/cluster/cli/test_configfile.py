@@ -12,8 +12,8 @@ from cluster.cli.configfile import ConfigError, read_config
 from cluster.cli.launch import LaunchError, check_application
 from cluster.cli.main import RAY_DEFAULTS
 from cluster.config import SHIPPED
-from cluster.pools.embedded_redis import lock_state
-from cluster.tenants.keys import hash_key
+from cluster.config.keys import hash_key
+from cluster.control.embedded_redis import lock_state
 from tests.servers import BIN, ROOT, free_port, write_config
 
 HEAD = "applications:\n- name: warmfront\n  import_path: cluster.app:build\n  args:\n"

@@ -9,9 +9,8 @@ import httpx2
 import openai
 import pytest
 
-from actors.messages import Progress
-from actors.settings import ModelCard
-from actors.source import export_tokenizer
+from actors.config import ModelCard, export_tokenizer
+from actors.protocol import Progress
 from cache.connection import RedisAddress
 from cluster.api.app import create_api
 from cluster.chores import start_chores, stop
@@ -27,8 +26,7 @@ from cluster.tenants.limits import Limiter
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
-from cluster.text.served import ServedModel
-from cluster.text.tokenizer import Tokenizer
+from cluster.text.tokenizer import ServedModel, Tokenizer
 from tests.fakes import next_token
 
 
@@ -119,7 +117,7 @@ async def start(redis_server, served, model, tmp_path, monkeypatch):
     monkeypatch.setattr("cluster.jobs.queue.LEASE_SECONDS", 0.5)
     monkeypatch.setattr("cluster.jobs.worker.IDLE_SECONDS", 0.05)
     monkeypatch.setattr("cluster.jobs.batch_run.REPORT_SECONDS", 0.05)
-    for module in "cluster.jobs.desk", "cluster.requests.sharing":  # however busy the machine is
+    for module in "cluster.jobs.service", "cluster.requests.sharing":  # however busy the machine is
         monkeypatch.setattr(f"{module}.STORE_SECONDS", 30)
     gateways = []
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 from openai.types import Batch
 
-from actors.request import FLEX
+from actors.protocol import FLEX
 from cluster.errors import RequestError
 from cluster.jobs import batch_input
 from cluster.jobs.batch_input import index_lines
@@ -195,7 +195,7 @@ async def test_an_idempotency_key_gives_the_first_batch(start, model, end):
 
 
 async def test_lines_left_at_the_end_of_the_window_are_errors(start, model, end, monkeypatch):
-    monkeypatch.setattr("cluster.api.batches.DEADLINE_SECONDS", 0)
+    monkeypatch.setattr("cluster.api.routes.batches.DEADLINE_SECONDS", 0)
     client, model.allowance = start().openai(), 0
     batch, _, errors = await end(client, await begin(client, [line(0)]))
     assert (batch.status, errors[0]["error"]["code"]) == ("expired", "batch_expired")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from cluster.requests.backlog import Backlog
+from cluster.requests.admission import Backlog
 from tests.cluster.jobs.test_requests import BODY, ROUTE, collect, poll, submit
 
 pytestmark = pytest.mark.anyio

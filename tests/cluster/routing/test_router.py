@@ -9,7 +9,7 @@ from cluster.config import RoutingConfig
 from cluster.errors import RequestError
 from cluster.routing import Candidate, Outcome, Request
 from cluster.routing.anchors import anchors_of
-from cluster.routing.ledger import Ledger
+from cluster.routing.inflight import Ledger
 from cluster.routing.router import Router
 
 _ids = count()

@@ -4,11 +4,13 @@ from itertools import count
 import pytest
 
 from cache.connection import RedisAddress
+from cluster.config.tenants import TenantSettings
 from cluster.errors import RateLimitError
+from cluster.protocol.results import Tokens
 from cluster.tenants import limits
 from cluster.tenants.limits import Limiter, Reservation
-from cluster.tenants.settings import Tenant, TenantSettings
-from cluster.tenants.usage import Meter, Tokens
+from cluster.tenants.records import Tenant
+from cluster.tenants.usage import Meter
 
 pytestmark = pytest.mark.anyio
 _ids = count()

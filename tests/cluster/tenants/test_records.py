@@ -5,9 +5,9 @@ import pytest
 
 from cache.connection import RedisAddress
 from cluster.config import Settings
+from cluster.config.keys import hash_key
 from cluster.errors import RequestError, ServerError, UnavailableError
 from cluster.tenants.admin import TenantAdmin
-from cluster.tenants.keys import hash_key
 from cluster.tenants.records import Record, apply_config
 from cluster.tenants.registry import Registry
 from cluster.tenants.withdrawn import WithdrawnKeys

@@ -5,7 +5,7 @@ import threading
 import time
 from pathlib import Path
 
-from actors.engine import Engine
+from actors.engine.core import Engine
 
 POISON = [49_000, 49_001, 49_002]
 real_step = Engine._step

@@ -1,0 +1,117 @@
+"""Weighted fair shares: higher tiers first, then the tenant that has been served the least.
+
+A tenant's level is the tokens computed for it, over its weight. The replica's clock follows the
+lowest level among the tenants that a step left wanting. Any other tenant is carried along a little
+behind the clock, so it goes first when it returns, and banks nothing more.
+"""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from actors.engine.policy import Rank
+from actors.engine.request import Request
+
+HEAD_START = 128  # tokens: a short prompt needn't take turns with a flood
+MAX_LAG = 16_384  # behind the leader, for a tenant that has a queue and yet can't be served
+COLD_DELAY = 4  # per uncached token: its tenant's tokens that later, warmer requests may get first
+REMOTE_RATE = 8  # the most remote tokens charged per local one, so that no replica starves a tenant
+REMOTE_MEMORY = 0.98  # of uncharged remote service, from one exchange to the next
+
+
+class FairShare:
+    """Implements `Policy`, which documents the methods."""
+
+    def __init__(self, weight: Callable[[str], float]) -> None:
+        self._weight = weight
+        self._clock = 0.0
+        self._laggard: float | None = None
+        self._levels: dict[str, float] = {}
+        self._computed: Counter[str] = Counter()
+        self._remote: dict[str, float] = {}
+        self._queues: dict[tuple[int, str], list[Request]] = {}  # by tier and tenant
+
+    def rank(self, request: Request) -> Rank:
+        turn = self._turn((request.order.service_tier, request.order.tenant))
+        return *turn, not request.decoding, *_place(request)
+
+    def enqueue(self, request: Request) -> None:
+        order = request.order
+        if request.deadline is None:
+            request.deadline = self._computed[order.tenant] + COLD_DELAY * request.uncached
+        insort(self._queues.setdefault((order.service_tier, order.tenant), []), request, key=_place)
+
+    def dequeue(self, request: Request) -> None:
+        name = request.order.service_tier, request.order.tenant
+        queue = self._queues[name]
+        del queue[bisect_left(queue, _place(request), key=_place)]
+        if not queue:
+            del self._queues[name]
+
+    def waiting(self, skip: Collection[str]) -> Iterator[Request]:
+        for name in sorted(self._queues, key=self._turn):
+            for request in self._queues[name]:
+                if request.order.tenant in skip:
+                    break
+                yield request
+
+    def displace(
+        self,
+        request: Request,
+        candidates: Sequence[Request],
+        running: Collection[Request],
+        size: Callable[[Request], int],
+    ) -> Request | None:
+        """A lower tier's, or that of a tenant which would still have more for its weight.
+
+        Neither can come back by displacing `request`, so no two pause each other in turn.
+        """
+        tenant, weight = request.order.tenant, self._weight
+        if candidates and candidates[-1].order.service_tier > request.order.service_tier:
+            return candidates[-1]
+        usage: Counter[str] = Counter()
+        for other in running:
+            usage[other.order.tenant] += size(other)
+
+        def left_with(victim: Request) -> float:
+            return (usage[victim.order.tenant] - size(victim)) / weight(victim.order.tenant)
+
+        ours = (usage[tenant] + size(request)) / weight(tenant)
+        richer = [victim for victim in reversed(candidates) if left_with(victim) >= ours]
+        return max(richer, key=left_with, default=None)
+
+    def left_wanting(self, running: Iterable[Request], blocked: Collection[str]) -> None:
+        wanting = [(request.order.service_tier, request.order.tenant) for request in running]
+        wanting += [(tier, tenant) for tier, tenant in self._queues if tenant not in blocked]
+        # A lower tier that isn't being served says nothing about how far service has come.
+        self._laggard = min(map(self._turn, wanting))[1] if wanting else None
+
+    def charge(self, computed: Mapping[str, int]) -> None:
+        before = {tenant: self._level(tenant) for tenant in computed}
+        leader = max(before.values(), default=0.0)
+        laggard = leader if self._laggard is None else self._laggard
+        self._clock = max(self._clock, laggard, leader - MAX_LAG)
+        self._computed.update(computed)
+        for tenant, tokens in computed.items():
+            if remote := min(self._remote.get(tenant, 0), REMOTE_RATE * tokens):
+                self._remote[tenant] -= remote
+            self._levels[tenant] = before[tenant] + (tokens + remote) / self._weight(tenant)
+
+    def charge_remote(self, computed: Mapping[str, int]) -> None:
+        self._remote = {
+            tenant: owed
+            for tenant in {*self._remote, *computed}
+            if (owed := self._remote.get(tenant, 0) * REMOTE_MEMORY + computed.get(tenant, 0)) >= 1
+        }
+
+    def _level(self, tenant: str) -> float:
+        floor = self._clock - HEAD_START / self._weight(tenant)
+        return max(self._levels.get(tenant, floor), floor)
+
+    def _turn(self, queue: tuple[int, str]) -> Rank:
+        tier, tenant = queue
+        return tier, self._level(tenant), tenant
+
+
+def _place(request: Request) -> Rank:
+    return request.deadline, request.arrival

@@ -1,0 +1,114 @@
+"""Fills a starting request's blocks from a lower tier or a peer, when that beats computing.
+
+The request holds its blocks meanwhile, so a fetch takes no room that admission didn't grant.
+"""
+
+import asyncio
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from itertools import islice, repeat
+from typing import NamedTuple
+
+from actors.engine.request import Request
+from actors.engine.scheduler import Scheduler
+from actors.kv_transfer.offloader import Keeper
+from actors.kv_transfer.remote import TRANSFER_ERRORS
+from actors.protocol import Peer
+from cache.chains import Holder
+from cache.keys import Key
+from cache.tiers import TIER_NAMES
+
+logger = logging.getLogger("ray.serve")
+
+CONCURRENT_FETCHES = 4
+PEER_SECONDS = 1.0, 10.0  # A pull gets as long as computing would take, within these bounds.
+
+
+class Rate:
+    """How long fetching has lately taken per block."""
+
+    def __init__(self) -> None:
+        self._seconds = self._blocks = 0.0
+
+    def beats(self, blocks: int, seconds: float) -> bool:
+        if not self._blocks or blocks * self._seconds <= seconds * self._blocks:
+            return True
+        self._seconds *= 0.8  # Grow hopeful, or one slow spell would be final.
+        return False
+
+    def observe(self, blocks: int, seconds: float) -> None:
+        self._seconds = 0.95 * self._seconds + seconds
+        self._blocks = 0.95 * self._blocks + max(1, blocks)
+
+
+class Leg(NamedTuple):
+    source: Holder
+    stop: int  # how many blocks the request should have afterwards
+    rate: Rate
+    names: Iterator[str]  # of where each block comes from
+    timeout: float | None = None
+    came_back: bool = True  # False for blocks that were computed for this very request
+
+
+class Restorer:
+    def __init__(
+        self, scheduler: Scheduler, keeper: Keeper, reach: Callable[[Peer], Holder]
+    ) -> None:
+        self._scheduler, self._keeper, self._reach = scheduler, keeper, reach
+        self._loop = asyncio.get_running_loop()
+        self._rates: dict[object, Rate] = defaultdict(Rate)  # by tier, and for peers
+        self._turns = asyncio.Semaphore(CONCURRENT_FETCHES)
+
+    def fetch(self, request: Request) -> Future[None] | None:
+        """On the engine's thread, once a request has its blocks: what it should wait for."""
+        if not request.publishes or not (request.order.peer or self._keeper.tiers.lower):
+            return None
+        keys = self._scheduler.blocks.reusable_keys(request)
+        start = request.computed // self._scheduler.limits.block_size
+        if not (legs := self._legs(request, keys, start)):
+            return None
+        future = asyncio.run_coroutine_threadsafe(self._run(request, keys, start, legs), self._loop)
+        future.add_done_callback(lambda _: self._keeper.engine.wake())
+        return future
+
+    def _legs(self, request: Request, keys: list[Key], start: int) -> list[Leg]:
+        peer, legs = request.order.peer, []
+        tiers = self._keeper.tiers_of(keys[start:])
+        if tiers and (rate := self._rates[max(tiers)]).beats(len(tiers), self._compute(len(tiers))):
+            start += len(tiers)
+            legs.append(Leg(self._keeper, start, rate, (TIER_NAMES[tier] for tier in tiers)))
+        if peer and not request.started and (missing := min(peer.blocks, len(keys)) - start) > 0:
+            (least, most), rate, seconds = PEER_SECONDS, self._rates["peer"], self._compute(missing)
+            if peer.prefilled or rate.beats(missing, seconds):
+                timeout = most if peer.prefilled else min(max(seconds, least), most)
+                source, names = self._reach(peer), repeat("prefill" if peer.prefilled else "peer")
+                legs.append(Leg(source, start + missing, rate, names, timeout, not peer.prefilled))
+        return legs
+
+    def _compute(self, blocks: int) -> float:
+        """Seconds. Until the speed has been measured, fetching is taken to win."""
+        tokens = blocks * self._scheduler.limits.block_size
+        return tokens / self._scheduler.pacer.tokens_per_second or math.inf
+
+    async def _run(self, request: Request, keys: list[Key], held: int, legs: list[Leg]) -> None:
+        # The steps that the engine runs meanwhile are no cost of fetching.
+        keeper, clock = self._keeper, self._keeper.engine.idle_clock
+        for leg in legs:
+            first, began = held, None
+            try:
+                async with asyncio.timeout(leg.timeout), self._turns:
+                    began, wanted = clock(), keys[: leg.stop]
+                    while held < leg.stop and (sealed := await leg.source.export(wanted, held)):
+                        if not await keeper.fill(request, keys, held, sealed, leg.came_back):
+                            return  # It was paused or cancelled.
+                        held += len(sealed)
+                        request.fetched += islice(leg.names, len(sealed))
+            except TRANSFER_ERRORS as error:
+                logger.warning("Computing blocks that couldn't be fetched: %r", error)
+            except Exception:
+                logger.exception("Computing blocks that couldn't be fetched.")
+            if began is not None:
+                leg.rate.observe(held - first, max(0.0, clock() - began))

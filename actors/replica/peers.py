@@ -1,0 +1,71 @@
+"""Tells the pool what this replica does, and charges tenants here for what the others did."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+
+from actors.engine.core import Engine
+from actors.engine.scheduler import Scheduler
+from actors.protocol import FLEX
+from cache.connection import REDIS_ERRORS
+from cache.load_reports import Board, Post
+
+BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
+
+
+class Tally:
+    """Turns the other replicas' running totals into what is new."""
+
+    def __init__(self, replica: str) -> None:
+        self._replica = replica
+        self._seen: dict[str, Counter[str]] = {}
+
+    def news(self, posts: Mapping[str, Post]) -> Counter[str]:
+        totals = {
+            who: Counter(post.computed) for who, post in posts.items() if who != self._replica
+        }
+        new = (total - self._seen.get(who, total) for who, total in totals.items())
+        news, self._seen = sum(new, Counter[str]()), totals
+        return news
+
+
+class Correspondent:
+    """Charges a scheduler for the others' work, and writes its post. On the engine's thread."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._last = scheduler.clock(), 0
+
+    def exchange(self, remote: Mapping[str, int]) -> Post:
+        scheduler, now = self._scheduler, self._scheduler.clock()
+        scheduler.policy.charge_remote(remote)
+        speed, total = scheduler.pacer.tokens_per_second, scheduler.computed.total()
+        (then, before), self._last = self._last, (now, total)
+        utilization = max(
+            (total - before) / max(now - then, 1e-3) / speed,
+            len(scheduler.running) / scheduler.limits.max_running,
+        )
+        # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
+        urgent = [
+            r
+            for r in scheduler.requests.values()
+            if r.order.service_tier != FLEX and not r.generated
+        ]
+        waiting = [r for r in urgent if not r.started]
+        queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
+        wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
+        return Post(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
+
+
+async def keep_in_touch(
+    engine: Engine, scheduler: Scheduler, board: Board, pool: str, replica: str
+) -> None:
+    correspondent, tally, remote = Correspondent(scheduler), Tally(replica), Counter[str]()
+    while True:
+        post = await asyncio.wrap_future(engine.ask(partial(correspondent.exchange, remote)))
+        remote = Counter()
+        with contextlib.suppress(*REDIS_ERRORS):  # Each replica is then fair on its own.
+            remote = tally.news(await board.of_pool(pool, replica, post))
+        await asyncio.sleep(BUSY_SECONDS if post.requests else IDLE_SECONDS)

@@ -1,0 +1,51 @@
+"""A replica's latest sequences. Keys tell in which block a prompt misses, and these where."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.protocol import Fork, Order
+from cache.keys import Key
+from cache.shares import Share
+
+MOST_SEQUENCES, MOST_TOKENS = 2048, 2**21
+SHOWN_TOKENS = 12
+
+
+class Seen(NamedTuple):
+    tenant: str
+    generation: str
+    root: Key
+    tokens: NDArray[np.uint32]
+
+
+class RecentPrompts:
+    def __init__(self) -> None:
+        self._seen: deque[Seen] = deque()
+        self._tokens = 0
+
+    def add(self, order: Order, output: Sequence[int]) -> None:
+        tokens = np.array([*order.prompt, *order.output, *output], np.uint32)
+        self._seen.append(Seen(order.tenant, order.generation, order.root, tokens))
+        self._tokens += len(tokens)
+        while len(self._seen) > MOST_SEQUENCES or self._tokens > MOST_TOKENS:
+            self._tokens -= len(self._seen.popleft().tokens)
+
+    def keep(self, shares: Mapping[str, Share]) -> None:
+        """Forget those of a tenant that was purged or deleted, or that may cache nothing."""
+        allowed = {(tenant, share.generation) for tenant, share in shares.items() if share.cap}
+        self._seen = deque(seen for seen in self._seen if (seen.tenant, seen.generation) in allowed)
+        self._tokens = sum(len(seen.tokens) for seen in self._seen)
+
+    def fork(self, root: Key, prompt: Sequence[int]) -> Fork:
+        """Where `prompt` leaves the sequence that it follows furthest, the latest of equals."""
+        asked, best = np.array(prompt, np.uint32), Fork(0, [])
+        for tokens in (seen.tokens for seen in self._seen if seen.root == root):
+            length = min(len(tokens), len(asked))
+            shared = int(np.append(tokens[:length] != asked[:length], True).argmax())
+            if shared >= best.token:
+                best = Fork(shared, tokens[shared : shared + SHOWN_TOKENS].tolist())
+        return best

@@ -1,0 +1,1 @@
+"""What runs a step on the device: the model runner, sampling, grammars and graphs."""

@@ -1,0 +1,66 @@
+"""What this node has room for: KV blocks, and threads."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from actors.config import EngineSettings, UnsupportedModelError
+
+# Left to memory alone, a tiny model would get many millions of blocks, each with its bookkeeping.
+MAX_BLOCKS = {"cpu": 1 << 16, "cuda": 1 << 20}
+CPU_KV_CACHE = 2 << 30
+CPU_MEMORY_SHARE = 0.25  # of what is available, since a node runs several replicas
+GPU_MEMORY_SHARE = 0.92  # the rest is for fragmentation
+CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
+
+
+def kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on_gpu: bool) -> int:
+    if settings.kv_blocks is not None:
+        size = settings.kv_blocks * block_bytes
+    elif settings.kv_cache is not None:
+        size = settings.kv_cache
+    elif on_gpu:
+        spare = _spare_gpu_memory(settings.gpu_fraction) - adapter_bytes
+        size = min(MAX_BLOCKS["cuda"] * block_bytes, spare)
+    else:
+        size = min(MAX_BLOCKS["cpu"] * block_bytes, CPU_KV_CACHE, _spare_host_memory())
+    if size < block_bytes:
+        raise UnsupportedModelError(
+            f"the KV cache has {max(size, 0):,} bytes, and one block takes {block_bytes:,}"
+        )
+    return size // block_bytes
+
+
+def _spare_gpu_memory(fraction: float) -> int:
+    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    ours = total * fraction - CUDA_CONTEXT - torch.cuda.memory_reserved()
+    return int(min(free, ours) * GPU_MEMORY_SHARE) - activations
+
+
+def _spare_host_memory() -> int:
+    available = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    available += [kb << 10 for kb in _numbers("/proc/meminfo", r"MemAvailable:\s+(\d+)")]
+    available += _numbers("/sys/fs/cgroup/memory.max", r"(\d+)")
+    return int(min(available) * CPU_MEMORY_SHARE)
+
+
+def usable_cores() -> int:
+    """Not torch's own count, which follows the OMP_NUM_THREADS=1 that Ray gives its workers."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if limit := _numbers("/sys/fs/cgroup/cpu.max", r"^(\d+) (\d+)"):
+        quota, period = limit
+        cores = min(cores or 1, quota // period)
+    return cores or 1
+
+
+def _numbers(path: str, pattern: str) -> list[int]:
+    """The groups of a pattern in one of Linux's status files, or nothing."""
+    with suppress(OSError):
+        if match := re.search(pattern, Path(path).read_text()):
+            return [int(group) for group in match.groups()]
+    return []

@@ -1,0 +1,45 @@
+"""The caller's cache."""
+
+from fastapi import APIRouter, Response
+
+from cluster.api.access import CallingKey, CallingTenant, Cluster, IsAdmin
+from cluster.api.envelope import json_response
+from cluster.protocol.messages import Chat, OnePrompt, parse_prompt
+from cluster.protocol.options import CacheOptions, Queries
+from cluster.requests.request import Call
+from cluster.tenants.records import Tenant
+
+routes = APIRouter(prefix="/v1/cache")
+
+
+class PromptBody(OnePrompt, CacheOptions):
+    def call(self, tenant: Tenant, key: str) -> Call:
+        prompt = Chat(messages=self.messages) if self.messages else parse_prompt(self.prompt)
+        return Call.to_prewarm(tenant, key, prompt, self)
+
+
+@routes.post("/query")
+async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Response:
+    cluster.generator.check_model(tenant, body.model)
+    return json_response({"results": await cluster.cache.query(tenant, body.parsed(), body)})
+
+
+@routes.post("/prewarm")
+async def prewarm(
+    body: PromptBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
+) -> Response:
+    call = body.call(tenant, key)
+    return json_response(await cluster.generator.prewarm(call), headers=call.headers)
+
+
+@routes.post("/explain")
+async def explain(
+    body: PromptBody, tenant: CallingTenant, key: CallingKey, admin: IsAdmin, cluster: Cluster
+) -> Response:
+    call, model = body.call(tenant, key), await cluster.generator.model_for(tenant, body.model)
+    return json_response(await cluster.explainer.explain(call, model, reveal=admin))
+
+
+@routes.get("/tree")
+async def tree(tenant: CallingTenant, cluster: Cluster) -> Response:
+    return json_response({"nodes": await cluster.cache.tree(tenant)})

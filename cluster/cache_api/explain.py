@@ -1,0 +1,66 @@
+"""Where a prompt would go and why, and the token at which it leaves what is cached."""
+
+import asyncio
+from typing import Any
+
+from actors.protocol import Fork
+from actors.replica.recent import SHOWN_TOKENS
+from cluster.pools.fleet import Fleet
+from cluster.requests.placer import Placer
+from cluster.requests.preprocessing import make_choices
+from cluster.requests.request import Call
+from cluster.text.tokenizer import ServedModel
+
+
+class Explainer:
+    """Computes nothing, and changes nothing."""
+
+    def __init__(self, fleet: Fleet, placer: Placer) -> None:
+        self._fleet, self._placer = fleet, placer
+
+    async def explain(self, call: Call, model: ServedModel, *, reveal: bool) -> dict[str, Any]:
+        """With `reveal`, it quotes how an earlier prompt went on."""
+        order = (await asyncio.to_thread(make_choices, call, model))[0].order
+        survey = await self._placer.survey(order, model.card)
+        costs, choice = self._placer.rehearse(survey)
+        cached = max(each.cached_tokens for each in costs)
+        forks = await self._fleet.ask(survey.members.values(), "fork", order.root, order.prompt)
+        fork = max([Fork(cached, []), *forks], key=lambda each: (each.token, len(each.instead)))
+        candidates = [
+            {
+                "replica": each.id,
+                "cached_tokens": each.cached_tokens,
+                "queued_tokens": each.queued_tokens,
+                "requests": each.requests,
+                "costs": parts,
+                "total": None if parts is None else sum(parts.values()),
+            }
+            for each, parts in costs.items()
+        ]
+        return {
+            "prompt_tokens": len(order.prompt),
+            "cached_tokens": choice.cached_tokens,
+            "pool": survey.pool,
+            "replica": choice.id,
+            "candidates": candidates,
+            "divergence": _divergence(model, order.prompt, fork, cached, reveal),
+        }
+
+
+def _divergence(
+    model: ServedModel, prompt: list[int], fork: Fork, cached: int, reveal: bool
+) -> dict[str, Any] | None:
+    at, decode = fork.token, model.tokenizer.decode
+    if min(at, len(prompt) - 1) >= cached + model.card.block_size:
+        at, cause = cached, "evicted"
+    elif at >= len(prompt):
+        return None
+    else:
+        cause = "differs" if fork.instead else "new"
+    return {
+        "token": at,
+        "cause": cause,
+        "before": decode(prompt[max(0, at - 2 * SHOWN_TOKENS) : at]),
+        "after": decode(prompt[at : at + SHOWN_TOKENS]),
+        "earlier": decode(fork.instead) if reveal and cause == "differs" else None,
+    }

@@ -1,0 +1,175 @@
+"""A tenant's view of its own cache. These calls ask the replicas, which are the truth."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypedDict, TypeVar
+
+from actors.kv_transfer.remote import TRANSFER_ERRORS, Remote
+from cache.chains import Chain
+from cache.keys import NO_PARENT, Key, block_keys, root_key
+from cache.sealing import BadBlockError, seal, unseal
+from cache.tiers import TIER_NAMES
+from cluster.cache_api.tree import Node, build_tree
+from cluster.errors import RequestError, UnavailableError
+from cluster.pools.fleet import Fleet, Member
+from cluster.protocol.messages import Prompt
+from cluster.protocol.options import Namespace
+from cluster.requests.preprocessing import adapter_of, tenant_root
+from cluster.requests.prompts import tokenize
+from cluster.tenants.records import Tenant
+from cluster.text.tokenizer import ServedModel
+
+T = TypeVar("T")
+WRITE_BYTES = 64 << 20  # in one call to a replica
+
+
+class Holding(TypedDict):
+    replica: str
+    cached_tokens: int
+    tiers: dict[str, int]  # tokens in each
+
+
+class Found(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int
+    replicas: list[Holding]  # those that have any of it, best first
+
+
+class Prefix(TypedDict):
+    tokens: list[int]
+    payloads: list[bytes]  # one per block
+
+
+class Hashed(NamedTuple):
+    tokens: list[int]
+    keys: list[Key]
+    portable_root: Key  # commits to the model and adapter alone, and so is equal in every cluster
+
+
+class CacheApi:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    async def query(
+        self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
+    ) -> list[Found]:
+        model, hashed = await self._hash(tenant, prompts, asked)
+        chains, size = [each.keys for each in hashed], model.card.block_size
+        located = await self._ask_all(tenant, model, lambda remote: remote.locate(chains))
+        answers = []
+        for index, (tokens, *_) in enumerate(hashed):
+            holdings = [_holding(id, tiers[index], size) for id, tiers in located.items()]
+            holdings.sort(key=lambda holding: -holding["cached_tokens"])
+            holdings = [holding for holding in holdings if holding["cached_tokens"]]
+            cached = holdings[0]["cached_tokens"] if holdings else 0
+            answers.append(
+                Found(prompt_tokens=len(tokens), cached_tokens=cached, replicas=holdings)
+            )
+        return answers
+
+    async def tree(self, tenant: Tenant) -> list[Node]:
+        model = (await self._fleet.wait_for_pool(tenant.name)).model()
+        entries = await self._ask_all(tenant, model, lambda remote: remote.entries(tenant.name))
+        return await asyncio.to_thread(build_tree, entries, model.card.block_size)
+
+    async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
+        model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
+        portable = block_keys(root, tokens, model.card.block_size)
+        sealed: list[bytes] = []
+        if holder := await self._warmest(
+            tenant, model, keys, self._fleet.holders(tenant.name, model.card)
+        ):
+            with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
+                while batch := await holder.remote.export(keys, len(sealed)):
+                    sealed += batch
+        payloads = await asyncio.to_thread(_reseal, model, sealed, keys, portable)
+        return Prefix(tokens=tokens[: len(sealed) * model.card.block_size], payloads=payloads)
+
+    async def write(
+        self, tenant: Tenant, prompt: Prompt, payloads: object, asked: Namespace
+    ) -> Holding:
+        if prompt == [] == payloads:  # what `read` gives on a miss
+            return _holding("", [], 0)
+        model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
+        portable = block_keys(root, tokens, model.card.block_size)
+        if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
+            raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
+        if len(payloads) > len(keys):
+            message = f"there are {len(payloads)}, and the tokens fill {len(keys)} blocks"
+            raise RequestError(message, param="payloads")
+        sealed = await asyncio.to_thread(_reseal, model, payloads, portable, keys)
+        pool = await self._fleet.wait_for_pool(tenant.name)
+        if not (target := await self._warmest(tenant, model, keys, pool.members())):
+            raise UnavailableError("no replica answered")
+        chain, held = Chain(tenant.name, tenant.generation, keys), 0
+        step = max(1, WRITE_BYTES // _block_bytes(model))
+        try:
+            for start in range(0, len(sealed), step):
+                held = await target.remote.insert(chain, start, sealed[start : start + step])
+        except TRANSFER_ERRORS as error:
+            raise UnavailableError(f"the replica didn't take the blocks: {error}") from None
+        target.ledger.remember(keys[:held], time.monotonic())
+        return _holding(target.card.id, [0] * held, model.card.block_size)
+
+    async def _hash(
+        self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
+    ) -> tuple[ServedModel, list[Hashed]]:
+        model = (await self._fleet.wait_for_pool(tenant.name)).model()
+        adapter, card = await asyncio.to_thread(adapter_of, model, tenant, asked), model.card
+        root, digest = (
+            tenant_root(model, tenant, asked.cache_salt, adapter),
+            adapter and adapter.digest,
+        )
+        portable = root_key(
+            fingerprint=card.fingerprint, tenant="", generation="", adapter=digest or ""
+        )
+
+        def hash_one(prompt: Prompt) -> Hashed:
+            tokens = tokenize(model, prompt, asked, card.max_model_len + 1, tenant, root)
+            return Hashed(tokens, block_keys(root, tokens, card.block_size), portable)
+
+        return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))
+
+    async def _warmest(
+        self, tenant: Tenant, model: ServedModel, keys: list[Key], among: dict[str, Member]
+    ) -> Member | None:
+        located = await self._ask_all(tenant, model, lambda remote: remote.locate([keys]))
+        ranks = {
+            id: (len(located[id][0]), -among[id].ledger.requests) for id in located.keys() & among
+        }
+        return among[max(ranks, key=ranks.__getitem__)] if ranks else None
+
+    async def _ask_all(
+        self, tenant: Tenant, model: ServedModel, ask: Callable[[Remote], Awaitable[T]]
+    ) -> dict[str, T]:
+        """The answers of the replicas that give one."""
+        answers: dict[str, T] = {}
+
+        async def ask_one(member: Member) -> None:
+            with contextlib.suppress(*TRANSFER_ERRORS):
+                answers[member.card.id] = await ask(member.remote)
+
+        await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.card).values()))
+        return answers
+
+
+def _holding(replica: str, tiers: list[int], block_size: int) -> Holding:
+    tokens = {name: tiers.count(tier) * block_size for tier, name in enumerate(TIER_NAMES)}
+    return Holding(replica=replica, cached_tokens=len(tiers) * block_size, tiers=tokens)
+
+
+def _block_bytes(model: ServedModel) -> int:
+    return model.card.kv_cache // model.card.kv_blocks
+
+
+def _reseal(model: ServedModel, blocks: list[bytes], old: list[Key], new: list[Key]) -> list[bytes]:
+    resealed = []
+    for index, block in enumerate(blocks):
+        try:
+            payload = unseal(block, old[index], _block_bytes(model))
+        except BadBlockError as error:
+            raise RequestError(str(error), param=f"payloads.{index}") from None
+        resealed.append(seal(new[index], new[index - 1] if index else NO_PARENT, index, payload))
+    return resealed

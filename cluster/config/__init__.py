@@ -1,0 +1,218 @@
+"""The application's settings, and the one place that fills their defaults."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from jinja2 import Environment, TemplateSyntaxError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, model_validator
+
+from actors.config import EngineSettings, ModelSource, is_path
+from cache.connection import RedisAddress
+from cluster.config.jobs import JobsConfig
+from cluster.config.keys import hash_configured_key
+from cluster.config.tenants import (
+    UNSERVABLE,
+    Count,
+    Replicas,
+    ReuseLength,
+    TenantName,
+    TenantSettings,
+    TenantTerms,
+)
+from cluster.config.workflows import Workflow, WorkflowName
+from cluster.routing.profiles import Profile
+from cluster.validation import Duration, Integer, Listed, Model, Name, Number, Positive, field_error
+
+APP_NAME = "warmfront"
+SHIPPED = Path(__file__).parents[2] / "configs"
+_GENERATION = r"{%[-+ ]*(end)?generation[-+ ]*%}"  # transformers' own tags
+
+
+def _from_environment(value: object) -> object:
+    if not (isinstance(value, str) and value.startswith("env:")):
+        return value
+    name = value.removeprefix("env:")
+    if not os.environ.get(name):
+        raise ValueError(f"the environment variable {name} is not set")
+    return os.environ[name]
+
+
+def _redis_url(url: str) -> str:
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("should start with redis://, rediss:// or unix://")
+    try:
+        RedisAddress(url, "").connect().connection_pool.make_connection()  # connects to nothing
+    except TypeError as error:
+        raise ValueError(f"has an option that doesn't apply: {error}") from None
+    except Exception:  # whose text could show part of a password
+        raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
+    return url
+
+
+def _template_text(template: str) -> str:
+    """A template itself, its file, or the name of one that comes with Warmfront."""
+    try:
+        if not re.search("{[{%]", template):
+            path = Path(template).expanduser()
+            shipped = SHIPPED / template.removeprefix("configs/")
+            path = shipped if shipped.is_file() and not path.exists() else path
+            template = path.read_text("utf-8-sig")
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(re.sub(_GENERATION, "", template))
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"should be a Jinja template, or its file in UTF-8: {error}") from None
+    except TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
+    return template
+
+
+FromEnvironment = BeforeValidator(_from_environment)
+ConfiguredKey = Annotated[str, FromEnvironment, AfterValidator(hash_configured_key)]
+Auto = BeforeValidator(lambda value: None if value == "auto" else value)
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class EngineConfig(Model):
+    """None means auto: the replica resolves it on its own node."""
+
+    device: Annotated[Literal["cpu", "cuda"] | None, Auto] = None
+    kernels: Annotated[Literal["reference", "cpu", "cuda"] | None, Auto] = None
+    dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, Auto] = None
+    threads: Annotated[Positive | None, Auto] = None
+    block_size: Annotated[Positive, Field(le=1024)] = EngineSettings.block_size
+    kv_blocks: Annotated[Positive | None, Auto] = None
+    kv_cache: Annotated[Size | None, Auto] = None
+    host_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(0)
+    disk_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(0)
+    cache_reuse: ReuseLength = 0
+    gpu_fraction: Annotated[Number, Field(ge=0.01, le=1)] = EngineSettings.gpu_fraction
+    max_model_len: Annotated[Annotated[Positive, Field(ge=2)] | None, Auto] = None
+    max_step_tokens: Annotated[Positive | None, Auto] = None
+    max_running: Annotated[Positive | None, Auto] = None
+    max_step_ms: Annotated[Annotated[Number, Field(gt=0)] | None, Auto] = None
+    step_timeout: Annotated[Duration, Field(ge=1, le=86_400)] = EngineSettings.step_timeout
+    scheduling: Literal["fair", "fcfs"] = "fair"
+    capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
+    cuda_graphs: StrictBool = EngineSettings.cuda_graphs
+    max_adapters: Annotated[Positive, Field(le=1024)] = EngineSettings.max_adapters
+    max_adapter_rank: Annotated[Positive, Field(le=4096)] = EngineSettings.max_adapter_rank
+    adapter_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(EngineSettings.adapter_cache)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _llama_cpps_name(cls, data: object) -> object:
+        if not isinstance(data, dict) or "n_cache_reuse" not in data:
+            return data
+        if "cache_reuse" in data:
+            raise field_error("n_cache_reuse", "is another name for cache_reuse; set only one")
+        return {"cache_reuse" if k == "n_cache_reuse" else k: v for k, v in data.items()}
+
+    @model_validator(mode="after")
+    def _one_cache_size(self) -> Self:
+        if self.kv_blocks and self.kv_cache:
+            raise field_error("kv_cache", "set either this or kv_blocks, not both")
+        return self
+
+    def settings(self, device: str) -> EngineSettings:
+        return EngineSettings(**self.model_dump(exclude={"device", "cache_reuse"}), device=device)
+
+    def origin(self, name: str) -> str:
+        if getattr(self, name) is None:
+            return "auto"
+        return "config" if name in self.model_fields_set else "default"
+
+
+class RoutingConfig(Model):
+    profile: Profile = Field(default="warmest", validate_default=True)
+    pull_from_peers: StrictBool = True
+    prefill_threshold: Annotated[Integer, Field(ge=0)] = 256
+
+
+class GatewayConfig(Model):
+    replicas: Annotated[Positive, Field(le=1024)] = 1
+
+
+class SharedConfig(Model):
+    replicas: Annotated[Replicas | None, Auto] = None
+    prefill_replicas: Count = 0
+
+
+class TenantConfig(TenantSettings):
+    """Only the config may read keys from the environment; an HTTP caller may not."""
+
+    api_keys: Annotated[list[ConfiguredKey], Listed] = Field(default_factory=list)
+
+
+class Settings(Model):
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: Name | None = None
+    release: str | int | float | None = None  # Only changing it matters: Serve then builds anew.
+    served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
+    chat_template: Annotated[Name, AfterValidator(_template_text)] | None = None
+    state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
+        default=Path(".warmfront"), validate_default=True
+    )
+    redis_url: Annotated[str, FromEnvironment, AfterValidator(_redis_url)] | None = Field(
+        default=None, repr=False
+    )
+    redis_prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "warmfront"
+    admin_key: ConfiguredKey | None = None
+    drain_timeout: Annotated[Duration, Field(ge=0, le=86_400)] = 600.0
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    routing: RoutingConfig = Field(default_factory=RoutingConfig)
+    shared: SharedConfig = Field(default_factory=SharedConfig)
+    gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    tenant_defaults: TenantTerms = Field(default_factory=TenantTerms)
+    tenants: dict[TenantName, TenantConfig] = Field(default_factory=dict)
+    jobs: JobsConfig = Field(default_factory=JobsConfig)
+    workflows: dict[WorkflowName, Workflow] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _gateways_share_their_results(self) -> Self:
+        if self.jobs.store == "memory" and self.gateway.replicas > 1:
+            raise field_error("jobs.store", "memory is one gateway's own, and there are several")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_have_one_owner(self) -> Self:
+        owners = {self.admin_key: "admin_key"}
+        for name, tenant in self.tenants.items():
+            where = f"tenants.{name}.api_keys"
+            if tenant.api_keys and not self.admin_key:
+                raise field_error(where, "tenant keys need admin_key, which turns checking on")
+            for key in tenant.api_keys:
+                if owners.setdefault(key, where) != where:
+                    raise field_error(where, f"a key is also in {owners[key]}")
+        return self
+
+    @model_validator(mode="after")
+    def _every_tenant_can_be_served(self) -> Self:
+        for name, fields in self.declared().items():
+            if name != "shared" and TenantSettings(**self.default_fields() | fields).unservable:
+                raise field_error(f"tenants.{name}.isolated", UNSERVABLE)
+        return self
+
+    def default_fields(self) -> dict[str, Any]:
+        given = self.tenant_defaults.model_dump(mode="json", exclude_unset=True)
+        return {"cache_reuse": self.engine.cache_reuse} | given
+
+    @property
+    def disk_root(self) -> Path:
+        return self.state_dir / "blocks"
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    def source(self) -> ModelSource:
+        path = Path(self.model).expanduser().resolve()
+        return ModelSource(str(path) if is_path(self.model) else self.model, self.revision)
+
+    def declared(self) -> dict[str, dict[str, Any]]:
+        """The fields that the config sets, for each tenant and for the shared pool."""
+        sections: dict[str, Model] = {"default": TenantConfig(), "shared": self.shared}
+        return {
+            name: section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+            for name, section in (sections | self.tenants).items()
+        }

@@ -1,0 +1,1 @@
+"""The supervisor: reconciling, sizing, autoscaling and the embedded Redis."""

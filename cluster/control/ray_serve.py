@@ -1,0 +1,153 @@
+"""Deploying, scaling and inspecting Serve applications. Every call here blocks.
+
+This is the only module that uses Serve's private client.
+"""
+
+import json
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private.common import DeploymentID
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
+
+from actors.config import ModelSource
+from actors.protocol import POOL_APP_PREFIX
+from cluster.config import EngineConfig
+from cluster.control.sizing import Hardware
+
+_STAMP, _MODEL = "WARMFRONT_SETTINGS", "WARMFRONT_MODEL"
+
+_ENVIRONMENT = {
+    # Together these halve the cost of a call and of a streamed message.
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",  # or every process wakes ten times a second
+    "RAY_worker_niceness": "0",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """One deployment, as Serve's controller sees it."""
+
+    stamp: str | None  # of the release and the settings that it was deployed with
+    source: ModelSource | None  # of a pool
+    target: int
+    pids: list[int]  # of its running replicas
+    starting: bool  # whether any is still to run
+    failed: bool  # Serve has given up starting it
+    trouble: str | None
+
+
+def options(
+    drain_seconds: float,
+    *,
+    num_cpus: float = 0,
+    stamp: str = "",
+    source: ModelSource | None = None,
+    **actor: Any,
+) -> dict[str, Any]:
+    """The options that all our deployments share. Serve's own let five calls in at a time."""
+    notes = {_STAMP: stamp, _MODEL: json.dumps(astuple(source)) if source else ""}
+    environment = {"env_vars": _ENVIRONMENT | notes}
+    return {
+        "ray_actor_options": {"num_cpus": num_cpus, "runtime_env": environment, **actor},
+        "max_ongoing_requests": 100_000,
+        "health_check_period_s": 1,
+        "health_check_timeout_s": 10,
+        "graceful_shutdown_timeout_s": drain_seconds,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def deploy(name: str, application: serve.Application) -> None:
+    """Start an application, or replace all its replicas, without waiting for them."""
+    target = serve.RunTarget(application, name, route_prefix=None, external_scaler_enabled=True)
+    serve.run_many([target], wait_for_applications_running=False)
+
+
+def deploy_config(config: ServeDeploySchema) -> None:
+    """What `serve run` does with a config file, with a quieter controller."""
+    serve.start(
+        proxy_location=config.proxy_location,
+        http_options=config.http_options.model_dump(),
+        grpc_options=config.grpc_options.model_dump(),
+        logging_config=config.logging_config or {"log_level": "WARNING"},
+        tracing_config=config.tracing_config,
+        controller_options=config.controller_options,
+    )
+    _client().deploy_apps(config)
+
+
+def scale(name: str, deployment: str, replicas: int) -> None:
+    """Unlike deploying again, this leaves the other replicas as they are."""
+    controller = _client()._controller
+    ray.get(controller.update_deployment_replicas.remote(DeploymentID(deployment, name), replicas))
+
+
+def delete(name: str) -> None:
+    serve.delete(name, _blocking=False)
+
+
+def deployments() -> dict[tuple[str, str], Deployed]:
+    """Every deployment, by (application, deployment). One that is being deleted isn't listed."""
+    return {
+        (name, deployment): _deployed(details)
+        for name, application in _client().get_serve_details()["applications"].items()
+        for deployment, details in application["deployments"].items()
+    }
+
+
+def is_draining() -> bool:
+    """Whether the replica that asks is being stopped. Serve tells it only afterwards."""
+    own, controller = serve.get_replica_context(), _client()._controller
+    asked = controller.get_deployment_details.remote(own.app_name, own.deployment)
+    states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
+    return states.get(own.replica_id.unique_id) == "STOPPING"
+
+
+def hardware(engine: EngineConfig) -> Hardware:
+    """Asks Ray, since the asking process itself sees no GPU."""
+    return Hardware.of(engine, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+
+
+def share_of_cores() -> int:
+    """This node's cores over its part of the replicas that all pools should have."""
+    replicas = sum(
+        d.target for (app, _), d in deployments().items() if app.startswith(POOL_APP_PREFIX)
+    )
+    here = ray.get_runtime_context().get_node_id()
+    cores = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
+    neighbours = -(-replicas * cores[here] // (sum(cores.values()) or 1))
+    return max(1, int(cores[here] // max(1, neighbours)))
+
+
+def _deployed(details: dict[str, Any]) -> Deployed:
+    actor = details["deployment_config"]["ray_actor_options"]
+    notes = actor.get("runtime_env", {}).get("env_vars", {})
+    failed, message = details["status"] == "DEPLOY_FAILED", details["message"].strip()
+    troubled = failed or any(sign in message for sign in ("Error", "to be scheduled"))
+    return Deployed(
+        stamp=notes.get(_STAMP),
+        source=ModelSource(*json.loads(notes[_MODEL])) if notes.get(_MODEL) else None,
+        target=details["target_num_replicas"],
+        pids=[r["pid"] for r in details["replicas"] if r["state"] == "RUNNING"],
+        starting=any(replica["state"] == "STARTING" for replica in details["replicas"]),
+        failed=failed,
+        trouble=last_line(message) if troubled else None,
+    )
+
+
+def last_line(message: str) -> str:
+    """Of one of Serve's messages, which ends in a traceback if there was an exception."""
+    return message.strip().rpartition("\n")[2]
+
+
+def _client() -> Any:
+    return _get_global_client()

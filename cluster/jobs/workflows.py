@@ -1,0 +1,182 @@
+"""Runs a workflow: each step once, as soon as the steps that it uses have ended."""
+
+import asyncio
+import inspect
+import json
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from string import Template
+from typing import Any, TypeVar
+
+from pydantic import Field, JsonValue
+
+from cluster.config.workflows import ITEM, Step, Workflow
+from cluster.errors import NotFoundError, RequestError, ServerError
+from cluster.jobs.generating import PatientGenerator
+from cluster.jobs.journal import Journal
+from cluster.jobs.records import WORKFLOWS, Entry, Outcome
+from cluster.protocol.messages import Prompt, parse_prompt
+from cluster.protocol.results import Piece, join
+from cluster.requests.generation import Generator
+from cluster.requests.request import Call
+from cluster.tenants.records import Tenant
+from cluster.validation import Json, Model
+
+logger = logging.getLogger("ray.serve")
+T = TypeVar("T")
+MAX_ITEMS = 1024
+_THREADS = ThreadPoolExecutor(32)  # not the default ones, on which every request is tokenized
+
+
+class WorkflowBody(Model):
+    inputs: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+class Workflows:
+    def __init__(
+        self,
+        workflows: Mapping[str, Workflow],
+        generator: Generator,
+        patient: PatientGenerator,
+        window: Callable[[str], int],
+    ) -> None:
+        self._workflows, self._window = workflows, window
+        self._generator, self._patient = generator, patient
+
+    def check(self, name: object, body: WorkflowBody) -> Workflow:
+        if not isinstance(name, str) or name not in self._workflows:
+            raise NotFoundError(f"no workflow {name!r:.80}", code="workflow_not_found")
+        workflow = self._workflows[name]
+        for input in sorted(body.inputs.keys() ^ set(workflow.inputs)):
+            problem = "is required" if input in workflow.inputs else "is not one of its inputs"
+            raise RequestError(problem, param=f"inputs.{input:.80}")
+        for input in body.inputs.keys() & {step.for_each for step in workflow.steps.values()}:
+            _items(body.inputs[input], f"inputs.{input}")
+        return workflow
+
+    async def run(self, name: object, body: WorkflowBody, tenant: Tenant, key: str) -> Json:
+        workflow, window = self.check(name, body), self._window(tenant.name)
+        return await _Run(workflow, body, tenant, key, self._generator.pieces, window).result()
+
+    async def run_job(self, journal: Journal) -> Outcome:
+        job, body = journal.job, WorkflowBody.parse(journal.job.body)
+        workflow = self.check(job.route.removeprefix(f"{WORKFLOWS}/"), body)
+        tenant, pieces = self._patient.tenant_of(job), partial(self._patient.pieces, job)
+        run = _Run(workflow, body, tenant, job.key, pieces, self._window(job.tenant), journal)
+        return Outcome(200, await run.result())
+
+
+class _Run:
+    def __init__(
+        self,
+        workflow: Workflow,
+        body: WorkflowBody,
+        tenant: Tenant,
+        key: str,
+        pieces: Callable[[Call], AsyncGenerator[Piece]],
+        window: int,
+        journal: Journal | None = None,
+    ) -> None:
+        self._workflow, self._inputs, self._tenant, self._key = workflow, body.inputs, tenant, key
+        self._pieces, self._turns, self._journal = pieces, asyncio.Semaphore(window), journal
+        self._steps: dict[str, asyncio.Future[Any]] = {}
+        self._done: dict[tuple[str, int], Json] = {}  # by step and item
+
+    async def result(self) -> Json:
+        for entry in await self._journal.earlier() if self._journal else ():
+            self._done[entry.event["step"], entry.event["item"]] = entry.event
+        for name, step in self._workflow.steps.items():
+            self._steps[name] = asyncio.ensure_future(self._step(name, step))
+        outputs = dict(zip(self._steps, await _all(self._steps.values()), strict=True))
+        usage = Counter[str]()
+        for done in self._done.values():
+            usage.update(done["usage"])
+        counts = "prompt_tokens", "cached_tokens", "completion_tokens"
+        return {"outputs": outputs, "usage": {name: usage[name] for name in counts}}
+
+    async def _step(self, name: str, step: Step) -> Any:
+        values = self._inputs | self._workflow.config_of(step).constants
+        values |= {used: await self._steps[used] for used in step.uses & self._steps.keys()}
+        items = _items(values[step.for_each], step.for_each) if step.for_each else [None]
+        if not step.function:  # Once for all the items, and off the loop, as inputs may be large.
+            names = sorted(step.quotes - ({ITEM} if step.for_each else set()))
+            quoted = [values[each] for each in names]
+            texts, items = await _aside(lambda: [[*map(_text, each)] for each in (quoted, items)])
+            values = dict(zip(names, texts, strict=True))
+        each = (values | ({ITEM: item} if step.for_each else {}) for item in items)
+        results = await _all(self._once(name, n, step, own) for n, own in enumerate(each))
+        return results if step.for_each else results[0]
+
+    async def _once(self, name: str, item: int, step: Step, values: Json) -> Any:
+        if (name, item) not in self._done:
+            async with self._turns:
+                try:
+                    done = await (_call(step, values) if step.function else self._ask(step, values))
+                except RequestError as error:
+                    error.args = (f"{error.args[0]} (in step {name!r})",)
+                    raise
+            self._done[name, item] = done = done | {"step": name, "item": item}
+            if self._journal:
+                await self._journal.write(Entry(done))
+        return self._done[name, item]["value"]
+
+    async def _ask(self, step: Step, texts: Json) -> Json:
+        options = self._workflow.config_of(step)
+        prompt: Prompt = Template(step.prompt or "").substitute(texts)
+        if step.messages:
+            turns = ((turn.role, Template(turn.content)) for turn in step.messages)
+            prompt = parse_prompt([{"role": r, "content": t.substitute(texts)} for r, t in turns])
+        call = Call(self._tenant, self._key, [prompt], options, False)
+        (answer,) = join([piece async for piece in self._pieces(call)])
+        usage = {"prompt_tokens": answer["prompt_tokens"], "cached_tokens": answer["cached_tokens"]}
+        usage["completion_tokens"] = len(answer["token_ids"])
+        structured = options.response_format.enforced is not None
+        try:
+            return {
+                "value": json.loads(answer["text"]) if structured else answer["text"],
+                "usage": usage,
+            }
+        except ValueError:
+            raise RequestError("the output ended before its JSON did") from None
+
+
+async def _call(step: Step, values: Json) -> Json:
+    names = [*step.needs, *([ITEM] if step.for_each else [])]
+    try:
+        # Copied through JSON, so that a function neither changes nor returns what can't be stored.
+        arguments = await _aside(lambda: json.loads(json.dumps({n: values[n] for n in names})))
+        value = await _aside(partial(step.load(), **arguments))
+        value = await value if inspect.isawaitable(value) else value
+        return {"value": json.loads(json.dumps(value, allow_nan=False)), "usage": {}}
+    except Exception as error:
+        logger.exception("The workflow function %s failed.", step.function)
+        raise ServerError(f"its function raised {type(error).__name__}") from None
+
+
+async def _aside(work: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
+
+
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """The first failure cancels the rest."""
+    tasks = list(map(asyncio.ensure_future, work))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _items(value: object, param: str) -> list[Any]:
+    if not isinstance(value, list) or len(value) > MAX_ITEMS:
+        raise RequestError(f"should be a list of at most {MAX_ITEMS:,}", param=param)
+    return value
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_text, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,13 @@
+"""The ways to ask for a generation: each body becomes a call, and words its answer."""
+
+from cluster.protocol.base import Body
+from cluster.protocol.completions import ChatBody, CompletionBody
+from cluster.protocol.handle import HandleBody
+from cluster.protocol.responses import ResponsesBody
+
+BODIES: dict[str, type[Body]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "handle": HandleBody,
+}

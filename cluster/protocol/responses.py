@@ -1,0 +1,191 @@
+"""The Responses API."""
+
+from collections.abc import AsyncIterator, Sequence
+from itertools import count
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
+
+from cluster.errors import RequestError
+from cluster.protocol.base import StreamedBody
+from cluster.protocol.messages import Chat, Message, Messages
+from cluster.protocol.response_input import messages_of, nested
+from cluster.protocol.response_output import Items
+from cluster.protocol.results import Piece, Tally
+from cluster.protocol.tools import ResponseFormat, Tools
+from cluster.requests.request import Call
+from cluster.tenants.records import Tenant
+from cluster.validation import Json, Model, Positive, Text, field_error
+
+LOGPROBS = "message.output_text.logprobs"
+# By the names that the rest of the gateway knows them by.
+FIELDS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+}
+Metadata = Annotated[
+    dict[Annotated[Text, Field(max_length=64)], Annotated[Text, Field(max_length=512)]],
+    Field(max_length=16),
+]
+
+
+def _nested_tools(tools: object) -> object:
+    return [nested(tool, "function") for tool in tools] if isinstance(tools, list) else tools
+
+
+class TextSettings(Model):
+    format: Annotated[ResponseFormat, BeforeValidator(lambda f: nested(f, "json_schema"))] = (
+        ResponseFormat(type="text")
+    )
+    verbosity: Literal["medium"] = "medium"
+
+
+class ReasoningSettings(Model):
+    effort: Literal["none"] | None = None
+    summary: Literal["auto"] | None = None  # Thinking is returned whole, and never summarized.
+
+
+class ResponsesBody(StreamedBody):
+    input: Annotated[Messages, BeforeValidator(messages_of)]
+    instructions: Text | None = None
+    max_output_tokens: Positive | None = None
+    tools: Annotated[Tools, BeforeValidator(_nested_tools)] = Field(default_factory=list)
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+    include: list[Text] = Field(default_factory=list)
+    metadata: Metadata = Field(default_factory=dict)
+    store: StrictBool = True
+    background: StrictBool = False
+    previous_response_id: Text | None = None
+    truncation: Literal["disabled"] = "disabled"
+
+    ENDS_WITH_DONE: ClassVar = False
+    # `max_tool_calls` is of built-in tools.
+    IGNORED: ClassVar = {"user", "safety_identifier", "max_tool_calls"}
+    UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
+        "context_management": [[]],
+        "conversation": [],
+        "image": [],
+        "moderation": [],
+        "prompt": [],
+    }
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _in_chats_terms(cls, data: Any, parse: Any) -> Any:
+        if not isinstance(data, dict):
+            return parse(data)
+        for key in "n", "echo", "logprobs", "max_completion_tokens", "reasoning_effort", *FIELDS:
+            if data.get(key) is not None:
+                hint = f"; use {FIELDS[key]}" if key in FIELDS else ""
+                raise field_error(key, f"is not a field of this route{hint}")
+        include = data.get("include")
+        scored = data.get("top_logprobs") or (isinstance(include, list) and LOGPROBS in include)
+        body = parse(data | {"logprobs": bool(scored)})
+        chats = {"max_tokens": body.max_output_tokens, "response_format": body.text.format}
+        return body.model_copy(update=chats | {"reasoning_effort": body.reasoning.effort})
+
+    def call(self, tenant: Tenant, key: str) -> Call:
+        first = [Message(role="system", content=self.instructions)] if self.instructions else []
+        chat = Chat.model_construct(messages=[*first, *self.input])
+        return Call(tenant, key, [chat], self, self.stream, fields=FIELDS)
+
+    def whole(self, call: Call, model: str, choices: Sequence[Piece]) -> Json:
+        items = Items(call.id)
+        list(items.add(choices[0]))
+        return self._ended(call, model, items, Tally(1, choices), choices[0])
+
+    async def events(
+        self, call: Call, model: str, pieces: AsyncIterator[Piece]
+    ) -> AsyncIterator[Json]:
+        numbers = count()
+        async for event in self._events(call, model, pieces):
+            yield event | {"sequence_number": next(numbers)}
+
+    async def _events(
+        self, call: Call, model: str, pieces: AsyncIterator[Piece]
+    ) -> AsyncIterator[Json]:
+        items, tally = Items(call.id), Tally(1)
+        for name in "created", "in_progress":
+            yield {
+                "type": f"response.{name}",
+                "response": self.response(call, model, "in_progress"),
+            }
+        try:
+            async for piece in pieces:
+                tally.add(piece)
+                for event in items.add(piece):
+                    yield event
+            response = self._ended(call, model, items, tally, piece)
+        except RequestError as error:
+            response = self.response(call, model, "failed") | {"output": items.output}
+            response |= failure(error.status, str(error))
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def response(self, call: Call, model: str, status: str) -> Json:
+        """Without its output."""
+        format = self.text.format
+        schema = format.json_schema.model_dump(by_alias=True) if format.json_schema else {}
+        return {
+            "id": f"resp_{call.id}",
+            "object": "response",
+            "created_at": call.created,
+            "model": model,
+            "status": status,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "service_tier": call.service_tier,
+            "tools": [{"type": "function", **tool.function.model_dump()} for tool in self.tools],
+            "tool_choice": self._tool_choice(),
+            "text": {"format": {"type": format.type, **schema}},
+            **self.model_dump(include=_ECHOED),
+        }
+
+    def _ended(self, call: Call, model: str, items: Items, tally: Tally, last: Piece) -> Json:
+        cut, tokens = last["finish_reason"] == "length", tally.tokens
+        return self.response(call, model, "incomplete" if cut else "completed") | {
+            "output": items.output,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": tokens.prompt,
+                "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+                "output_tokens": tokens.completion,
+                "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+                "total_tokens": tokens.prompt + tokens.completion,
+            },
+        }
+
+    def _tool_choice(self) -> Json | str:
+        choice = self.tool_choice
+        named = [{"type": "function", "name": name} for name in choice.names or ()]
+        if not named:
+            return choice.mode
+        return (
+            named[0]
+            if choice.once
+            else {"type": "allowed_tools", "mode": choice.mode, "tools": named}
+        )
+
+
+def failure(status: int, message: str) -> Json:
+    codes = {400: "invalid_prompt", 404: "invalid_prompt", 429: "rate_limit_exceeded"}
+    error = {"code": codes.get(status, "server_error"), "message": message}
+    return {"status": "failed", "error": error}
+
+
+_ECHOED = {
+    "background",
+    "previous_response_id",
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "store",
+    "temperature",
+    "top_logprobs",
+    "top_p",
+    "truncation",
+}

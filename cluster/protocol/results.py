@@ -1,0 +1,110 @@
+"""What callers get back. Plain dicts, so that they unpickle without this package."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, NotRequired, TypedDict, cast
+
+from cluster.text.logprobs import Logprob
+
+
+class Tokens(NamedTuple):
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+
+    @property
+    def computed(self) -> int:
+        return self.prompt - self.cached + self.completion
+
+
+class CallPiece(TypedDict):
+    """Some more of a tool call. Its first piece has the id, the type and the function's name."""
+
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[str]
+    function: dict[str, str]
+
+
+class Piece(TypedDict):
+    """Some more of one choice. Only its last piece has a `finish_reason`."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    replica: str
+    service_tier: str
+    reasoning: NotRequired[str]
+    reasoning_tokens: NotRequired[int]
+    tool_calls: NotRequired[list[CallPiece]]
+    logprobs: NotRequired[list[Logprob]]
+
+
+class Result(Piece):
+    """The first choice, whole. With `n` above 1, `choices` has them all."""
+
+    choices: NotRequired[list[Piece]]
+
+
+class Prewarmed(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int  # before the call
+    replica: str
+
+
+def join(pieces: Iterable[Piece]) -> list[Piece]:
+    """Each choice as one piece, in order."""
+    by_choice: dict[int, list[Piece]] = {}
+    for piece in pieces:
+        by_choice.setdefault(piece["index"], []).append(piece)
+    return [_whole(parts) for _, parts in sorted(by_choice.items())]
+
+
+def result_of(choices: Sequence[Piece]) -> Result:
+    return cast(Result, {**choices[0], "choices": choices} if choices[1:] else choices[0])
+
+
+def _whole(parts: list[Piece]) -> Piece:
+    whole = parts[-1].copy()
+    whole["text"] = "".join(part["text"] for part in parts)
+    whole["token_ids"] = [token for part in parts for token in part["token_ids"]]
+    if any("reasoning" in part for part in parts):
+        whole["reasoning"] = "".join(part.get("reasoning", "") for part in parts)
+        whole["reasoning_tokens"] = sum(part.get("reasoning_tokens", 0) for part in parts)
+    if "logprobs" in whole:
+        whole["logprobs"] = [entry for part in parts for entry in part["logprobs"]]
+    calls: list[CallPiece] = []
+    for call in (call for part in parts for call in part.get("tool_calls", [])):
+        if "id" in call:
+            calls.append({**call, "function": dict(call["function"])})
+        else:
+            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+    if calls:
+        whole["tool_calls"] = calls
+    return whole
+
+
+class Tally:
+    """A prompt counts once, and is cached as far as none of its `n` choices computed it."""
+
+    def __init__(self, n: int, pieces: Iterable[Piece] = ()) -> None:
+        self.reasoning_tokens = self._completion_tokens = 0
+        self._n = n
+        self._prompts: dict[int, tuple[int, int]] = {}  # their tokens, and the cached ones
+        for piece in pieces:
+            self.add(piece)
+
+    def add(self, piece: Piece) -> None:
+        prompt, cached = piece["index"] // self._n, piece["cached_tokens"]
+        least = min(cached, self._prompts.get(prompt, (0, cached))[1])
+        self._prompts[prompt] = piece["prompt_tokens"], least
+        self._completion_tokens += len(piece["token_ids"])
+        self.reasoning_tokens += piece.get("reasoning_tokens", 0)
+
+    @property
+    def tokens(self) -> Tokens:
+        prompts = self._prompts.values()
+        lengths, cached = sum(n for n, _ in prompts), sum(n for _, n in prompts)
+        return Tokens(lengths, cached, self._completion_tokens)

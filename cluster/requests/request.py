@@ -1,0 +1,59 @@
+"""One request, as it stands after its door has checked it."""
+
+import secrets
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+from cluster.config.tenants import ServiceTier
+from cluster.protocol.messages import Chat, Prompt
+from cluster.protocol.options import CacheOptions, Options
+from cluster.protocol.results import Piece
+from cluster.telemetry.summary import Summary
+from cluster.tenants.records import Tenant
+
+SERVICE_TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
+_NEAREST: dict[str, ServiceTier] = {"auto": "default", "scale": "priority", "fast": "priority"}
+
+
+@dataclass(frozen=True)
+class Call:
+    tenant: Tenant
+    key: str  # whom usage is counted under: a key's id, `admin`, `local` or `handle`
+    prompts: Sequence[Prompt]
+    options: Options
+    streamed: bool
+    default_max_tokens: int | None = None  # None: the rest of the context
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
+    summary: Summary = field(default_factory=Summary)  # filled on the way, too
+    created: int = field(default_factory=lambda: int(time.time()))
+    fields: Mapping[str, str] = field(default_factory=dict)  # that its door names otherwise
+    seed: int = field(default_factory=lambda: secrets.randbits(63))  # unless the options have one
+    earlier: Sequence[Piece] = ()  # from a try that was cut short; only the rest is generated
+
+    @classmethod
+    def to_prewarm(cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions) -> "Call":
+        given = {name: getattr(options, name) for name in CacheOptions.model_fields}
+        return cls(tenant, key, [prompt], Options.model_construct(**given, max_tokens=0), False)
+
+    @property
+    def generates(self) -> bool:
+        return self.options.max_tokens != 0
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompts[0], Chat)
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.options.n
+
+    @property
+    def service_tier(self) -> ServiceTier:
+        """The one asked for, lowered to the tenant's highest."""
+        asked = _NEAREST.get(self.options.service_tier, self.options.service_tier)
+        highest = self.tenant.settings.max_service_tier
+        return SERVICE_TIERS[max(map(SERVICE_TIERS.index, (asked, highest)))]

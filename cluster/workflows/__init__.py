@@ -1,1 +1,0 @@
-"""Workflows: named graphs of generations and functions, from the config."""

@@ -1,0 +1,186 @@
+import asyncio
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from actors.config import EngineSettings
+from actors.engine.plan import StepResult
+from actors.engine.request import Equipment
+from actors.protocol import PRIORITY, Adapter, UnfitOrderError
+from actors.worker.loading import load
+from actors.worker.preprocessor import Outfitter
+from cluster.errors import RequestError
+from cluster.tenants.adapters import identify
+from tests.fakes import PagedEcho, make_order, make_scheduler, step
+from tests.tiny import save_tiny_adapter, save_tiny_model
+
+VARIETY = [
+    {},
+    {"r": 8, "lora_alpha": 3, "use_rslora": True},
+    {"r": 2, "rank_pattern": {"q_proj": 6, "c_fc": 6}, "alpha_pattern": {r"1\..*proj": 20}},
+    {"target_modules": r".*\.1\..*(v_proj|down_proj|c_attn)"},
+    {"r": 16},
+]
+
+
+def equip(card, order, outfitter=None):
+    outfitter = outfitter or Outfitter(card, {"tokenizer.json": b""}, 1 << 20)
+    return asyncio.run(outfitter.equip(order))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("llama"))
+    return folder, load(folder, EngineSettings(kv_blocks=8, threads=1, max_adapter_rank=8))[1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("llama", "cpu"), ("qwen3", "reference"), ("gpt2", "cpu")]
+)
+def test_logits_equal_pefts_in_a_mixed_batch_with_too_few_slots_and_a_pause(
+    tmp_path, family, kernels
+):
+    folder = save_tiny_model(tmp_path / "model", family)
+    executor, card = load(folder, EngineSettings(kernels=kernels, kv_blocks=13, threads=1))
+    scheduler, rng = make_scheduler(13, budget=100, max_adapters=3), random.Random(0)
+    oracles = {"base": AutoModelForCausalLM.from_pretrained(folder).eval()}
+    for name, config in [("base", None), *enumerate(VARIETY)]:
+        adapter = None
+        if config is not None:
+            name = str(name)
+            oracles[name] = save_tiny_adapter(tmp_path / name, folder, int(name), **config)
+            adapter = identify(name, str(tmp_path / name), card)
+        order = make_order(name, rng.choices(range(257), k=20), 40, adapter=adapter)
+        scheduler.add(order, equip(card, order))
+    requests, batches, rows = dict(scheduler.requests), [], {name: [] for name in oracles}
+    paused = set()
+    while scheduler.requests:
+        plan = scheduler.schedule()
+        waiting = [r for r in scheduler.requests.values() if r not in scheduler.running]
+        assert not any(request.mount for request in waiting)
+        paused |= {r.order.id for r in waiting if r.generated and r.order.adapter}
+        if plan.chunks:
+            logits = executor.logits(plan)
+            for row, chunk in zip(logits, (c for c in plan.chunks if c.samples), strict=True):
+                rows[chunk.request_id].append(row)
+            batches.append({chunk.request_id for chunk in plan.chunks})
+            scheduler.commit(plan, StepResult(logits.argmax(dim=1).tolist()))
+    assert paused
+    assert {"base", "0", "1", "2"} in batches
+    assert max(len(batch - {"base"}) for batch in batches) == scheduler.adapters.loaded == 3
+    for name, oracle in oracles.items():
+        tokens = torch.tensor([requests[name].tokens[:-1]])
+        with torch.no_grad():
+            expected, plain = (m(tokens).logits[0, 19:] for m in (oracle, oracles["base"]))
+        assert (torch.stack(rows[name]) - expected).abs().max() < 1e-4 * expected.abs().max()
+        assert name == "base" or (expected - plain).abs().max() > 0.01
+
+
+def with_adapter(name, digest, tenant="acme", **more):
+    prompt = [ord(name[0])] * 8
+    return make_order(name, prompt, 50, tenant, adapter=Adapter("", digest), **more), Equipment()
+
+
+def test_waiting_for_a_slot_holds_up_no_other_tenants_base_request():
+    scheduler = make_scheduler(max_adapters=1)
+    scheduler.add(*with_adapter("a", "one"))
+    scheduler.add(*with_adapter("b", "two"))
+    scheduler.add(make_order("c", [1] * 40, 50, "other"))
+    step(scheduler, PagedEcho())
+    assert {request.order.id for request in scheduler.running} == {"a", "c"}
+
+
+def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_pauses_no_other():
+    scheduler, model = make_scheduler(max_adapters=1), PagedEcho()
+    scheduler.add(*with_adapter("a", "one"))
+    scheduler.add(make_order("b", [1] * 8, 50))
+    step(scheduler, model)
+    scheduler.add(*with_adapter("c", "two", service_tier=PRIORITY))
+    step(scheduler, model)
+    assert {request.order.id for request in scheduler.running} == {"b", "c"}
+
+
+@pytest.mark.parametrize(("tenants", "left"), [("xy", 6), ("xx", 4)])
+def test_a_newcomer_has_a_whole_slot_freed_by_a_tenant_with_several_or_pauses_nobody(tenants, left):
+    scheduler, model = make_scheduler(max_adapters=2), PagedEcho()
+    for n in range(6):
+        scheduler.add(*with_adapter(str(n), f"adapter {n % 2}", tenants[n % 2]))
+    for _ in range(3):
+        step(scheduler, model)
+    newcomer = scheduler.add(*with_adapter("n", "third", "newcomer"))
+    step(scheduler, model)
+    assert (len(scheduler.running), newcomer in scheduler.running) == (left, tenants == "xx")
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "cause"),
+    [
+        ({"hidden_size": 64}, {}, r"another model.*\(\d+, \d+\), not"),
+        ({"num_hidden_layers": 3}, {}, "another model.*layers.2"),
+        ({"num_hidden_layers": 1}, {"target_modules": ["q_proj"]}, "another model.*layers.1"),
+        ({}, {"r": 9}, "max_adapter_rank"),
+        ({}, {"use_dora": True}, "use_dora"),
+        ({}, {"target_modules": ["embed_tokens"]}, "embed_tokens"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(
+    tmp_path, llama, model, config, cause
+):
+    save_tiny_adapter(tmp_path / "a", save_tiny_model(tmp_path / "model", **model), **config)
+    with pytest.raises(RequestError, match=cause):
+        identify("a", str(tmp_path / "a"), llama[1])
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("adapter_model.safetensors", None, "only safetensors"),
+        ("adapter_model.safetensors", b"short", "can't be read"),
+        ("adapter_config.json", b"[]", "can't be read"),
+        ("adapter_config.json", json.dumps({"peft_type": "IA3"}).encode(), "IA3"),
+        ("adapter_config.json", None, "no folder with an adapter_config"),
+    ],
+)
+def test_broken_files_are_refused_with_the_cause(tmp_path, llama, file, content, cause):
+    save_tiny_adapter(tmp_path, llama[0])
+    (tmp_path / file).write_bytes(content) if content else (tmp_path / file).unlink()
+    with pytest.raises(RequestError, match=cause):
+        identify("a", str(tmp_path), llama[1])
+
+
+def test_an_adapter_is_known_by_its_content_and_the_host_keeps_only_so_many(tmp_path, llama):
+    folder, card = llama
+    for seed in 0, 1:
+        save_tiny_adapter(tmp_path / str(seed), folder, seed)
+    shutil.copytree(tmp_path / "0", tmp_path / "copy")
+    first, second, copy = (identify("a", str(tmp_path / n), card) for n in ("0", "1", "copy"))
+    assert first.digest == copy.digest != second.digest
+    outfitter = Outfitter(card, {"tokenizer.json": b""}, 30_000)  # for one of them
+    orders = [make_order("a", [1], adapter=adapter) for adapter in (first, second)]
+    weights = equip(card, orders[0], outfitter).weights
+    save_tiny_adapter(tmp_path / "0", folder, seed=2)
+    assert identify("a", first.source, card).digest != first.digest
+    assert equip(card, orders[0], outfitter).weights is weights
+    equip(card, orders[1], outfitter)
+    with pytest.raises(UnfitOrderError, match="changed"):
+        equip(card, orders[0], outfitter)
+
+
+def test_a_hub_id_is_pinned_to_the_commit_that_was_checked(tmp_path, llama, monkeypatch):
+    repository, commit = tmp_path / "models--acme--legal", "c" * 40
+    save_tiny_adapter(repository / "snapshots" / commit, llama[0])
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    adapter = identify("legal", "acme/legal", llama[1])
+    assert adapter.source == f"acme/legal@{commit}"
+    assert equip(llama[1], make_order("a", [1], adapter=adapter)).weights
+    with pytest.raises(RequestError, match="the hub didn't give it"):
+        identify("absent", "acme/absent", llama[1])

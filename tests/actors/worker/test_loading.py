@@ -1,0 +1,230 @@
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from numba.core.event import install_recorder
+from safetensors.torch import load_file, save_file
+
+from actors.config import EngineSettings, UnsupportedModelError
+from actors.engine.plan import Chunk, StepPlan
+from actors.kernels.cpu import CpuKernels
+from actors.protocol import Sampling
+from actors.worker.loading import load
+from tests.tiny import save_tiny_model
+
+BLOCK_BYTES = 2 * 2 * 2 * 16 * 12 * 4  # layers, keys and values, heads, tokens, head size, float32
+PLAN = StepPlan([Chunk("a", [5, 6, 7], 3, 0, 3, [0], Sampling(temperature=0))])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_tiny_model(tmp_path / "model")
+
+
+def start(folder, **settings):
+    return load(folder, EngineSettings(**{"device": "cpu", "threads": 1} | settings))
+
+
+def card_of(folder, **settings):
+    return start(folder, **settings)[1]
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_defaults_on_a_cpu(tmp_path):
+    card = card_of(save_tiny_model(tmp_path, dtype="bfloat16"), threads=None)
+    assert (card.kernels, card.dtype, card.vocab_size) == ("cpu", "float32", 257)
+    assert (card.max_model_len, card.max_step_tokens, card.max_running) == (2048, 512, 64)
+    assert card.kv_cache == card.kv_blocks * BLOCK_BYTES <= 2 << 30
+    assert card.threads == torch.get_num_threads()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_gpu_replica_fills_its_fraction_and_no_more(tmp_path):
+    executor, card = load(
+        save_tiny_model(tmp_path, dtype="bfloat16"),
+        EngineSettings(block_size=256, gpu_fraction=0.2),
+    )
+    assert (card.device, card.kernels, card.dtype) == ("cuda", "cuda", "bfloat16")
+    assert 0.1 < card.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
+    assert len(executor.run(PLAN).tokens) == 1
+
+
+def test_explicit_settings_win(folder):
+    settings = {"kernels": "reference", "dtype": "float16", "threads": 3, "block_size": 5}
+    settings |= {"kv_blocks": 2, "max_model_len": 9, "max_step_tokens": 1, "max_running": 1}
+    assert settings.items() <= asdict(card_of(folder, **settings)).items()
+
+
+def test_a_sixteen_bit_dtype_on_a_cpu_picks_the_reference_kernels(folder):
+    assert card_of(folder, dtype="bfloat16").kernels == "reference"
+
+
+def test_a_cache_size_becomes_whole_blocks_that_cost_nothing_until_used(folder):
+    card_of(folder)  # so that compiling is not counted
+    before = psutil.Process().memory_info().rss
+    executor, card = start(folder, kv_cache=1 << 30)
+    assert executor.pages.nbytes == card.kv_cache == (1 << 30) // BLOCK_BYTES * BLOCK_BYTES
+    assert psutil.Process().memory_info().rss - before < 100 << 20
+
+
+def test_the_thread_count_follows_the_executor_to_another_thread(folder):
+    executor, _ = start(folder, threads=2)
+    tokens = executor.run(PLAN)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.set_num_threads, 1).result()
+        assert pool.submit(executor.run, PLAN).result() == tokens
+        assert pool.submit(torch.get_num_threads).result() == 2
+
+
+def test_nothing_is_compiled_after_the_start(tmp_path):
+    executor, _ = start(save_tiny_model(tmp_path, "qwen3", dtype="float16"))
+    decode = Chunk("b", [1] * 9, 3, 8, 9, [4], Sampling())
+    with install_recorder("numba:compiler_lock") as compilations:
+        executor.run(StepPlan([Chunk("a", [5] * 40, 40, 0, 40, [3, 1, 2], Sampling()), decode]))
+        executor.run(StepPlan([decode]))
+    assert not compilations.buffer
+
+
+def test_a_step_in_which_nothing_samples_returns_no_tokens(folder):
+    executor, _ = start(folder)
+    assert executor.run(StepPlan([Chunk("a", [5, 6, 7], 3, 0, 2, [0], Sampling())])).tokens == []
+    assert executor.run(StepPlan([])).tokens == ()
+
+
+def test_the_fingerprint_changes_exactly_when_kv_would(folder, tmp_path):
+    original = card_of(folder).fingerprint
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert card_of(copy, kv_blocks=3, max_model_len=99).fingerprint == original
+    edit(copy / "config.json", rms_norm_eps=0.1)
+    others = [
+        card_of(copy),
+        card_of(folder, block_size=8),
+        card_of(folder, kernels="reference"),
+        card_of(folder, kernels="reference", dtype="float16"),
+        card_of(save_tiny_model(folder, seed=1)),
+    ]
+    assert len({original, *(card.fingerprint for card in others)}) == 6
+
+
+def test_the_generation_config_supplies_every_eos_and_only_the_defaults_it_sets(folder):
+    edit(folder / "generation_config.json", eos_token_id=[2, 7], temperature=0.6, top_k=0)
+    card = card_of(folder)
+    assert (card.eos_ids, card.sampling_defaults) == ({2, 7}, {"temperature": 0.6, "top_k": 0})
+    (folder / "generation_config.json").unlink()
+    card = card_of(folder)
+    assert (card.eos_ids, card.sampling_defaults) == ({2}, {})
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_a_kernel_that_disagrees_with_the_reference_stops_the_start(folder, monkeypatch, factor):
+    attend = CpuKernels.attend
+    monkeypatch.setattr(CpuKernels, "attend", lambda *args: attend(*args) * factor)
+    with pytest.raises(UnsupportedModelError, match="attend differs from the reference"):
+        start(folder)
+
+
+def test_a_llama_on_the_reference_kernels_imports_little(folder):
+    script = (
+        "import sys, pathlib; from actors.worker.loading import EngineSettings, load;"
+        "load(pathlib.Path(sys.argv[1]), EngineSettings('cpu', 'reference'));"
+        "print(*sorted({'numba', 'ray', 'redis', 'transformers.modeling_utils'} & {*sys.modules}))"
+    )
+    root = Path(__file__).parents[3]
+    assert subprocess.check_output([sys.executable, "-c", script, folder], cwd=root) == b"\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"max_model_len": 2049}, "max_model_len is 2049, over the model's 2048"),
+        ({"kv_cache": 100}, "one block takes"),
+        ({"kv_blocks": 0}, "one block takes"),
+        ({"kv_cache": 1 << 60}, "no memory"),
+        ({"device": "tpu"}, "unknown device"),
+        ({"dtype": "int8"}, "unknown dtype"),
+        ({"kernels": "fast"}, "unknown kernels"),
+    ],
+    ids=str,
+)
+def test_impossible_settings_are_refused(folder, settings, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
+        start(folder, **settings)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts"),
+        ({"model_type": "mamba"}, "state-space"),
+        ({"model_type": "jamba"}, "hybrid"),
+        ({"model_type": "gemma2"}, "soft-capping"),
+        ({"model_type": "falcon", "alibi": True}, "ALiBi"),
+        ({"model_type": "homemade", "auto_map": {"AutoConfig": "x.Y"}}, "own code is never run"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
+        ({"rope_parameters": LONGROPE | {"factor": 2.0}}, "longrope RoPE"),
+        ({"intermediate_size": 38}, "gate_proj.weight has shape"),
+        ({"attention_bias": True}, "missing the tensor .*q_proj.bias"),
+        ({"hidden_size": "wide"}, "config.json is invalid"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_configs_that_cannot_be_served_are_refused_by_name(folder, fields, cause):
+    if fields.get("model_type") == "falcon":  # whose head size is not a setting
+        (folder / "config.json").write_text("{}")
+    edit(folder / "config.json", **fields)
+    with pytest.raises(UnsupportedModelError, match=cause):
+        start(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "cause"),
+    [
+        ("bert", {}, "encoder"),
+        ("xlm", {}, "can't be served"),
+        ("bloom", {}, "AttentionInterface"),
+        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32}, "sinks"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "logits are not its own"),
+    ],
+)
+def test_modules_that_paged_attention_cannot_run_are_refused(tmp_path, family, overrides, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
+        start(save_tiny_model(tmp_path, family, **overrides))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "model.norm.weight"), ("gpt2", "transformer.ln_f.weight")]
+)
+def test_a_missing_tensor_is_named(tmp_path, family, name):
+    file = save_tiny_model(tmp_path, family) / "model.safetensors"
+    tensors = {key: value.clone() for key, value in load_file(file).items() if key != name}
+    save_file(tensors, file)
+    with pytest.raises(UnsupportedModelError, match=f"missing the tensor {name}"):
+        start(tmp_path)
+
+
+def test_damaged_or_absent_files_are_refused(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UnsupportedModelError, match=r"can't read .*model\.safetensors"):
+        start(folder)
+    weights.rename(folder / "pytorch_model.bin")
+    with pytest.raises(UnsupportedModelError, match="only safetensors"):
+        start(folder)
+    with pytest.raises(UnsupportedModelError, match=r"can't read .*config\.json"):
+        start(folder / "nowhere")

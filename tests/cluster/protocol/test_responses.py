@@ -1,0 +1,86 @@
+import pytest
+from openai import omit
+from openai.lib.streaming.responses import ResponseStreamState
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from cluster.errors import RequestError
+from cluster.protocol import ChatBody, ResponsesBody
+
+TOOL = {"type": "function", "name": "add", "parameters": {"type": "object"}, "strict": False}
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+TEXT = f"<think>Hm.</think>Wait.\n{CALL}\n{CALL}"
+
+
+def body(**fields):
+    return ResponsesBody.parse({"input": "Hi", "tools": [TOOL]} | fields)
+
+
+def test_a_stream_is_valid_and_adds_up_to_the_whole_response(scripted):
+    model, adapter = scripted("thinking"), TypeAdapter(ResponseStreamEvent)
+    whole = Response.model_validate(model.answer(body(), TEXT))
+    events = [adapter.validate_python(event) for event in model.answer(body(stream=True), TEXT)]
+    state = ResponseStreamState(input_tools=omit, text_format=omit)
+    snapshots = [
+        getattr(e, "snapshot", None) for event in events for e in state.handle_event(event)
+    ]
+    assert {"Wait.", '{"a": 1}'} <= set(snapshots)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[0].type, events[-1].type) == ("response.created", "response.completed")
+    for response in whole, events[-1].response:
+        thought, message, *calls = response.output
+        assert (thought.content[0].text, response.output_text) == ("Hm.", "Wait.")
+        assert [(call.name, call.arguments) for call in calls] == [("add", '{"a": 1}')] * 2
+        assert len({item.id for item in response.output}) == 4
+        assert message.status == response.status == "completed"
+        assert 0 < response.usage.output_tokens_details.reasoning_tokens < 10
+
+
+def test_a_response_cut_by_the_limit_is_incomplete(scripted):
+    response = Response.model_validate(scripted().answer(body(), "Once", "length"))
+    assert (response.status, response.incomplete_details.reason) == (
+        "incomplete",
+        "max_output_tokens",
+    )
+
+
+def test_output_sent_back_as_input_is_the_same_prompt_as_in_a_chat(scripted):
+    model = scripted("thinking")
+    output = Response.model_validate(model.answer(body(), TEXT)).model_dump()["output"]
+    results = [{"type": "function_call_output", "call_id": n, "output": "2"} for n in "ab"]
+    question = {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+    asked = body(input=[question, *output, *results], instructions="Be brief.")
+    calls = [{"function": {"name": "add", "arguments": '{"a": 1}'}}] * 2
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": calls},
+        *[{"role": "tool", "content": "2"}] * 2,
+    ]
+    function = {"name": "add", "parameters": {"type": "object"}}
+    chat = ChatBody.parse({"messages": messages, "tools": [{"function": function}]})
+    assert model.choice(asked).order.prompt == model.choice(chat).order.prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input.0.*input_image",
+        ),
+        ({"input": [{"type": "function_call"}]}, "input.0.name: is required"),
+        ({"input": [{"type": "item_reference"}]}, "item_reference"),
+        ({"input": [{"role": "user", "content": [7]}]}, "input.0: is malformed"),
+        ({"input": 7}, "input"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"max_tokens": 5}, "use max_output_tokens"),
+        ({"n": 2}, "n: is not a field"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"conversation": "c"}, "conversation: is not supported"),
+        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(fields, cause):
+    with pytest.raises(RequestError, match=cause):
+        body(**fields)
