@@ -39,13 +39,15 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelInfo:
     """A loaded model and its engine's effective limits."""
 
     fingerprint: str  # equal only where KV is interchangeable: weights, config, dtype, layout
     vocab_size: int
     eos_ids: frozenset[int]
-    sampling_defaults: Mapping[str, float]  # `Sampling` fields that the generation config sets
+    sampling_defaults: Mapping[
+        str, float
+    ]  # `SamplingParams` fields that the generation config sets
     device: str
     kernels: str
     dtype: str

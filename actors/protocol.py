@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypedDict
 
-from actors.config import ModelCard, ModelSource
-from cache.keys import Key
+from actors.config import ModelInfo, ModelSource
+from cache.keys import BlockHash
 
 POOL_APP_PREFIX = "warmfront-pool-"
 SHARED = "shared"
@@ -25,7 +25,7 @@ FinishReason = Literal["stop", "length", "cancelled", "expired", "grammar", "err
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How to draw a token. A draw depends only on (seed, choice, output position)."""
 
     temperature: float = 1.0  # 0 is greedy
@@ -45,7 +45,7 @@ class Sampling:
         return self.temperature < 1e-10 or self.top_k == 1
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
     """By the model's own distribution, before any penalty, mask or temperature."""
 
     token: int
@@ -68,16 +68,16 @@ class Adapter(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class EngineRequest:
     """One sequence to generate. It is enough to start the work, or to resume it anywhere."""
 
     id: str
     tenant: str
     prompt: list[int]
-    root: Key  # the start of the chain of `keys`
-    keys: list[Key]  # of the prompt's full blocks
+    root: BlockHash  # the start of the chain of `keys`
+    keys: list[BlockHash]  # of the prompt's full blocks
     max_tokens: int  # counts `output`
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()
     output: tuple[int, ...] = ()  # generated before, on another replica
     generation: str = ""  # the tenant's, as in `root`
@@ -110,25 +110,25 @@ class Load(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ReplicaCard:
+class ReplicaInfo:
     id: str
     node: str
     pid: int
     source: ModelSource
-    model: ModelCard
+    model: ModelInfo
     load: Load
     tiers: dict[str, dict[str, int]]  # below the device: total and cached blocks
     adapters: int  # on the device
 
 
-class Progress(NamedTuple):
+class EngineOutput(NamedTuple):
     """The tokens since the last message, which may be none."""
 
     replica: str
     tokens: list[int]
     cached_tokens: int | None  # known from the first token on
     finish_reason: str | None
-    scores: Sequence[Score] = ()  # of more of the prompt, and then of `tokens`
+    scores: Sequence[TokenLogprobs] = ()  # of more of the prompt, and then of `tokens`
 
     def next_within(self, last: float) -> float:
         """How long a healthy replica may now leave the call silent, given how long it just could.
@@ -156,20 +156,20 @@ class Fork(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """For metrics. Hits and pauses are those since the last reading."""
+    """For metrics. Hits and preempts are those since the last reading."""
 
     tenants: Mapping[str, tuple[int, int, int]]  # running requests, waiting ones, and blocks
     tiers: Mapping[str, tuple[int, int]]  # used and total blocks
     held_blocks: int
     hits: Mapping[tuple[str, str], int]  # tokens, by tenant and source
-    pauses: Mapping[str, int]
+    preempts: Mapping[str, int]
 
 
 class WrongReplicaError(RuntimeError):
     """The call was meant for another replica, or its tokens and keys for another model."""
 
 
-class UnfitOrderError(Exception):
+class UnfitRequestError(Exception):
     """An order's grammar or adapter can't be used. The arguments: whose fault, and what."""
 
 

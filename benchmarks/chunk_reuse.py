@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 
 from actors.config import EngineSettings
 from actors.engine.plan import StepPlan, StepResult
-from actors.engine.scheduler import Limits, Scheduler
-from actors.protocol import Order
+from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.protocol import EngineRequest
 from actors.worker.loading import load
-from actors.worker.model_runner import ModelExecutor
+from actors.worker.model_runner import ModelRunner
 from benchmarks.harness import Samples, report
 from cache.blocks import BlockPool
 from cache.keys import block_keys
@@ -37,15 +37,17 @@ ANSWER_TOKENS, TRIMMED_TURNS, LEAST_RUN = 48, 2, 256
 
 
 def answer(
-    scheduler: Scheduler, executor: ModelExecutor, prompt: list[int], forced: Sequence[int] = ()
+    scheduler: Scheduler, runner: ModelRunner, prompt: list[int], forced: Sequence[int] = ()
 ) -> tuple[list[int], torch.Tensor, float, int]:
     """The tokens, their log-probabilities, the seconds to the first, and the cached tokens."""
     keys = block_keys(b"", prompt, scheduler.limits.block_size)
-    request = scheduler.add(Order("", "", prompt, b"", keys, ANSWER_TOKENS, cache_reuse=LEAST_RUN))
+    request = scheduler.add(
+        EngineRequest("", "", prompt, b"", keys, ANSWER_TOKENS, cache_reuse=LEAST_RUN)
+    )
     rows, began, first = list[torch.Tensor](), time.perf_counter(), 0.0
     while scheduler.requests:
         plan: StepPlan = scheduler.schedule()
-        logits = executor.logits(plan)
+        logits = runner.logits(plan)
         sampled = [forced[len(rows)] if forced else int(row.argmax()) for row in logits]
         rows += logits.log_softmax(dim=1)
         first = first or (time.perf_counter() - began if rows else 0.0)
@@ -55,12 +57,12 @@ def answer(
 
 def main() -> None:
     folder = Settings().source().fetch()
-    executor, card = load(folder, EngineSettings(kv_blocks=256))
+    runner, info = load(folder, EngineSettings(kv_blocks=256))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
 
     def fresh() -> Scheduler:
-        return Scheduler(BlockPool(card.kv_blocks), Limits.of(card))
+        return Scheduler(BlockPool(info.kv_blocks), SchedulerConfig.of(info))
 
     def tokens(chat: list[dict[str, str]]) -> list[int]:
         text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
@@ -70,14 +72,14 @@ def main() -> None:
         scheduler, chat = fresh(), []
         for question in QUESTIONS[:-1]:
             chat.append({"role": "user", "content": question.format(topic)})
-            said, *_ = answer(scheduler, executor, tokens(chat))
+            said, *_ = answer(scheduler, runner, tokens(chat))
             text = str(tokenizer.decode(said, skip_special_tokens=True))
             chat.append({"role": "assistant", "content": text})
         trimmed = tokens([*chat[2 * TRIMMED_TURNS :], {"role": "user", "content": QUESTIONS[-1]}])
-        said, exact, cold_seconds, _ = answer(fresh(), executor, trimmed)
+        said, exact, cold_seconds, _ = answer(fresh(), runner, trimmed)
         scheduler = fresh()  # The cold run wrote over the pages, so cache the whole chat again.
-        answer(scheduler, executor, tokens(chat))
-        _, shifted, seconds, cached = answer(scheduler, executor, trimmed, said)
+        answer(scheduler, runner, tokens(chat))
+        _, shifted, seconds, cached = answer(scheduler, runner, trimmed, said)
         results["first token (ms)"]["cold"].append(1000 * cold_seconds)
         results["first token (ms)"]["reuse"].append(1000 * seconds)
         results["prompt reused (%)"]["reuse"].append(100 * cached / len(trimmed))
@@ -85,7 +87,7 @@ def main() -> None:
         results["KL from cold (nats per token)"]["reuse"].append(float(divergence))
         agreement = (exact.argmax(dim=1) == shifted.argmax(dim=1)).float().mean()
         results["top-1 agreement (%)"]["reuse"].append(100 * float(agreement))
-    report("chunk_reuse", results, threads=card.threads)
+    report("chunk_reuse", results, threads=info.threads)
 
 
 if __name__ == "__main__":

@@ -9,25 +9,25 @@ from statistics import median, quantiles
 from types import SimpleNamespace
 from typing import Any
 
-from actors.protocol import Order
+from actors.protocol import EngineRequest
 from benchmarks.harness import report
 from cache.connection import REDIS_ERRORS, RedisAddress
 from cache.directory import Directory
 from cluster.config import RoutingConfig
 from cluster.control.embedded_redis import find_binary
 from cluster.requests.placer import Placer
-from cluster.routing.inflight import Ledger
+from cluster.routing.inflight import InflightTracker
 
 ENTRIES, BLOCKS, COMMON_BLOCKS = 1_000_000, 500, 32  # Every replica has the system prompt.
-CARD: Any = SimpleNamespace(fingerprint="", block_size=16)
+INFO: Any = SimpleNamespace(fingerprint="", block_size=16)
 
 
 def fleet_of(replicas: int) -> Any:
     members: dict[str, Any] = {}
     pool = SimpleNamespace(name="shared", members=lambda: members)
     for id in map(str, range(replicas)):
-        ledger, model = Ledger(id, ENTRIES // replicas), SimpleNamespace(card=CARD)
-        members[id] = SimpleNamespace(ledger=ledger, pool=pool, model=model)
+        inflight, model = InflightTracker(id, ENTRIES // replicas), SimpleNamespace(info=INFO)
+        members[id] = SimpleNamespace(inflight=inflight, pool=pool, model=model)
     return SimpleNamespace(
         wait_for_pool=lambda _: asyncio.sleep(0, pool), holders=lambda *_: members
     )
@@ -46,8 +46,11 @@ async def measure(url: str, replicas: int) -> list[list[float]]:
 
         async def route() -> float:
             number = random.randrange(len(chains))
-            order, began = Order("", "t", prompt, b"", chains[number], 16), time.perf_counter()
-            survey = await placer.survey(order, CARD)
+            order, began = (
+                EngineRequest("", "t", prompt, b"", chains[number], 16),
+                time.perf_counter(),
+            )
+            survey = await placer.survey(order, INFO)
             with placer.place(order, survey, survey.pool) as placement:
                 assert placement.replica == str(number % replicas)
                 return 1000 * (time.perf_counter() - began)

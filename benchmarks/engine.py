@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from actors.config import EngineSettings, ModelCard, ModelSource
-from actors.engine.plan import Executor
-from actors.engine.scheduler import Limits, Scheduler
-from actors.protocol import Order, Sampling
+from actors.config import EngineSettings, ModelInfo, ModelSource
+from actors.engine.plan import Runner
+from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.protocol import EngineRequest, SamplingParams
 from actors.worker.loading import load
 from benchmarks.harness import alternate, random_tokens, report
 from cache.blocks import BlockPool
@@ -40,15 +40,15 @@ CASES = {
 }
 
 
-def ours(executor: Executor, card: ModelCard, case: Case) -> Callable[[], float]:
-    scheduler = Scheduler(BlockPool(card.kv_blocks), Limits.of(card))
+def ours(runner: Runner, info: ModelInfo, case: Case) -> Callable[[], float]:
+    scheduler = Scheduler(BlockPool(info.kv_blocks), SchedulerConfig.of(info))
     prompts = [random_tokens(case.context) for _ in range(case.requests)]
     if case.shared:
         prompts = [prompts[0] + random_tokens(1) for _ in prompts]
 
     def step() -> None:
         plan = scheduler.schedule()
-        scheduler.commit(plan, executor.run(plan))
+        scheduler.commit(plan, runner.run(plan))
 
     def measure() -> float:
         """Contexts to decode from stay cached, to spare later rounds their prefill."""
@@ -56,9 +56,12 @@ def ours(executor: Executor, card: ModelCard, case: Case) -> Callable[[], float]
         for most in (1, 10**6) if case.decodes else (1,):  # First alone, so that all start level.
             requests, began = [], time.perf_counter()
             for number, prompt in enumerate(asked):
-                keys, greedy = block_keys(b"", prompt, card.block_size), Sampling(temperature=0)
+                keys, greedy = (
+                    block_keys(b"", prompt, info.block_size),
+                    SamplingParams(temperature=0),
+                )
                 requests.append(
-                    scheduler.add(Order(str(number), "", prompt, b"", keys, most, greedy))
+                    scheduler.add(EngineRequest(str(number), "", prompt, b"", keys, most, greedy))
                 )
             while not all(request.generated for request in requests):
                 step()
@@ -128,18 +131,18 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
-    executor, card = load(folder, EngineSettings(threads=args.threads))
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=card.dtype)
-    model.to(card.device)
+    runner, info = load(folder, EngineSettings(threads=args.threads))
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=info.dtype)
+    model.to(info.device)
     results = {}
     for name, case in CASES.items():
-        sides = {"warmfront": ours(executor, card, case)}
+        sides = {"warmfront": ours(runner, info, case)}
         if args.llama_cpp:
-            sides["llama.cpp"] = llama_cpp(args.llama_cpp, args.gguf, card.threads, case)
+            sides["llama.cpp"] = llama_cpp(args.llama_cpp, args.gguf, info.threads, case)
         if case.requests * case.context < 4096:  # It would prefill them all in every round.
             sides["transformers"] = partial(theirs, model, case)
         results[f"{name} (tokens/s)"] = alternate(sides, args.repeats)
-    report("engine", results, model=args.model, device=card.device, threads=card.threads)
+    report("engine", results, model=args.model, device=info.device, threads=info.threads)
 
 
 if __name__ == "__main__":

@@ -138,7 +138,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        executor, card = load(Path(folder), settings)
+        runner, info = load(Path(folder), settings)
 
     def limit(case: Case) -> float:
         if not case.decodes:
@@ -149,14 +149,14 @@ def main(arguments: list[str] | None = None) -> None:
     results = {}
     for name, case in cases.items():
         sides: dict[str, Callable[[], float]] = {
-            "warmfront": ours(executor, card, case),
+            "warmfront": ours(runner, info, case),
             "limit": partial(limit, case),
         }
         peer = {} if args.no_peer else {"transformers": partial(theirs, model, case)}
         results[f"{name} (tokens/s)"] = alternate(sides | peer, args.repeats)
     hardware = torch.cuda.get_device_name() if on_gpu else "cpu"
-    print(f"{hardware}, CUDA graphs {'on' if card.cuda_graphs else 'off'}")
-    report("gpu", results, device=hardware, tiny=args.tiny, cuda_graphs=card.cuda_graphs)
+    print(f"{hardware}, CUDA graphs {'on' if info.cuda_graphs else 'off'}")
+    report("gpu", results, device=hardware, tiny=args.tiny, cuda_graphs=info.cuda_graphs)
 
 
 if __name__ == "__main__":

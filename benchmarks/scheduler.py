@@ -6,8 +6,8 @@ from functools import partial
 from itertools import count
 
 from actors.engine.plan import StepResult
-from actors.engine.scheduler import Limits, Scheduler
-from actors.protocol import Order
+from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.protocol import EngineRequest
 from benchmarks.harness import alternate, random_tokens, report
 from cache.blocks import BlockPool
 from cache.keys import block_keys
@@ -18,7 +18,7 @@ STEPS = 200
 
 def stepper(queue: int = 500, blocks: int = 4000, tenants: int = 20) -> Callable[[], float]:
     """Every tenant has a backlog, and the cache is full. Gives microseconds a step."""
-    scheduler, serial = Scheduler(BlockPool(blocks), Limits(16, 4096, 512, 64)), count()
+    scheduler, serial = Scheduler(BlockPool(blocks), SchedulerConfig(16, 4096, 512, 64)), count()
     scheduler.set_shares({str(tenant): Share() for tenant in range(tenants)})
 
     def run(steps: int) -> float:
@@ -27,7 +27,9 @@ def stepper(queue: int = 500, blocks: int = 4000, tenants: int = 20) -> Callable
             while len(scheduler.requests) < queue:
                 prompt, number = random_tokens(256), next(serial)
                 keys = block_keys(b"", prompt, 16)
-                scheduler.add(Order(str(number), str(number % tenants), prompt, b"", keys, 16))
+                scheduler.add(
+                    EngineRequest(str(number), str(number % tenants), prompt, b"", keys, 16)
+                )
             began = time.thread_time()
             plan = scheduler.schedule()
             scheduler.pool.take_events()

@@ -12,8 +12,8 @@ from functools import partial
 from itertools import count
 
 from actors.engine.plan import StepPlan, StepResult
-from actors.engine.scheduler import Limits, Scheduler
-from actors.protocol import Order
+from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.protocol import EngineRequest
 from benchmarks.cluster import Answer
 from benchmarks.loads import BLOCK, SHRINK, Call, Load
 from benchmarks.peers import profile_of
@@ -22,7 +22,7 @@ from cache.keys import KEY_BYTES, NO_PARENT
 from cache.tiers import Match
 from cluster.config import RoutingConfig
 from cluster.routing import Outcome, Request
-from cluster.routing.inflight import Ledger
+from cluster.routing.inflight import InflightTracker
 from cluster.routing.router import Router
 
 TENANT = "default"
@@ -50,7 +50,7 @@ class Machine:
 class Replica:
     id: str
     scheduler: Scheduler
-    ledger: Ledger
+    inflight: InflightTracker
     stepping: bool = False
 
 
@@ -85,9 +85,11 @@ class Simulator:
 
     def _replica(self, id: str) -> Replica:
         machine, clock = self._machine, lambda: self._now
-        limits = Limits(BLOCK, machine.blocks * BLOCK, machine.step_tokens // machine.scale, 256)
+        limits = SchedulerConfig(
+            BLOCK, machine.blocks * BLOCK, machine.step_tokens // machine.scale, 256
+        )
         scheduler = Scheduler(BlockPool(machine.blocks, clock), limits, clock)
-        return Replica(id, scheduler, Ledger(id, machine.blocks))
+        return Replica(id, scheduler, InflightTracker(id, machine.blocks))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now + seconds, next(self._serial), action))
@@ -107,12 +109,14 @@ class Simulator:
         candidates = []
         for replica in self._replicas.values():
             held = len(replica.scheduler.pool.match(keys))
-            candidates.append(replica.ledger.candidate(request, Match(held, held, held), self._now))
+            candidates.append(
+                replica.inflight.candidate(request, Match(held, held, held), self._now)
+            )
         choice = self._router.on_request(request, candidates)
         replica = self._replicas[choice.id]
-        replica.ledger.open(request, request.prompt_tokens - choice.cached_tokens)
+        replica.inflight.open(request, request.prompt_tokens - choice.cached_tokens)
         prompt = [call.ids[-1]] * call.length  # Only its end is read, to see if it is a repeat.
-        replica.scheduler.add(Order(id, TENANT, prompt, NO_PARENT, keys, max_tokens=2))
+        replica.scheduler.add(EngineRequest(id, TENANT, prompt, NO_PARENT, keys, max_tokens=2))
         self._waiting[id] = call, request, self._now
         self._step(replica)
 
@@ -127,8 +131,8 @@ class Simulator:
         scheduler, result = replica.scheduler, StepResult([0 for c in plan.chunks if c.samples])
         for update in scheduler.commit(plan, result):
             call, request, sent = self._waiting.pop(update.request_id)
-            scheduler.requests[request.id].parked_on = NEVER
-            replica.ledger.prefilled(request)
+            scheduler.requests[request.id].kv_loading = NEVER
+            replica.inflight.prefilled(request)
             wait, cached = self._now - sent, update.cached_tokens
             self._answers.append(Answer(wait, [], call.length, cached, call.output))
             decoding = max(0, call.output - 1) * self._machine.seconds_per_output
@@ -141,7 +145,7 @@ class Simulator:
 
     def _end(self, replica: Replica, request: Request, outcome: Outcome) -> None:
         replica.scheduler.cancel(request.id)
-        replica.ledger.close(request, request.keys, self._now)
+        replica.inflight.close(request, request.keys, self._now)
         self._router.on_response(request, outcome)
         self._step(replica)
         if self._unsent:

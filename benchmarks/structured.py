@@ -5,11 +5,11 @@ import time
 from functools import partial
 from itertools import count
 
-from actors.config import EngineSettings, ModelCard, ModelSource, export_tokenizer
-from actors.engine.plan import Executor
+from actors.config import EngineSettings, ModelInfo, ModelSource, export_tokenizer
+from actors.engine.plan import Runner
 from actors.engine.request import Equipment
-from actors.engine.scheduler import Limits, Scheduler
-from actors.protocol import Order, Sampling
+from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.protocol import EngineRequest, SamplingParams
 from actors.worker.grammar import Grammars
 from actors.worker.loading import load
 from benchmarks.harness import alternate, report
@@ -29,18 +29,18 @@ def grammar_of(schema: object) -> str:
     return build_grammar(Options.parse(asked), HERMES, Stage.ANSWERING, {})
 
 
-def rate(executor: Executor, card: ModelCard, grammars: Grammars, constrained: int) -> float:
+def rate(runner: Runner, info: ModelInfo, grammars: Grammars, constrained: int) -> float:
     """A request that ends is replaced by one with a one-token prompt, so every step is full."""
-    scheduler, serial = Scheduler(BlockPool(card.kv_blocks), Limits.of(card)), count()
+    scheduler, serial = Scheduler(BlockPool(info.kv_blocks), SchedulerConfig.of(info)), count()
     texts, began = list(map(grammar_of, SCHEMAS)), time.perf_counter()
     for _ in range(STEPS):
         for place in (p for p in range(BATCH) if str(p) not in scheduler.requests):
-            sampling = Sampling(seed=(number := next(serial)))
-            order = Order(str(place), "", [100], b"", [], STEPS, sampling, card.eos_ids)
-            guide = grammars.guide(texts[number % len(texts)]) if place < constrained else None
-            scheduler.add(order, Equipment(guide))
+            sampling = SamplingParams(seed=(number := next(serial)))
+            order = EngineRequest(str(place), "", [100], b"", [], STEPS, sampling, info.eos_ids)
+            matcher = grammars.matcher(texts[number % len(texts)]) if place < constrained else None
+            scheduler.add(order, Equipment(matcher))
         plan = scheduler.schedule()
-        scheduler.commit(plan, executor.run(plan))
+        scheduler.commit(plan, runner.run(plan))
     return BATCH * STEPS / (time.perf_counter() - began)
 
 
@@ -50,12 +50,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
-    executor, card = load(folder, EngineSettings())
-    grammars = Grammars(export_tokenizer(folder)["tokenizer.json"], card.vocab_size, card.eos_ids)
-    measure = partial(rate, executor, card, grammars)
+    runner, info = load(folder, EngineSettings())
+    grammars = Grammars(export_tokenizer(folder)["tokenizer.json"], info.vocab_size, info.eos_ids)
+    measure = partial(rate, runner, info, grammars)
     sides = {"half": partial(measure, BATCH // 2), "free": partial(measure, 0)}
     results = {"constrained (tokens/s)": alternate(sides, args.repeats)}
-    report("structured", results, model=args.model, threads=card.threads)
+    report("structured", results, model=args.model, threads=info.threads)
 
 
 if __name__ == "__main__":

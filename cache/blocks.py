@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cache.keys import NO_PARENT, Key
+from cache.keys import NO_PARENT, BlockHash
 from cache.shares import Accounts, Rank, Share
 
 BlockTable = list[int]
@@ -30,8 +30,8 @@ class Entry(NamedTuple):
 
     tenant: str
     generation: str
-    key: Key
-    parent: Key
+    key: BlockHash
+    parent: BlockHash
     depth: int
     priority: float
 
@@ -58,7 +58,7 @@ class BlockPool:
         # A stack, so that pages that were already touched are used before untouched ones.
         self._free = list(reversed(range(total)))
         self._holders: Counter[int] = Counter()
-        self._by_key: dict[Key, int] = {}
+        self._by_key: dict[BlockHash, int] = {}
         self._published: dict[int, Entry] = {}
         self._events: list[BlockEvent] = []
 
@@ -74,7 +74,7 @@ class BlockPool:
     def cached(self) -> int:
         return self.total - self.held - self.free
 
-    def match(self, keys: Iterable[Key]) -> list[int]:
+    def match(self, keys: Iterable[BlockHash]) -> list[int]:
         """The blocks of the longest published prefix of `keys`. Holds nothing."""
         blocks = []
         for key in keys:
@@ -117,7 +117,7 @@ class BlockPool:
         return True
 
     def publish(
-        self, tenant: str, table: BlockTable, index: int, key: Key, priority: float = 0
+        self, tenant: str, table: BlockTable, index: int, key: BlockHash, priority: float = 0
     ) -> None:
         """Make the full, computed block `table[index]` matchable. Its parent already is."""
         block = table[index]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from cache.blocks import Entry
-from cache.keys import Key
+from cache.keys import BlockHash
 
 
 class Chain(NamedTuple):
@@ -14,14 +14,14 @@ class Chain(NamedTuple):
 
     tenant: str
     generation: str
-    keys: list[Key]
+    keys: list[BlockHash]
     priority: float | None = None  # None: it is wanted now
 
 
 class Holder(Protocol):
     """A replica's blocks, here or behind a call."""
 
-    async def export(self, keys: Sequence[Key], start: int) -> list[bytes]:
+    async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
         """One batch of sealed blocks from `keys[start]` on, from whichever tier has them."""
 
     async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
@@ -44,7 +44,7 @@ async def copy_chain(chain: Chain, source: Holder, target: Holder) -> int:
 def hottest_chains(entries: Iterable[Entry], blocks: int) -> list[Chain]:
     """The best `blocks` of `entries`, best first, as a chain to each that outranks its children."""
     best = {entry.key: entry for entry in heapq.nlargest(blocks, entries, key=lambda e: e.rank)}
-    heirs: dict[Key, float] = {}  # the best priority among each block's children
+    heirs: dict[BlockHash, float] = {}  # the best priority among each block's children
     for entry in best.values():
         heirs.setdefault(entry.parent, entry.priority)
     chains = []

@@ -14,7 +14,7 @@ from itertools import chain
 from redis.asyncio import Redis
 
 from cache.connection import REDIS_ERRORS
-from cache.keys import KEY_BYTES, Key
+from cache.keys import KEY_BYTES, BlockHash
 from cache.tiers import Listing, Match
 
 logger = logging.getLogger("ray.serve")
@@ -54,7 +54,7 @@ class Directory:
         self._longest_match = redis.register_script(_LONGEST_MATCH)
 
     async def lookup(
-        self, tenant: str, replicas: Sequence[str], keys: Sequence[Key]
+        self, tenant: str, replicas: Sequence[str], keys: Sequence[BlockHash]
     ) -> dict[str, Match]:
         hashes = [self._name(tenant, replica) for replica in replicas]
         lines = (await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])).split(b",")
@@ -62,7 +62,11 @@ class Directory:
         return {replica: matches[line] for replica, line in zip(replicas, lines, strict=False)}
 
     async def update(
-        self, tenant: str, replica: str, stored: Mapping[Key, int], removed: Sequence[Key]
+        self,
+        tenant: str,
+        replica: str,
+        stored: Mapping[BlockHash, int],
+        removed: Sequence[BlockHash],
     ) -> int:
         """Apply a replica's changes and renew its lease. Returns its number of entries."""
         name = self._name(tenant, replica)
@@ -75,7 +79,7 @@ class Directory:
             batch.hlen(name)
             return int((await batch.execute())[-1])
 
-    async def replace(self, tenant: str, replica: str, keys: Mapping[Key, int]) -> None:
+    async def replace(self, tenant: str, replica: str, keys: Mapping[BlockHash, int]) -> None:
         """Make `keys` the replica's only entries."""
         ordered = list(keys.items())
         await self._redis.unlink(self._name(tenant, replica))
@@ -91,8 +95,8 @@ class Publisher:
 
     def __init__(self, directory: Directory, replica: str) -> None:
         self._directory, self._replica = directory, replica
-        self._keys: dict[str, dict[Key, int]] = defaultdict(dict)  # to tiers, parents first
-        self._changed: dict[str, set[Key]] = defaultdict(set)
+        self._keys: dict[str, dict[BlockHash, int]] = defaultdict(dict)  # to tiers, parents first
+        self._changed: dict[str, set[BlockHash]] = defaultdict(set)
         self._doubtful: set[str] = set()  # tenants whose last batch may not have arrived
         self._wake = asyncio.Event()
 

@@ -6,14 +6,14 @@ from hashlib import sha256
 
 import numpy as np
 
-Key = bytes
+BlockHash = bytes
 KEY_BYTES = 16
 NO_PARENT = bytes(KEY_BYTES)  # of a first block
 
 
 def root_key(
     *, fingerprint: str, tenant: str, generation: str, salt: str = "", adapter: str = ""
-) -> Key:
+) -> BlockHash:
     """The start of a chain. Requests share KV only if every one of these is equal."""
     digest = sha256()
     for part in fingerprint, adapter, tenant, generation, salt:
@@ -22,7 +22,7 @@ def root_key(
     return digest.digest()[:KEY_BYTES]
 
 
-def block_keys(parent: Key, tokens: Sequence[int], block_size: int) -> list[Key]:
+def block_keys(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
     """One key for each full block of `tokens`, which follow the block (or root) `parent`."""
     data, width = np.asarray(tokens, "<u4").tobytes(), 4 * block_size
     keys = []
@@ -32,6 +32,6 @@ def block_keys(parent: Key, tokens: Sequence[int], block_size: int) -> list[Key]
     return keys
 
 
-def key_of(parent: Key, tokens: Sequence[int]) -> Key:
+def key_of(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
     """For a run of any length, which can then be recognized without being kept."""
     return sha256(parent + array("I", tokens).tobytes()).digest()[:KEY_BYTES]

@@ -28,7 +28,7 @@ return posts
 """
 
 
-class Post(NamedTuple):
+class LoadReport(NamedTuple):
     """A replica's."""
 
     computed: Mapping[str, int]  # tokens by tenant, since the replica started
@@ -37,18 +37,18 @@ class Post(NamedTuple):
     utilization: float  # of its speed or its slots, whichever is more
 
 
-class Board:
+class LoadReports:
     def __init__(self, redis: Redis, prefix: str) -> None:
         self._prefix, self._script = prefix, redis.register_script(_EXCHANGE)
 
-    async def exchange(self, topic: str, author: str = "", post: object = None) -> dict[str, Any]:
+    async def exchange(self, topic: str, author: str = "", report: object = None) -> dict[str, Any]:
         """Replace an author's post, if one is given, and return every fresh one."""
         name = f"{self._prefix}:board:1:{topic}"
-        posts = await self._script([name], [author, json.dumps(post), STALE_SECONDS])
-        return {who.decode(): json.loads(text) for who, text in posts}
+        latest = await self._script([name], [author, json.dumps(report), STALE_SECONDS])
+        return {who.decode(): json.loads(text) for who, text in latest}
 
     async def of_pool(
-        self, pool: str, replica: str = "", post: Post | None = None
-    ) -> dict[str, Post]:
-        posts = await self.exchange(f"pool:{pool}", replica, post)
-        return {who: Post(*fields) for who, fields in posts.items()}
+        self, pool: str, replica: str = "", report: LoadReport | None = None
+    ) -> dict[str, LoadReport]:
+        latest = await self.exchange(f"pool:{pool}", replica, report)
+        return {who: LoadReport(*fields) for who, fields in latest.items()}

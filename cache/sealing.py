@@ -4,7 +4,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from cache.keys import Key
+from cache.keys import BlockHash
 
 _MAGIC, _VERSION = b"WFKV", 1
 _FIELDS = struct.Struct("<4sI16s16sIQ")  # magic, version, key, parent, depth, payload's length
@@ -17,13 +17,13 @@ class BadBlockError(ValueError):
 
 
 class Header(NamedTuple):
-    key: Key
-    parent: Key
+    key: BlockHash
+    parent: BlockHash
     depth: int
     length: int
 
 
-def seal(key: Key, parent: Key, depth: int, payload: memoryview) -> bytes:
+def seal(key: BlockHash, parent: BlockHash, depth: int, payload: memoryview) -> bytes:
     fields = _FIELDS.pack(_MAGIC, _VERSION, key, parent, depth, payload.nbytes)
     return b"".join([fields, _CHECKSUM.pack(zlib.crc32(payload, zlib.crc32(fields))), payload])
 
@@ -38,7 +38,7 @@ def read_header(sealed: bytes) -> Header:
     return Header(*fields)
 
 
-def unseal(sealed: bytes, key: Key, length: int) -> memoryview:
+def unseal(sealed: bytes, key: BlockHash, length: int) -> memoryview:
     """The payload, if it is whole, `length` bytes long, and the block `key`."""
     header, payload = read_header(sealed), memoryview(sealed)[HEADER_BYTES:]
     if header.key != key:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from cache.blocks import Entry
-from cache.keys import Key
+from cache.keys import BlockHash
 from cache.sealing import HEADER_BYTES, BadBlockError, read_header
 
 _FILE_SYSTEM_BLOCK = 4096
@@ -37,7 +37,7 @@ class Store(Protocol):
 
 class MemoryStore:
     def __init__(self) -> None:
-        self._blocks: dict[Key, bytes] = {}
+        self._blocks: dict[BlockHash, bytes] = {}
 
     def footprint(self, sealed_bytes: int) -> int:
         return sealed_bytes

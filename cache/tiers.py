@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cache.blocks import Entry
-from cache.keys import NO_PARENT, Key
+from cache.keys import NO_PARENT, BlockHash
 from cache.sealing import HEADER_BYTES, BadBlockError, unseal
 from cache.shares import Accounts, Share
 from cache.stores import Store
@@ -25,7 +25,7 @@ class Listing(NamedTuple):
     """A block's best tier changed. None: the replica no longer has it."""
 
     tenant: str
-    key: Key
+    key: BlockHash
     tier: int | None
 
 
@@ -40,14 +40,14 @@ class Match(NamedTuple):
 class Tier:
     def __init__(self, number: int, store: Store, total: int, shares: dict[str, Share]) -> None:
         self.number, self.store, self.total = number, store, total
-        self.entries: dict[Key, Entry] = {}
-        self.accounts: Accounts[Key] = Accounts(total, shares)
+        self.entries: dict[BlockHash, Entry] = {}
+        self.accounts: Accounts[BlockHash] = Accounts(total, shares)
 
     def enter(self, entry: Entry) -> None:
         self.entries[entry.key] = entry
         self.accounts.add(entry.tenant, entry.key, entry.rank)
 
-    def remove(self, key: Key) -> None:
+    def remove(self, key: BlockHash) -> None:
         if entry := self.entries.pop(key, None):
             self.accounts.discard(entry.tenant, key)
             self.store.delete(entry)
@@ -64,16 +64,16 @@ class Tier:
 class Tiers:
     def __init__(self, block_bytes: int, stores: Mapping[int, tuple[Store, int]]) -> None:
         """`stores` has a store and a size in bytes for each tier that is in use."""
-        self.best: dict[Key, int] = {}  # other threads may read this, and `lower`'s sizes
+        self.best: dict[BlockHash, int] = {}  # other threads may read this, and `lower`'s sizes
         self._block_bytes, sealed_bytes = block_bytes, HEADER_BYTES + block_bytes
         self._shares: dict[str, Share] = {}
         self.lower = [
             Tier(number, store, size // store.footprint(sealed_bytes), self._shares)
             for number, (store, size) in sorted(stores.items())
         ]
-        self._entries: dict[Key, Entry] = {}
-        self._on_device: set[Key] = set()
-        self._children: dict[Key, set[Key]] = defaultdict(set)
+        self._entries: dict[BlockHash, Entry] = {}
+        self._on_device: set[BlockHash] = set()
+        self._children: dict[BlockHash, set[BlockHash]] = defaultdict(set)
         self._listings: list[Listing] = []
         self._complained = False
         for tier in self.lower:
@@ -96,7 +96,7 @@ class Tiers:
         self._on_device.discard(entry.key)
         self._put(self.lower if sealed else [], entry, sealed or b"")
 
-    def read(self, keys: Sequence[Key]) -> list[bytes]:
+    def read(self, keys: Sequence[BlockHash]) -> list[bytes]:
         """The leading `keys` that a lower tier has whole."""
         blocks = []
         for key in keys:
@@ -106,7 +106,7 @@ class Tiers:
             blocks.append(sealed)
         return blocks
 
-    def priority(self, key: Key) -> float:
+    def priority(self, key: BlockHash) -> float:
         """That with which the block left the device. Other threads may call this."""
         entry = self._entries.get(key)
         return entry.priority if entry else 0.0
@@ -161,7 +161,7 @@ class Tiers:
                 tier.remove(entry.key)
         self._settle(entry)
 
-    def _shrink(self, tier: Tier, tenant: str, in_hand: Mapping[Key, bytes] = {}) -> None:
+    def _shrink(self, tier: Tier, tenant: str, in_hand: Mapping[BlockHash, bytes] = {}) -> None:
         below = [other for other in self.lower if other.number > tier.number]
         while victim := tier.excess(tenant):
             sealed = (in_hand.get(victim.key) or tier.store.get(victim)) if below else b""

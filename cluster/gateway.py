@@ -20,8 +20,8 @@ from cluster.jobs.workflows import WorkflowBody
 from cluster.protocol.handle import HandleBody
 from cluster.protocol.messages import parse_prompt
 from cluster.protocol.options import CacheOptions, Namespace, Options, Queries
-from cluster.protocol.results import Piece, Prewarmed, Result, join, result_of
-from cluster.requests.request import Call
+from cluster.protocol.results import CompletionDelta, Prewarmed, Result, join, result_of
+from cluster.requests.request import GenerationRequest
 from cluster.services import Services
 from cluster.status import PoolState, Status
 from cluster.tenants.records import Tenant
@@ -48,18 +48,18 @@ class Gateway:
         """Complete a string, a list of token ids or a list of chat messages."""
         with builtin_errors():
             call = self._call(prompt, tenant, options, streamed=False)
-            choices = join([piece async for piece in self._services.generator.pieces(call)])
+            choices = join([delta async for delta in self._services.generator.deltas(call)])
         return result_of(choices)
 
     async def stream(
         self, prompt: object, tenant: str = DEFAULT, **options: object
-    ) -> AsyncIterator[Piece]:
+    ) -> AsyncIterator[CompletionDelta]:
         """Like `generate`, piece by piece. Call it through `handle.options(stream=True)`."""
         with builtin_errors():
             call = self._call(prompt, tenant, options, streamed=True)
-            async with aclosing(self._services.generator.pieces(call)) as pieces:
-                async for piece in pieces:
-                    yield piece
+            async with aclosing(self._services.generator.deltas(call)) as deltas:
+                async for delta in deltas:
+                    yield delta
 
     async def workflow(self, name: str, inputs: object = None, tenant: str = DEFAULT) -> Json:
         """Run one of the config's workflows."""
@@ -89,16 +89,16 @@ class Gateway:
                 caller = self._services.registry.active(tenant)
                 self._services.jobs.workflows.check(workflow, WorkflowBody.parse(body))
             job = Job.new(caller, "handle", route, body)
-            return (await self._services.jobs.desk.submit(caller, job, idempotency_key)).id
+            return (await self._services.jobs.service.submit(caller, job, idempotency_key)).id
 
     async def result(self, job: str, tenant: str = DEFAULT, timeout: float | None = None) -> Json:
         """Wait for a job's result, or raise its error. After `timeout` seconds: `TimeoutError`."""
         with builtin_errors():
-            found, desk = await self._job(job, tenant), self._services.jobs.desk
-            if not (outcome := (await desk.read(found)).outcome):
+            found, service = await self._job(job, tenant), self._services.jobs.service
+            if not (outcome := (await service.read(found)).outcome):
                 async with asyncio.timeout(timeout):
                     (outcome,) = [
-                        end async for end in desk.follow(found) if isinstance(end, Outcome)
+                        end async for end in service.follow(found) if isinstance(end, Outcome)
                     ]
         if outcome.status != 200:
             raise builtin_for(outcome.status)(outcome.body["error"]["message"])
@@ -107,7 +107,7 @@ class Gateway:
     async def cancel(self, job: str, tenant: str = DEFAULT) -> bool:
         """Stop a job. False if it had already ended."""
         with builtin_errors():
-            return await self._services.jobs.desk.cancel(await self._job(job, tenant))
+            return await self._services.jobs.service.cancel(await self._job(job, tenant))
 
     async def query(self, prompts: object, tenant: str = DEFAULT, **options: object) -> list[Found]:
         """For each prompt, how many of its tokens are cached, and where."""
@@ -120,7 +120,7 @@ class Gateway:
         """Compute and cache a prompt without generating."""
         with builtin_errors():
             caller, asked = self._services.registry.active(tenant), CacheOptions.parse(options)
-            call = Call.to_prewarm(caller, "handle", parse_prompt(prompt), asked)
+            call = GenerationRequest.to_prewarm(caller, "handle", parse_prompt(prompt), asked)
             return await self._services.generator.prewarm(call)
 
     async def read_cache(self, tokens: object, tenant: str = DEFAULT, **options: object) -> Prefix:
@@ -151,7 +151,7 @@ class Gateway:
             await self._services.close()
 
     async def _job(self, id: str, tenant: str) -> Job:
-        job = await self._services.jobs.desk.find(self._services.registry.active(tenant), id)
+        job = await self._services.jobs.service.find(self._services.registry.active(tenant), id)
         if not job or job.route == BATCHES:
             raise RequestError("is unknown, or has expired", param="job")
         return job
@@ -163,6 +163,8 @@ class Gateway:
 
     def _call(
         self, prompt: object, tenant: str, options: dict[str, object], *, streamed: bool
-    ) -> Call:
+    ) -> GenerationRequest:
         caller = self._services.registry.active(tenant)
-        return Call(caller, "handle", [parse_prompt(prompt)], Options.parse(options), streamed)
+        return GenerationRequest(
+            caller, "handle", [parse_prompt(prompt)], Options.parse(options), streamed
+        )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from actors.config import ModelSource
 from actors.protocol import SHARED
 from cache.directory import Directory
-from cache.load_reports import Board
+from cache.load_reports import LoadReports
 from cluster.cache_api.explain import Explainer
 from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
@@ -58,7 +58,7 @@ class Services:
         self.generator = Generator(*path, settings.model_names)
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
         self._inspector = Inspector(settings, self.fleet, redis)
-        self._board, self._demand = Board(redis, prefix), Demand(redis, prefix)
+        self._reports, self._demand = LoadReports(redis, prefix), Demand(redis, prefix)
         self._hardware = ray_serve.hardware(settings.engine)
         self._autoscaled: dict[str, int] = {}
         self.follow_pools()
@@ -116,7 +116,7 @@ class Services:
         self._autoscaled = await self._demand.targets() or self._autoscaled
 
     async def _exchange_load(self) -> None:
-        await exchange_load(self.fleet, self._board, self._name)
+        await exchange_load(self.fleet, self._reports, self._name)
 
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from redis.asyncio import Redis
 
-from actors.protocol import POOL_APP_PREFIX, ReplicaCard, base_of, prefill_of
+from actors.protocol import POOL_APP_PREFIX, ReplicaInfo, base_of, prefill_of
 from actors.replica.pinning import DEPLOYMENT
 from cache.connection import REDIS_ERRORS
 from cluster.config import APP_NAME, Settings
@@ -68,30 +68,30 @@ class Inspector:
 
     async def _replicas(self, pool: str) -> list[dict[str, Any]]:
         members = self._fleet.members(pool) | self._fleet.members(prefill_of(pool))
-        cards = {card.id: card for card in await self._fleet.ask(members.values(), "describe")}
-        return [self._replica(cards[id], member) for id, member in members.items() if id in cards]
+        infos = {info.id: info for info in await self._fleet.ask(members.values(), "describe")}
+        return [self._replica(infos[id], member) for id, member in members.items() if id in infos]
 
-    def _replica(self, card: ReplicaCard, member: Member) -> dict[str, Any]:
-        engine, load = self._settings.engine, card.load
+    def _replica(self, info: ReplicaInfo, member: Member) -> dict[str, Any]:
+        engine, load = self._settings.engine, info.load
         pool = member.pool.name
         split = "decode" if self._fleet.targets.get(prefill_of(pool)) else "both"
         return {
-            "id": card.id,
+            "id": info.id,
             "role": split if pool == base_of(pool) else "prefill",
-            "node": card.node,
-            "pid": card.pid,
+            "node": info.node,
+            "pid": info.pid,
             "running": load.running,
             "waiting": load.waiting,
-            "routed": member.ledger.requests,
+            "routed": member.inflight.requests,
             "blocks": {
-                "total": card.model.kv_blocks,
+                "total": info.model.kv_blocks,
                 "held": load.held_blocks,
                 "cached": load.cached_blocks,
             },
-            "tiers": card.tiers,
-            "adapters": {"total": card.model.max_adapters, "loaded": card.adapters},
+            "tiers": info.tiers,
+            "adapters": {"total": info.model.max_adapters, "loaded": info.adapters},
             "settings": {
-                name: {"value": getattr(card.model, name, value), "from": engine.origin(name)}
+                name: {"value": getattr(info.model, name, value), "from": engine.origin(name)}
                 for name, value in engine
             },
         }

@@ -6,8 +6,8 @@ from itertools import count
 
 from actors.engine.pacing import Pacer
 from actors.engine.plan import StepResult
-from actors.engine.scheduler import Limits, Scheduler
-from actors.protocol import Order
+from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.protocol import EngineRequest
 from cache.blocks import BlockPool
 from cache.keys import block_keys, root_key
 
@@ -54,7 +54,9 @@ class Unpaced(Pacer):
 
 def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, clock=float, **more):
     scheduler = Scheduler(
-        BlockPool(blocks, count().__next__), Limits(block_size, 4096, budget, slots, **more), clock
+        BlockPool(blocks, count().__next__),
+        SchedulerConfig(block_size, 4096, budget, slots, **more),
+        clock,
     )
     if shares:  # Without them it keeps any tenant's blocks.
         scheduler.set_shares(shares)
@@ -66,21 +68,21 @@ def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, c
 def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, model="model", **more):
     root = root_key(fingerprint=model, tenant=tenant, generation="1")
     keys = block_keys(root, prompt, block_size)
-    return Order(name, tenant, list(prompt), root, keys, max_tokens, **more)
+    return EngineRequest(name, tenant, list(prompt), root, keys, max_tokens, **more)
 
 
-def step(scheduler, executor):
+def step(scheduler, runner):
     plan = scheduler.schedule()
-    return scheduler.commit(plan, executor.run(plan) if plan.chunks else StepResult())
+    return scheduler.commit(plan, runner.run(plan) if plan.chunks else StepResult())
 
 
-def run_all(scheduler, executor, *orders):
+def run_all(scheduler, runner, *orders):
     """Run `orders` together until nothing is left, and return their requests."""
     requests = [scheduler.add(order) for order in orders]
     for _ in range(5000):
         if not scheduler.requests:
             return requests
-        step(scheduler, executor)
+        step(scheduler, runner)
     raise AssertionError("the requests never ended")
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from actors.config import ModelCard, digest_files, is_path
+from actors.config import ModelInfo, digest_files, is_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -77,7 +77,7 @@ class AdapterFiles:
     def digest(self) -> str:
         return digest_files([self.config, self.weights])
 
-    def check_fit(self, model: ModelCard) -> None:
+    def check_fit(self, model: ModelInfo) -> None:
         base = self._settings.get("base_model_name_or_path")
         foreign = f"it is for another model ({base})" if base else "it is for another model"
         for name, pair in self.pairs.items():

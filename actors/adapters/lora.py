@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actors.adapters.files import AdapterError, AdapterFiles
 from actors.engine.plan import Chunk
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 from actors.kernels.transfer import send
 
 # By projection: `[in, rank]`, and `[rank, out]` with the scale multiplied in.
@@ -63,17 +63,17 @@ class DeviceAdapters:
         self._device = device
         self._slots: dict[int, tuple[str, Weights]] = {}
 
-    def for_step(self, chunks: Sequence[Chunk], batch: Batch) -> Lora | None:
-        mounts = {chunk.mount.slot: chunk.mount for chunk in chunks if chunk.mount}
-        if not mounts:
+    def for_step(self, chunks: Sequence[Chunk], batch: ForwardBatch) -> Lora | None:
+        lora_slots = {chunk.lora_slot.slot: chunk.lora_slot for chunk in chunks if chunk.lora_slot}
+        if not lora_slots:
             return None
-        for slot, mount in mounts.items():
-            if slot not in self._slots or self._slots[slot][0] != mount.digest:
+        for slot, lora_slot in lora_slots.items():
+            if slot not in self._slots or self._slots[slot][0] != lora_slot.digest:
                 self._slots.pop(slot, None)  # first, so that both are never on the device
-                self._slots[slot] = mount.digest, self._copy(cast(Weights, mount.weights))
-        slots = [chunk.mount.slot if chunk.mount else -1 for chunk in chunks]
-        owners = np.repeat(slots, np.diff(batch.starts))
-        groups = [(self._slots[slot][1], np.flatnonzero(owners == slot)) for slot in mounts]
+                self._slots[slot] = lora_slot.digest, self._copy(cast(Weights, lora_slot.weights))
+        slots = [chunk.lora_slot.slot if chunk.lora_slot else -1 for chunk in chunks]
+        owners = np.repeat(slots, np.diff(batch.query_start_loc))
+        groups = [(self._slots[slot][1], np.flatnonzero(owners == slot)) for slot in lora_slots]
         return Lora(groups, self._device)
 
     def _copy(self, weights: Weights) -> Weights:

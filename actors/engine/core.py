@@ -10,10 +10,10 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from actors.config import EngineSettings
-from actors.engine.plan import Executor, StepPlan
+from actors.engine.plan import Runner, StepPlan
 from actors.engine.request import Equipment, Update
 from actors.engine.scheduler import Scheduler
-from actors.protocol import Load, Order
+from actors.protocol import EngineRequest, Load
 
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        executor: Executor,
+        runner: Runner,
         report: Callable[[Report], object],
         drain: Callable[[], object],
         stuck_seconds: float = EngineSettings.step_timeout,
@@ -41,7 +41,7 @@ class Engine:
 
         `drain` takes the pool's events, always before a step writes over blocks that it evicted.
         """
-        self._scheduler, self._executor = scheduler, executor
+        self._scheduler, self._runner = scheduler, runner
         self._report, self._drain = report, drain
         self._stuck_seconds, self._busy_seconds = stuck_seconds, 0.0
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -52,7 +52,7 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, order: Order, equipment: Equipment | None = None) -> None:
+    def submit(self, order: EngineRequest, equipment: Equipment | None = None) -> None:
         self._scheduler.check(order)
         self._commands.put(partial(self._scheduler.add, order, equipment))
 
@@ -104,14 +104,16 @@ class Engine:
             updates = self._step(plan) if plan.chunks else []
             self._drain()
             running = len(scheduler.running)
-            idle = not plan.chunks and running == before  # A pause alone makes room: plan again.
+            idle = (
+                not plan.chunks and running == before
+            )  # A preemption alone makes room: plan again.
             load = Load(running, len(scheduler.requests) - running, pool.held, pool.cached)
             self._report(Report(updates, load))
 
     def _step(self, plan: StepPlan) -> list[Update]:
         self._step_began = began = time.monotonic()
         try:
-            result = self._executor.run(plan)
+            result = self._runner.run(plan)
         except MemoryError as error:
             logger.warning("A step ran out of memory, so steps will be smaller: %s", error)
             return self._scheduler.shrink(plan)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from actors.engine.policy import Rank
-from actors.engine.request import Request
+from actors.engine.request import RequestState
 
 HEAD_START = 128  # tokens: a short prompt needn't take turns with a flood
 MAX_LAG = 16_384  # behind the leader, for a tenant that has a queue and yet can't be served
@@ -29,26 +29,26 @@ class FairShare:
         self._levels: dict[str, float] = {}
         self._computed: Counter[str] = Counter()
         self._remote: dict[str, float] = {}
-        self._queues: dict[tuple[int, str], list[Request]] = {}  # by tier and tenant
+        self._queues: dict[tuple[int, str], list[RequestState]] = {}  # by tier and tenant
 
-    def rank(self, request: Request) -> Rank:
+    def rank(self, request: RequestState) -> Rank:
         turn = self._turn((request.order.service_tier, request.order.tenant))
         return *turn, not request.decoding, *_place(request)
 
-    def enqueue(self, request: Request) -> None:
+    def enqueue(self, request: RequestState) -> None:
         order = request.order
         if request.deadline is None:
             request.deadline = self._computed[order.tenant] + COLD_DELAY * request.uncached
         insort(self._queues.setdefault((order.service_tier, order.tenant), []), request, key=_place)
 
-    def dequeue(self, request: Request) -> None:
+    def dequeue(self, request: RequestState) -> None:
         name = request.order.service_tier, request.order.tenant
         queue = self._queues[name]
         del queue[bisect_left(queue, _place(request), key=_place)]
         if not queue:
             del self._queues[name]
 
-    def waiting(self, skip: Collection[str]) -> Iterator[Request]:
+    def waiting(self, skip: Collection[str]) -> Iterator[RequestState]:
         for name in sorted(self._queues, key=self._turn):
             for request in self._queues[name]:
                 if request.order.tenant in skip:
@@ -57,14 +57,14 @@ class FairShare:
 
     def displace(
         self,
-        request: Request,
-        candidates: Sequence[Request],
-        running: Collection[Request],
-        size: Callable[[Request], int],
-    ) -> Request | None:
+        request: RequestState,
+        candidates: Sequence[RequestState],
+        running: Collection[RequestState],
+        size: Callable[[RequestState], int],
+    ) -> RequestState | None:
         """A lower tier's, or that of a tenant which would still have more for its weight.
 
-        Neither can come back by displacing `request`, so no two pause each other in turn.
+        Neither can come back by displacing `request`, so no two preempt each other in turn.
         """
         tenant, weight = request.order.tenant, self._weight
         if candidates and candidates[-1].order.service_tier > request.order.service_tier:
@@ -73,14 +73,14 @@ class FairShare:
         for other in running:
             usage[other.order.tenant] += size(other)
 
-        def left_with(victim: Request) -> float:
+        def left_with(victim: RequestState) -> float:
             return (usage[victim.order.tenant] - size(victim)) / weight(victim.order.tenant)
 
         ours = (usage[tenant] + size(request)) / weight(tenant)
         richer = [victim for victim in reversed(candidates) if left_with(victim) >= ours]
         return max(richer, key=left_with, default=None)
 
-    def left_wanting(self, running: Iterable[Request], blocked: Collection[str]) -> None:
+    def left_wanting(self, running: Iterable[RequestState], blocked: Collection[str]) -> None:
         wanting = [(request.order.service_tier, request.order.tenant) for request in running]
         wanting += [(tier, tenant) for tier, tenant in self._queues if tenant not in blocked]
         # A lower tier that isn't being served says nothing about how far service has come.
@@ -113,5 +113,5 @@ class FairShare:
         return tier, self._level(tenant), tenant
 
 
-def _place(request: Request) -> Rank:
+def _place(request: RequestState) -> Rank:
     return request.deadline, request.arrival

@@ -2,11 +2,11 @@
 
 from collections import Counter, OrderedDict
 
-from actors.engine.plan import Mount
-from actors.engine.request import Request
+from actors.engine.plan import LoRASlot
+from actors.engine.request import RequestState
 
 
-class AdapterSlots:
+class LoRASlots:
     """Implements `Resource`."""
 
     per_tenant, optional = False, True
@@ -20,11 +20,11 @@ class AdapterSlots:
     def loaded(self) -> int:
         return len(self._slots)
 
-    def size(self, request: Request) -> int:
+    def size(self, request: RequestState) -> int:
         return int(request.order.adapter is not None)
 
-    def acquire(self, request: Request) -> bool:
-        if request.mount or not request.order.adapter:
+    def acquire(self, request: RequestState) -> bool:
+        if request.lora_slot or not request.order.adapter:
             return True
         digest = request.order.adapter.digest
         if digest not in self._slots:
@@ -32,14 +32,14 @@ class AdapterSlots:
                 return False
             self._slots[digest] = slot
         self._users[digest] += 1
-        request.mount = Mount(self._slots[digest], digest, request.equipment.weights)
+        request.lora_slot = LoRASlot(self._slots[digest], digest, request.equipment.weights)
         return True
 
-    def release(self, request: Request) -> None:
-        if request.mount:
-            self._users -= Counter([request.mount.digest])
-            self._slots.move_to_end(request.mount.digest)
-            request.mount = None
+    def release(self, request: RequestState) -> None:
+        if request.lora_slot:
+            self._users -= Counter([request.lora_slot.digest])
+            self._slots.move_to_end(request.lora_slot.digest)
+            request.lora_slot = None
 
     def _vacant(self) -> int | None:
         if len(self._slots) < self._total:

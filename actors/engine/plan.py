@@ -1,13 +1,13 @@
-"""The contract between the scheduler, which plans a step, and the executor, which runs it."""
+"""The contract between the scheduler, which plans a step, and the runner, which runs it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from actors.protocol import Sampling, Score
+from actors.protocol import SamplingParams, TokenLogprobs
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """One request's grammar."""
 
     error: str  # set once it can't go on
@@ -17,7 +17,7 @@ class Guide(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Mount:
+class LoRASlot:
     """An adapter, and the slot on the device where it is or is to be put."""
 
     slot: int
@@ -38,9 +38,9 @@ class Chunk:
     """One request's part of a step: compute the KV of `tokens[start:stop]`.
 
     `tokens` (prompt, then output so far) and `blocks` are the request's own lists. They hold still
-    until the step is committed, and the executor only reads them. Position `p` lives in block
+    until the step is committed, and the runner only reads them. Position `p` lives in block
     `blocks[p // block_size]`, and positions before `start` are already there. `blocks` is the same
-    list for as long as the request runs, and a new one after a pause.
+    list for as long as the request runs, and a new one after a preemption.
     """
 
     request_id: str
@@ -49,11 +49,11 @@ class Chunk:
     start: int
     stop: int
     blocks: Sequence[int]
-    sampling: Sampling
+    sampling: SamplingParams
     shift: Shift | None = None  # fills the positions just before `start`, before any chunk runs
     scored: range = range(0)  # the positions whose logits score the prompt's next token
-    guide: Guide | None = None
-    mount: Mount | None = None
+    matcher: GrammarMatcher | None = None
+    lora_slot: LoRASlot | None = None
     copied: int | None = None  # a block to copy over the one of `start`, before any chunk runs
     continues: bool = False  # whether its length limit leaves room for a step after this one
 
@@ -78,9 +78,9 @@ class StepPlan:
 class StepResult(NamedTuple):
     tokens: Sequence[int] = ()  # one for each chunk that samples, in plan order
     # By request: of its `scored` positions, and then of its sampled token.
-    scores: Mapping[str, list[Score]] = {}
+    scores: Mapping[str, list[TokenLogprobs]] = {}
 
 
-class Executor(Protocol):
+class Runner(Protocol):
     def run(self, plan: StepPlan) -> StepResult:
         """Compute every chunk. After a `MemoryError`, the same chunks may be asked for again."""

@@ -1,4 +1,4 @@
-"""Plans one step: who runs, who starts and who is paused, under one budget for all their tokens."""
+"""Plans one step: who runs, who starts and who is preempted, under one budget for all their tokens."""
 
 import heapq
 from collections.abc import Callable
@@ -9,16 +9,16 @@ from itertools import takewhile
 from actors.engine.pacing import MIN_TOKENS, Pacer
 from actors.engine.plan import Chunk, StepPlan
 from actors.engine.policy import Policy
-from actors.engine.request import Request
-from actors.engine.resources import Blocks, Holdings, Resource
+from actors.engine.request import RequestState
+from actors.engine.resources import Holdings, KVCacheManager, Resource
 from actors.engine.reuse import ChunkReuse
 from actors.engine.tails import Tails
-from cache.keys import Key
+from cache.keys import BlockHash
 
 SCORED_ROWS = 256  # in a step: each is as many floats as the vocabulary has tokens
 
 
-Fetch = Callable[[Request], Future[None] | None]
+Fetch = Callable[[RequestState], Future[None] | None]
 
 
 @dataclass
@@ -26,31 +26,33 @@ class Parts:
     """What a scheduler plans with."""
 
     holdings: Holdings
-    blocks: Blocks
+    blocks: KVCacheManager
     policy: Policy
     pacer: Pacer
     reuse: ChunkReuse
     tails: Tails
-    may_pause: bool
+    may_preempt: bool
     fetch: Fetch  # what a request that has just started should wait for, if anything
 
 
 class Planner:
-    """Good for one step. Requests in a step under way are neither planned nor paused."""
+    """Good for one step. Requests in a step under way are neither planned nor preempted."""
 
     def __init__(self, parts: Parts) -> None:
         holdings, policy = parts.holdings, parts.policy
         self._parts, self._blocks = parts, parts.blocks
         self._holdings, self._policy = holdings, policy
         self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
-        self._admitted: list[Request] = []
-        self.paused: list[Request] = []
+        self._admitted: list[RequestState] = []
+        self.preempted: list[RequestState] = []
         # Once a request can't start, none behind it may, or small ones would pass it forever.
         self._admitting = True
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
         self._exhausted: set[Resource] = set()  # the same, for those who need an optional resource
         self._scorable = SCORED_ROWS
-        self._coming: dict[Key | None, int] = {}  # blocks next to be computed, and at what tier
+        self._coming: dict[
+            BlockHash | None, int
+        ] = {}  # blocks next to be computed, and at what tier
         for request in holdings.running:
             self._announce(request)
 
@@ -60,7 +62,11 @@ class Planner:
         for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
             if tokens < 1 or work < 1:
                 break
-            if request.parked or request in self.paused or self._must_wait_to_score(request):
+            if (
+                request.waiting_for_kv
+                or request in self.preempted
+                or self._must_wait_to_score(request)
+            ):
                 continue
             prepare = self._keep if request in self._holdings.running else self._admit
             if prepare(request):
@@ -70,14 +76,14 @@ class Planner:
                 work -= self._parts.pacer.work(chunk.start, chunk.stop)
         for request in self._admitted:
             policy.dequeue(request)
-        for request in self.paused:
+        for request in self.preempted:
             policy.enqueue(request)
-        running = (r for r in self._holdings.running if not r.parked)
+        running = (r for r in self._holdings.running if not r.waiting_for_kv)
         unsated = (r for r in running if r.computed + r.in_flight < len(r.tokens))
         policy.left_wanting(unsated, self._blocked)
         return StepPlan(chunks)
 
-    def _take(self, request: Request, tokens: int, work: float, least: int) -> Chunk:
+    def _take(self, request: RequestState, tokens: int, work: float, least: int) -> Chunk:
         shift = self._parts.reuse.skip(request)
         copied, start = self._parts.tails.skip(request), request.computed
         stop = request.runs[0].position if request.runs else len(request.tokens)
@@ -89,12 +95,12 @@ class Planner:
         self._scorable -= len(chunk.scored)
         return chunk
 
-    def _must_wait_to_score(self, request: Request) -> bool:
+    def _must_wait_to_score(self, request: RequestState) -> bool:
         if waits := bool(request.unscored) and not self._scorable:
             self._blocked.add(request.order.tenant)
         return waits
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: RequestState) -> bool:
         order = request.order
         if not self._admitting or order.tenant in self._blocked:
             return False
@@ -109,49 +115,49 @@ class Planner:
             if not self._displace(request, short):
                 self._close(request, short)
                 return False
-        request.parked_on = self._parts.fetch(request)
+        request.kv_loading = self._parts.fetch(request)
         request.started = True
         self._admitted.append(request)
         self._announce(request)
-        return not request.parked_on
+        return not request.kv_loading
 
-    def _keep(self, request: Request) -> bool:
-        """Make room for a running request to grow, by pausing the last in rank: maybe itself."""
+    def _keep(self, request: RequestState) -> bool:
+        """Make room for a running request to grow, by preempting the last in rank: maybe itself."""
         self._reclaim_share(request)
         while request in self._holdings.running and (short := self._holdings.acquire(request)):
-            self._pause(self._victims(request, short)[-1])
+            self._preempt(self._victims(request, short)[-1])
             self._close(request, short)
         return request in self._holdings.running
 
-    def _reclaim_share(self, request: Request) -> None:
+    def _reclaim_share(self, request: RequestState) -> None:
         """Rather than evict within a share, take back what others' running requests borrowed."""
         while self._blocks.crowded(request) and self._displace(request, self._blocks, lent=True):
             pass
 
-    def _displace(self, request: Request, short: Resource, *, lent: bool = False) -> bool:
-        candidates = self._victims(request, short) if self._parts.may_pause else []
+    def _displace(self, request: RequestState, short: Resource, *, lent: bool = False) -> bool:
+        candidates = self._victims(request, short) if self._parts.may_preempt else []
         candidates = [c for c in candidates if not lent or c.order.tenant != request.order.tenant]
         if short.optional:
             return self._free_adapter_slot(request, candidates)
         victim = self._policy.displace(request, candidates, self._holdings.running, short.size)
         if victim:
-            self._pause(victim)
+            self._preempt(victim)
         return victim is not None
 
-    def _free_adapter_slot(self, request: Request, candidates: list[Request]) -> bool:
-        """A slot is free only once all its users are paused, so their first stands for them."""
-        users: dict[int, list[Request]] = {}
+    def _free_adapter_slot(self, request: RequestState, candidates: list[RequestState]) -> bool:
+        """A slot is free only once all its users are preempted, so their first stands for them."""
+        users: dict[int, list[RequestState]] = {}
         for other in sorted(self._holdings.running, key=self._policy.rank):
-            if other.mount:
-                users.setdefault(other.mount.slot, []).append(other)
-        groups, pausable = {group[0]: group for group in users.values()}, set(candidates)
-        whole = [first for first, group in groups.items() if pausable.issuperset(group)]
+            if other.lora_slot:
+                users.setdefault(other.lora_slot.slot, []).append(other)
+        groups, preemptible = {group[0]: group for group in users.values()}, set(candidates)
+        whole = [first for first, group in groups.items() if preemptible.issuperset(group)]
         victim = self._policy.displace(request, whole, groups, lambda _: 1)
         for other in groups[victim] if victim else ():
-            self._pause(other)
+            self._preempt(other)
         return victim is not None
 
-    def _victims(self, request: Request, short: Resource) -> list[Request]:
+    def _victims(self, request: RequestState, short: Resource) -> list[RequestState]:
         tenant, rank = request.order.tenant, self._policy.rank
         own = rank(request)
         return [
@@ -162,13 +168,13 @@ class Planner:
             and (other.order.tenant == tenant or not short.per_tenant)
         ]
 
-    def _pause(self, request: Request) -> None:
+    def _preempt(self, request: RequestState) -> None:
         self._holdings.release(request)
         self._unplanned.remove(request)
         request.runs = request.runs and []  # They were found for where it then stood.
-        self.paused.append(request)
+        self.preempted.append(request)
 
-    def _close(self, request: Request, short: Resource) -> None:
+    def _close(self, request: RequestState, short: Resource) -> None:
         if short.optional:
             self._exhausted.add(short)
         if short.per_tenant or short.optional:
@@ -176,7 +182,7 @@ class Planner:
         else:
             self._admitting = False
 
-    def _announce(self, request: Request) -> None:
+    def _announce(self, request: RequestState) -> None:
         if request.publishes and (key := self._blocks.next_key(request)):
             tier = request.order.service_tier
             self._coming[key] = min(tier, self._coming.get(key, tier))

@@ -5,23 +5,23 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from actors.engine.plan import Chunk, Guide, Mount, Shift
-from actors.protocol import FinishReason, Order, Score
+from actors.engine.plan import Chunk, GrammarMatcher, LoRASlot, Shift
+from actors.protocol import EngineRequest, FinishReason, TokenLogprobs
 from cache.blocks import BlockTable
-from cache.keys import Key
+from cache.keys import BlockHash
 
 
 class Run(NamedTuple):
     """Cached blocks whose tokens a prompt has at `position`."""
 
     position: int
-    keys: list[Key]
+    keys: list[BlockHash]
 
 
 class Equipment(NamedTuple):
     """What a replica builds for an order before the step loop sees it."""
 
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
     weights: object = None  # of its adapter
 
 
@@ -32,22 +32,22 @@ class Update(NamedTuple):
     token: int | None
     finish_reason: FinishReason | None
     cached_tokens: int
-    scores: Sequence[Score] = ()  # of prompt tokens, in order, and then of `token`
+    scores: Sequence[TokenLogprobs] = ()  # of prompt tokens, in order, and then of `token`
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class RequestState:
     """An order in progress. `computed` catches up with `tokens`, which then grows by one."""
 
-    order: Order
+    order: EngineRequest
     arrival: int  # counts up
     arrived_at: float
     longest: int  # tokens, at which it ends
     equipment: Equipment = field(default_factory=Equipment)
     tokens: list[int] = field(init=False)
-    keys: list[Key] = field(init=False)
+    keys: list[BlockHash] = field(init=False)
     cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
-    cached_before: int = field(init=False)  # the same, when it was last paused
+    cached_before: int = field(init=False)  # the same, when it was last preempted
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
     started: bool = False
@@ -55,11 +55,11 @@ class Request:
     runs: list[Run] | None = None  # for chunk reuse, once it has been looked for
     publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)
-    mount: Mount | None = None
+    lora_slot: LoRASlot | None = None
     computed: int = 0
     scored: int = 0  # positions of the prompt
     in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
-    parked_on: Future[None] | None = None  # the request isn't scheduled until this is done
+    kv_loading: Future[None] | None = None  # the request isn't scheduled until this is done
     finish_reason: FinishReason | None = None
 
     def __post_init__(self) -> None:
@@ -90,8 +90,8 @@ class Request:
         return self.scored if self.unscored else len(self.tokens) - 1
 
     @property
-    def parked(self) -> bool:
-        return self.parked_on is not None and not self.parked_on.done()
+    def waiting_for_kv(self) -> bool:
+        return self.kv_loading is not None and not self.kv_loading.done()
 
     @property
     def decoding(self) -> bool:
@@ -110,8 +110,8 @@ class Request:
             order.sampling,
             shift,
             range(self.scored, min(stop, self.unscored.stop)),
-            self.equipment.guide,
-            self.mount,
+            self.equipment.matcher,
+            self.lora_slot,
             copied,
             self.continues,
         )

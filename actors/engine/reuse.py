@@ -8,17 +8,19 @@ import secrets
 from collections import OrderedDict
 
 from actors.engine.plan import Shift
-from actors.engine.request import Request, Run
+from actors.engine.request import RequestState, Run
 from cache.blocks import BlockPool
-from cache.keys import KEY_BYTES, Key, block_keys, key_of
+from cache.keys import KEY_BYTES, BlockHash, block_keys, key_of
 
 
 class ChunkReuse:
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool, self._size = pool, block_size
-        self._by_content: OrderedDict[Key, Key] = OrderedDict()  # the latest of equal blocks
+        self._by_content: OrderedDict[BlockHash, BlockHash] = (
+            OrderedDict()
+        )  # the latest of equal blocks
 
-    def index(self, request: Request, start: int, stop: int) -> None:
+    def index(self, request: RequestState, start: int, stop: int) -> None:
         """Remember the blocks that were published for `tokens[start:stop]`."""
         size = self._size
         for index in range(start // size, stop // size):
@@ -28,7 +30,7 @@ class ChunkReuse:
         while len(self._by_content) > 2 * self._pool.total:
             self._by_content.popitem(last=False)
 
-    def _find(self, request: Request) -> list[Run]:
+    def _find(self, request: RequestState) -> list[Run]:
         """The runs in what is left of the prompt. A token is computed after each."""
         size, root, prompt = self._size, request.order.root, request.order.prompt[:-1]
         position, runs = request.computed, []
@@ -44,7 +46,7 @@ class ChunkReuse:
             position += 1
         return runs
 
-    def skip(self, request: Request) -> Shift | None:
+    def skip(self, request: RequestState) -> Shift | None:
         """If the request has reached a run that is still cached, count it as computed."""
         if request.runs is None:
             request.runs = (

@@ -7,25 +7,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from actors.config import ModelCard
+from actors.config import ModelInfo
 from actors.engine.counts import Counts
 from actors.engine.fairness import FairShare
-from actors.engine.lora_slots import AdapterSlots
+from actors.engine.lora_slots import LoRASlots
 from actors.engine.pacing import Pacer
 from actors.engine.plan import StepPlan, StepResult
 from actors.engine.planner import Fetch, Parts, Planner
 from actors.engine.policy import FirstComeFirstServed, Policy
-from actors.engine.request import Equipment, Request, Update
-from actors.engine.resources import Allowance, Blocks, Holdings, Resource, Units
+from actors.engine.request import Equipment, RequestState, Update
+from actors.engine.resources import Allowance, Holdings, KVCacheManager, Resource, Units
 from actors.engine.reuse import ChunkReuse
 from actors.engine.tails import Tails
-from actors.protocol import FLEX, FinishReason, Order, RefusedError
+from actors.protocol import FLEX, EngineRequest, FinishReason, RefusedError
 from cache.blocks import BlockPool
 from cache.shares import Share
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     block_size: int
     max_model_len: int
     max_step_tokens: int
@@ -38,26 +38,26 @@ class Limits:
     cuda_graphs: bool = False  # with them, decodes run a step ahead
 
     @classmethod
-    def of(cls, card: ModelCard) -> "Limits":
-        return cls(**{name: getattr(card, name) for name in cls.__dataclass_fields__})
+    def of(cls, info: ModelInfo) -> "SchedulerConfig":
+        return cls(**{name: getattr(info, name) for name in cls.__dataclass_fields__})
 
 
 class Scheduler:
     def __init__(
-        self, pool: BlockPool, limits: Limits, clock: Callable[[], float] = time.monotonic
+        self, pool: BlockPool, limits: SchedulerConfig, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.pool, self.limits, self.clock = pool, limits, clock
-        self.requests: dict[str, Request] = {}
+        self.requests: dict[str, RequestState] = {}
         self.computed: Counter[str] = Counter()  # tokens since the start, by tenant
         self.counts = Counts()
         self._step_tokens = limits.max_step_tokens  # fewer for a while after memory ran out
-        self.blocks = Blocks(pool, limits.block_size, ahead=limits.cuda_graphs)
-        self.adapters = AdapterSlots(limits.max_adapters)
+        self.blocks = KVCacheManager(pool, limits.block_size, ahead=limits.cuda_graphs)
+        self.adapters = LoRASlots(limits.max_adapters)
         self.pacer = Pacer(limits.max_step_ms / 1000, limits.double_cost_context)
         self._tenants = self._flex_requests = 0
         self._briefed = False
         self._fair = limits.scheduling == "fair"
-        self._may_pause = limits.capacity_policy == "max_utilization"
+        self._may_preempt = limits.capacity_policy == "max_utilization"
         self.policy: Policy = (
             FairShare(pool.accounts.weight) if self._fair else FirstComeFirstServed()
         )
@@ -70,7 +70,7 @@ class Scheduler:
         self._tails = Tails(pool, limits.block_size)
         self._arrivals = count()
 
-    def check(self, order: Order) -> None:
+    def check(self, order: EngineRequest) -> None:
         """Refuse an order that could never run. Safe to call from any thread."""
         length = len(order.prompt) + len(order.output)
         if not 0 < length < self._max_length:
@@ -79,11 +79,11 @@ class Scheduler:
                 f"{self._max_length - 1} (see engine.max_model_len and engine.kv_blocks)"
             )
 
-    def add(self, order: Order, equipment: Equipment | None = None) -> Request:
+    def add(self, order: EngineRequest, equipment: Equipment | None = None) -> RequestState:
         self.check(order)
         longest = min(len(order.prompt) + order.max_tokens, self._max_length)
         arrival = next(self._arrivals), self.clock()
-        request = Request(order, *arrival, longest, equipment or Equipment())
+        request = RequestState(order, *arrival, longest, equipment or Equipment())
         self.requests[order.id] = request
         request.publishes = self.keeps_blocks_of(order.tenant, order.generation)
         request.uncached = self.blocks.uncached(request)
@@ -127,9 +127,9 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         parts = self._holdings, self.blocks, self.policy, self.pacer, self._reuse, self._tails
-        planner = Planner(Parts(*parts, self._may_pause, self.fetch))
+        planner = Planner(Parts(*parts, self._may_preempt, self.fetch))
         plan = planner.plan(self._step_tokens)
-        self.counts.pauses.update(request.order.tenant for request in planner.paused)
+        self.counts.preemptions.update(request.order.tenant for request in planner.preempted)
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
@@ -179,28 +179,28 @@ class Scheduler:
                 self._holdings.release(request)
                 request.runs = []
                 self.policy.enqueue(request)
-                self.counts.pauses[request.order.tenant] += 1
+                self.counts.preemptions[request.order.tenant] += 1
         return []
 
     def _resources(self) -> list[Resource]:
         resources: list[Resource] = [Units(self.limits.max_running, lambda _: 1), self.adapters]
-        if not self._may_pause:
+        if not self._may_preempt:
             resources.append(Units(self.pool.total, self._blocks_at_end))
         if self._fair:
-            resources.insert(0, Allowance(self.blocks, self.clock, on_growth=self._may_pause))
+            resources.insert(0, Allowance(self.blocks, self.clock, on_growth=self._may_preempt))
         return [*resources, self.blocks]  # last, since taking blocks evicts others for good
 
-    def _blocks_at_end(self, request: Request) -> int:
+    def _blocks_at_end(self, request: RequestState) -> int:
         return -(-(request.longest - 1) // self.limits.block_size)
 
-    def _finish_reason(self, request: Request) -> FinishReason | None:
-        if (guide := request.equipment.guide) and guide.error:
+    def _finish_reason(self, request: RequestState) -> FinishReason | None:
+        if (matcher := request.equipment.matcher) and matcher.error:
             return "grammar"
         if request.tokens[-1] in request.order.stop_ids:
             return "stop"
         return "length" if len(request.tokens) >= request.longest else None
 
-    def _remove(self, request: Request) -> None:
+    def _remove(self, request: RequestState) -> None:
         if request not in self.running:
             self.policy.dequeue(request)
         self._tails.remember(request)

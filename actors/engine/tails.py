@@ -2,9 +2,9 @@
 
 from cachetools import LRUCache
 
-from actors.engine.request import Request
+from actors.engine.request import RequestState
 from cache.blocks import BlockPool
-from cache.keys import Key, key_of
+from cache.keys import BlockHash, key_of
 
 REMEMBERED = 16_384  # prompts
 
@@ -14,13 +14,13 @@ class Tails:
 
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool, self._size = pool, block_size
-        self._blocks: LRUCache[Key, Key] = LRUCache(REMEMBERED)
+        self._blocks: LRUCache[BlockHash, BlockHash] = LRUCache(REMEMBERED)
 
-    def remember(self, request: Request) -> None:
+    def remember(self, request: RequestState) -> None:
         if (index := self._index(request)) and index < len(request.keys):
             self._blocks[self._tail(request, index)] = request.keys[index]
 
-    def skip(self, request: Request) -> int | None:
+    def skip(self, request: RequestState) -> int | None:
         """If a cached block has all that is left but the last token, count that as computed."""
         index, last = self._index(request), len(request.order.prompt) - 1
         if not 0 < index * self._size == request.computed < last == request.reusable:
@@ -32,8 +32,8 @@ class Tails:
             return block
         return None
 
-    def _index(self, request: Request) -> int:
+    def _index(self, request: RequestState) -> int:
         return (len(request.order.prompt) - 1) // self._size
 
-    def _tail(self, request: Request, index: int) -> Key:
+    def _tail(self, request: RequestState, index: int) -> BlockHash:
         return key_of(request.keys[index - 1], request.order.prompt[index * self._size : -1])

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from actors.config import UnsupportedModelError
 from actors.engine.plan import Chunk
-from actors.kernels.interface import AnyKernels, Batch
+from actors.kernels.interface import AnyKernels, ForwardBatch
 from actors.kernels.reference import ReferenceKernels
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -56,10 +56,10 @@ def _exercise(
     tokens = list(range(VOCAB - LENGTH, VOCAB))
     for spans in [(0, LENGTH - 1), (0, 5)], [(LENGTH - 1, LENGTH), (5, 12)]:
         chunks = [
-            Chunk("check", tokens, LENGTH, start, stop, range(first, blocks, 2), Sampling())
+            Chunk("check", tokens, LENGTH, start, stop, range(first, blocks, 2), SamplingParams())
             for first, (start, stop) in enumerate(spans)
         ]
-        batch = Batch.pack(chunks, block_size)
+        batch = ForwardBatch.pack(chunks, block_size)
         step, rows = kernels.prepare(batch), len(batch.tokens)
         yield "embed", kernels.embed(weight, step)
         yield "linear", kernels.linear(array(rows, HIDDEN), weight)

@@ -12,23 +12,23 @@ from actors.engine.plan import Chunk
 
 Array = TypeVar("Array")  # the back end's own array type, indexable as numpy's are
 Weight = TypeVar("Weight")  # a matrix and its bias, stored as the back end likes
-Step = TypeVar("Step")  # a `Batch`, in the form that the back end's kernels read
+Step = TypeVar("Step")  # a `ForwardBatch`, in the form that the back end's kernels read
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ForwardBatch:
     """A step's chunks laid end to end without padding, one row per token. Lives on the host.
 
-    Chunk `c` owns rows `starts[c]:starts[c + 1]`, at least one, which are the last positions of
-    its `lengths[c]` tokens. Decodes and prefill chunks come in any order.
+    Chunk `c` owns rows `query_start_loc[c]:query_start_loc[c + 1]`, at least one, which are the
+    last positions of its `seq_lens[c]` tokens. Decodes and prefill chunks come in any order.
     """
 
     tokens: NDArray[np.int64]  # [rows]
     positions: NDArray[np.int64]  # [rows]
-    slots: NDArray[np.int64]  # [rows]: block * block_size + offset, where the row's KV goes
-    starts: NDArray[np.int64]  # [chunks + 1]
-    lengths: NDArray[np.int64]  # [chunks]: cached tokens plus the chunk's own
-    tables: NDArray[np.int64]  # [chunks, most blocks]: each chunk's blocks, padded with 0
+    slot_mapping: NDArray[np.int64]  # [rows]: block * block_size + offset, of the row's KV
+    query_start_loc: NDArray[np.int64]  # [chunks + 1]
+    seq_lens: NDArray[np.int64]  # [chunks]: cached tokens plus the chunk's own
+    block_table: NDArray[np.int64]  # [chunks, most blocks]: each chunk's blocks, padded with 0
     outputs: NDArray[np.int64]  # the rows whose logits are wanted, ascending; may be empty
 
     @classmethod
@@ -79,7 +79,7 @@ class Kernels(Protocol[Array, Weight, Step]):
     def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> Weight:
         """Take over `[out, in]` and `[out]`, given on the host in any floating type."""
 
-    def prepare(self, batch: Batch) -> Step:
+    def prepare(self, batch: ForwardBatch) -> Step:
         """Do once what every layer of the step would otherwise repeat."""
 
     def embed(self, weight: Weight, step: Step) -> Array:

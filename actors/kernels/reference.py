@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 
 
 class TorchWeight(NamedTuple):
@@ -19,10 +19,10 @@ class TorchWeight(NamedTuple):
 class TorchStep:
     """A batch, with the arrays that kernels index by copied to the device."""
 
-    batch: Batch
+    batch: ForwardBatch
     tokens: Tensor
-    slots: Tensor
-    tables: Tensor
+    slot_mapping: Tensor
+    block_table: Tensor
 
 
 class ReferenceKernels:
@@ -47,8 +47,8 @@ class ReferenceKernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return TorchWeight(matrix.to(self.device, self.dtype), bias)
 
-    def prepare(self, batch: Batch) -> TorchStep:
-        arrays = batch.tokens, batch.slots, batch.tables
+    def prepare(self, batch: ForwardBatch) -> TorchStep:
+        arrays = batch.tokens, batch.slot_mapping, batch.block_table
         return TorchStep(batch, *(self.array(torch.from_numpy(array)) for array in arrays))
 
     def embed(self, weight: TorchWeight, step: TorchStep) -> Tensor:
@@ -80,7 +80,7 @@ class ReferenceKernels:
             low, high = heads[:, :-kv_heads].chunk(2, dim=2)
             heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
         kv = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        pages[step.slots // block_size, :, :, step.slots % block_size] = kv
+        pages[step.slot_mapping // block_size, :, :, step.slot_mapping % block_size] = kv
         return heads[:, : -2 * kv_heads].contiguous()
 
     def attend(
@@ -88,10 +88,10 @@ class ReferenceKernels:
     ) -> Tensor:
         batch, block_size = step.batch, pages.shape[3]
         result = torch.empty_like(queries)
-        for chunk, length in enumerate(batch.lengths.tolist()):
-            start, stop = batch.starts[chunk : chunk + 2].tolist()
+        for chunk, length in enumerate(batch.seq_lens.tolist()):
+            start, stop = batch.query_start_loc[chunk : chunk + 2].tolist()
             positions = torch.arange(length, device=self.device)
-            blocks = step.tables[chunk, positions // block_size]
+            blocks = step.block_table[chunk, positions // block_size]
             keys, values = pages[blocks, :, :, positions % block_size].permute(1, 2, 0, 3)
             distance = positions[start - stop :, None] - positions
             result[start:stop] = functional.scaled_dot_product_attention(

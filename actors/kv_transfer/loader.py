@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from itertools import islice, repeat
 from typing import NamedTuple
 
-from actors.engine.request import Request
+from actors.engine.request import RequestState
 from actors.engine.scheduler import Scheduler
-from actors.kv_transfer.offloader import Keeper
+from actors.kv_transfer.offloader import KVOffloader
 from actors.kv_transfer.remote import TRANSFER_ERRORS
 from actors.protocol import Peer
 from cache.chains import Holder
-from cache.keys import Key
+from cache.keys import BlockHash
 from cache.tiers import TIER_NAMES
 
 logger = logging.getLogger("ray.serve")
@@ -53,33 +53,33 @@ class Leg(NamedTuple):
     came_back: bool = True  # False for blocks that were computed for this very request
 
 
-class Restorer:
+class KVLoader:
     def __init__(
-        self, scheduler: Scheduler, keeper: Keeper, reach: Callable[[Peer], Holder]
+        self, scheduler: Scheduler, offloader: KVOffloader, reach: Callable[[Peer], Holder]
     ) -> None:
-        self._scheduler, self._keeper, self._reach = scheduler, keeper, reach
+        self._scheduler, self._offloader, self._reach = scheduler, offloader, reach
         self._loop = asyncio.get_running_loop()
         self._rates: dict[object, Rate] = defaultdict(Rate)  # by tier, and for peers
         self._turns = asyncio.Semaphore(CONCURRENT_FETCHES)
 
-    def fetch(self, request: Request) -> Future[None] | None:
+    def fetch(self, request: RequestState) -> Future[None] | None:
         """On the engine's thread, once a request has its blocks: what it should wait for."""
-        if not request.publishes or not (request.order.peer or self._keeper.tiers.lower):
+        if not request.publishes or not (request.order.peer or self._offloader.tiers.lower):
             return None
         keys = self._scheduler.blocks.reusable_keys(request)
         start = request.computed // self._scheduler.limits.block_size
         if not (legs := self._legs(request, keys, start)):
             return None
         future = asyncio.run_coroutine_threadsafe(self._run(request, keys, start, legs), self._loop)
-        future.add_done_callback(lambda _: self._keeper.engine.wake())
+        future.add_done_callback(lambda _: self._offloader.engine.wake())
         return future
 
-    def _legs(self, request: Request, keys: list[Key], start: int) -> list[Leg]:
+    def _legs(self, request: RequestState, keys: list[BlockHash], start: int) -> list[Leg]:
         peer, legs = request.order.peer, []
-        tiers = self._keeper.tiers_of(keys[start:])
+        tiers = self._offloader.tiers_of(keys[start:])
         if tiers and (rate := self._rates[max(tiers)]).beats(len(tiers), self._compute(len(tiers))):
             start += len(tiers)
-            legs.append(Leg(self._keeper, start, rate, (TIER_NAMES[tier] for tier in tiers)))
+            legs.append(Leg(self._offloader, start, rate, (TIER_NAMES[tier] for tier in tiers)))
         if peer and not request.started and (missing := min(peer.blocks, len(keys)) - start) > 0:
             (least, most), rate, seconds = PEER_SECONDS, self._rates["peer"], self._compute(missing)
             if peer.prefilled or rate.beats(missing, seconds):
@@ -93,17 +93,19 @@ class Restorer:
         tokens = blocks * self._scheduler.limits.block_size
         return tokens / self._scheduler.pacer.tokens_per_second or math.inf
 
-    async def _run(self, request: Request, keys: list[Key], held: int, legs: list[Leg]) -> None:
+    async def _run(
+        self, request: RequestState, keys: list[BlockHash], held: int, legs: list[Leg]
+    ) -> None:
         # The steps that the engine runs meanwhile are no cost of fetching.
-        keeper, clock = self._keeper, self._keeper.engine.idle_clock
+        offloader, clock = self._offloader, self._offloader.engine.idle_clock
         for leg in legs:
             first, began = held, None
             try:
                 async with asyncio.timeout(leg.timeout), self._turns:
                     began, wanted = clock(), keys[: leg.stop]
                     while held < leg.stop and (sealed := await leg.source.export(wanted, held)):
-                        if not await keeper.fill(request, keys, held, sealed, leg.came_back):
-                            return  # It was paused or cancelled.
+                        if not await offloader.fill(request, keys, held, sealed, leg.came_back):
+                            return  # It was preempted or cancelled.
                         held += len(sealed)
                         request.fetched += islice(leg.names, len(sealed))
             except TRANSFER_ERRORS as error:

@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from actors.engine.core import Engine
-from actors.engine.request import Request
+from actors.engine.request import RequestState
 from actors.engine.scheduler import Scheduler
 from cache.blocks import BlockEvent, Entry
 from cache.chains import Chain, hottest_chains
-from cache.keys import Key
+from cache.keys import BlockHash
 from cache.sealing import seal, unseal
 from cache.shares import Share
 from cache.tiers import DISK, Listing, Tiers
@@ -41,7 +41,7 @@ class Copier(Protocol):
         """On the engine's thread: fill `blocks` with the staged payloads from the `skip`th on."""
 
 
-class Keeper:
+class KVOffloader:
     """Implements `Holder`, which documents three of the methods."""
 
     engine: Engine  # set once it exists, as it needs `drain` to start
@@ -86,7 +86,7 @@ class Keeper:
 
         await asyncio.shield(asyncio.wrap_future(await self._ask(on_engine)))
 
-    async def export(self, keys: Sequence[Key], start: int) -> list[bytes]:
+    async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
         def on_engine() -> Future[list[bytes]]:
             self.drain()
             if blocks := self._pool.match(keys[start : start + self._batch]):
@@ -101,14 +101,19 @@ class Keeper:
         return await self._ask(partial(self._insert, chain, start, start + len(sealed), staged))
 
     async def fill(
-        self, request: Request, keys: list[Key], start: int, sealed: list[bytes], came_back: bool
+        self,
+        request: RequestState,
+        keys: list[BlockHash],
+        start: int,
+        sealed: list[bytes],
+        came_back: bool,
     ) -> bool:
         """Put the blocks of `keys` from `start` on into a request's own, if it awaits them."""
         stop, size = start + len(sealed), self._scheduler.limits.block_size
         staged = await self._stage(keys[start:], sealed)
 
         def on_engine() -> bool:
-            waits = request.parked and request.blocks and request.computed == start * size
+            waits = request.waiting_for_kv and request.blocks and request.computed == start * size
             if not (waits and request.publishes):
                 return False
             self.drain()
@@ -122,11 +127,11 @@ class Keeper:
 
         return await self._ask(on_engine)
 
-    async def locate(self, chains: Sequence[Sequence[Key]]) -> list[list[int]]:
+    async def locate(self, chains: Sequence[Sequence[BlockHash]]) -> list[list[int]]:
         """The tier of each leading block that is here, for each chain of keys."""
         return await asyncio.wrap_future(self._submit(lambda: list(map(self.tiers_of, chains))))
 
-    def tiers_of(self, keys: Sequence[Key]) -> list[int]:
+    def tiers_of(self, keys: Sequence[BlockHash]) -> list[int]:
         tiers = []
         for key in keys:
             if (tier := self.tiers.best.get(key)) is None:
@@ -157,7 +162,7 @@ class Keeper:
             await asyncio.wrap_future(await self._ask(partial(on_engine, batch)))
         await asyncio.wrap_future(self._submit(self.tiers.persist_host))
 
-    async def _stage(self, keys: Sequence[Key], sealed: Sequence[bytes]) -> Any:
+    async def _stage(self, keys: Sequence[BlockHash], sealed: Sequence[bytes]) -> Any:
         pairs, size = list(zip(sealed, keys, strict=False)), self._copier.block_bytes
         return await asyncio.to_thread(
             lambda: self._copier.stage([unseal(block, key, size) for block, key in pairs])
@@ -185,7 +190,9 @@ class Keeper:
         self.drain()
         return len(pool.match(chain.keys))
 
-    def _snapshot(self, blocks: Sequence[tuple[Entry, int]]) -> Callable[[], dict[Key, bytes]]:
+    def _snapshot(
+        self, blocks: Sequence[tuple[Entry, int]]
+    ) -> Callable[[], dict[BlockHash, bytes]]:
         batches = [blocks[i : i + self._batch] for i in range(0, len(blocks), self._batch)]
         try:
             snapshots = [self._copier.snapshot([block for _, block in batch]) for batch in batches]
@@ -201,7 +208,7 @@ class Keeper:
         }
 
     def _apply(
-        self, events: Sequence[BlockEvent], sealed: Callable[[], dict[Key, bytes]], count: int
+        self, events: Sequence[BlockEvent], sealed: Callable[[], dict[BlockHash, bytes]], count: int
     ) -> None:
         blocks = sealed()
         for event in events:
@@ -228,6 +235,8 @@ class Keeper:
         return await asyncio.wrap_future(self.engine.ask(command))
 
 
-def _persist(tiers: Tiers, entries: Mapping[Key, Entry], sealed: Mapping[Key, bytes]) -> None:
+def _persist(
+    tiers: Tiers, entries: Mapping[BlockHash, Entry], sealed: Mapping[BlockHash, bytes]
+) -> None:
     for key, block in sealed.items():
         tiers.persist(entries[key], block)

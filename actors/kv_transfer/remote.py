@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from actors.protocol import ReplicaLostError, WrongReplicaError
 from cache.blocks import Entry
 from cache.chains import Chain
-from cache.keys import Key
+from cache.keys import BlockHash
 from cache.sealing import BadBlockError
 
 TRANSFER_ERRORS = (ReplicaLostError, WrongReplicaError, BadBlockError, TimeoutError)
@@ -22,14 +22,14 @@ class PoolCalls(Protocol):
 
 @dataclass(frozen=True)
 class Remote:
-    """Each method is `Keeper`'s."""
+    """Each method is `KVOffloader`'s."""
 
     calls: PoolCalls
     replica: str
     fingerprint: str
     timeout: float = 10.0  # of each call
 
-    async def export(self, keys: Sequence[Key], start: int) -> list[bytes]:
+    async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
         return list(await self._call("export", keys, start))
 
     async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
@@ -38,7 +38,7 @@ class Remote:
     async def hottest(self, tenant: str | None, blocks: int) -> list[Chain]:
         return list(await self._call("hottest", tenant, blocks))
 
-    async def locate(self, chains: Sequence[Sequence[Key]]) -> list[list[int]]:
+    async def locate(self, chains: Sequence[Sequence[BlockHash]]) -> list[list[int]]:
         return list(await self._call("locate", chains))
 
     async def entries(self, tenant: str) -> list[tuple[Entry, int]]:
@@ -49,4 +49,6 @@ class Remote:
 
     async def _call(self, method: str, *args: object) -> Any:
         address = self.replica, self.fingerprint, method
-        return await self.calls.call(self.replica, "keeper", *address, *args, timeout=self.timeout)
+        return await self.calls.call(
+            self.replica, "offloader", *address, *args, timeout=self.timeout
+        )

@@ -1,4 +1,4 @@
-"""What the executor asks of a model."""
+"""What the runner asks of a model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from actors.adapters.lora import Lora
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 from actors.models.rope import Rope
 
 
@@ -28,7 +28,9 @@ class Model(Protocol):
     def rope(self) -> Rope | None:
         """The rotation of its keys, if we know it. Without it, cached KV can't change position."""
 
-    def forward(self, batch: Batch, pages: Sequence[Any], lora: Lora | None = None) -> torch.Tensor:
+    def forward(
+        self, batch: ForwardBatch, pages: Sequence[Any], lora: Lora | None = None
+    ) -> torch.Tensor:
         """Write the batch's KV to `pages`, and return new `[len(batch.outputs), vocab]` logits.
 
         `pages` has one array for each layer, of the type that the model's kernels use.

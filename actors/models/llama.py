@@ -8,7 +8,16 @@ import torch
 from numpy.typing import NDArray
 
 from actors.adapters.lora import Lora
-from actors.kernels.interface import Array, Batch, Fused, Kernels, Layer, Stacking, Step, Weight
+from actors.kernels.interface import (
+    Array,
+    ForwardBatch,
+    Fused,
+    Kernels,
+    Layer,
+    Stacking,
+    Step,
+    Weight,
+)
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
 from actors.models.rope import SCALINGS, Rope
@@ -50,7 +59,7 @@ class Llama(Generic[Array, Weight, Step]):
             self._stack = kernels.stack(self._layers, head_dim**-0.5, self._eps)
 
     def forward(
-        self, batch: Batch, pages: Sequence[Array], lora: Lora | None = None
+        self, batch: ForwardBatch, pages: Sequence[Array], lora: Lora | None = None
     ) -> torch.Tensor:
         kernels = self._kernels
         step = kernels.prepare(batch)

@@ -15,12 +15,12 @@ from actors.adapters.lora import Lora
 from actors.config import UnsupportedModelError
 from actors.engine.plan import Chunk
 from actors.kernels.check import relative_error
-from actors.kernels.interface import AnyKernels, Batch
+from actors.kernels.interface import AnyKernels, ForwardBatch
 from actors.kernels.transfer import send
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
 from actors.models.support import NOT_A_DECODER, layer_window, unsupported
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
 IMPLEMENTATION = "warmfront"
@@ -56,7 +56,9 @@ class ModuleModel:
         except Exception as error:  # hundreds of architectures, each failing in its own way
             raise unsupported(self._config, f"a trial run raised {error!r}") from error
 
-    def forward(self, batch: Batch, pages: Sequence[Any], lora: Lora | None = None) -> Tensor:
+    def forward(
+        self, batch: ForwardBatch, pages: Sequence[Any], lora: Lora | None = None
+    ) -> Tensor:
         kernels, layers, self._lora = self._kernels, count(), lora
         step = kernels.prepare(batch)
 
@@ -149,8 +151,8 @@ class ModuleModel:
         shape = PageShape(layers, kv_heads, length, head_dim, kernels.dtype)
         pages = [kernels.array(layer) for layer in allocate_pages(shape, 1, kernels.device)]
         for start, stop in (0, length - 1), (length - 1, length):
-            chunk = Chunk("check", tokens, length, start, stop, [0], Sampling())
-            logits = self.forward(Batch.pack([chunk], length), pages)
+            chunk = Chunk("check", tokens, length, start, stop, [0], SamplingParams())
+            logits = self.forward(ForwardBatch.pack([chunk], length), pages)
         tolerance = 1e-4 if kernels.dtype == torch.float32 else 0.25
         if not relative_error(logits[0], expected) <= tolerance:
             raise unsupported(self._config, "over paged attention its logits are not its own")

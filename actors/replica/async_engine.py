@@ -9,10 +9,10 @@ from typing import NamedTuple
 from actors.engine.core import Engine, Report
 from actors.engine.request import Equipment, Update
 from actors.engine.scheduler import Scheduler
-from actors.protocol import HEARTBEAT_SECONDS, Load, Order, Progress, Running, call_of
+from actors.protocol import HEARTBEAT_SECONDS, EngineOutput, EngineRequest, Load, Running, call_of
 from actors.replica.outbox import Outbox
 from actors.replica.recent import RecentPrompts
-from actors.worker.preprocessor import Outfitter
+from actors.worker.preprocessor import RequestPreprocessor
 
 _MESSAGES_PER_SECOND = 50  # over all of a replica's streams
 _LONGEST_BUNDLE_SECONDS = 0.5  # which makes for more messages, past 25 streams
@@ -23,33 +23,39 @@ _RECEIPT_SECONDS = 0.1  # for a message to leave the process
 class _Unready(NamedTuple):
     """An order whose grammar or adapter is still being prepared."""
 
-    order: Order
+    order: EngineRequest
     arrived_at: float
     equipping: asyncio.Future[Equipment]
 
 
-class OpenOrders:
+class AsyncEngine:
     """Lives on the event loop."""
 
     engine: Engine  # set once it exists, as it needs `receive` to start
 
-    def __init__(self, replica: str, scheduler: Scheduler, outfitter: Outfitter) -> None:
+    def __init__(
+        self, replica: str, scheduler: Scheduler, preprocessor: RequestPreprocessor
+    ) -> None:
         self.load, self.recent = Load(), RecentPrompts()
-        self._replica, self._scheduler, self._outfitter = replica, scheduler, outfitter
+        self._replica, self._scheduler, self._preprocessor = replica, scheduler, preprocessor
         self._outboxes: dict[str, Outbox] = {}
         self._unready: dict[str, _Unready] = {}
 
-    async def run(self, order: Order, eager: bool) -> AsyncGenerator[Progress]:
+    async def run(self, order: EngineRequest, eager: bool) -> AsyncGenerator[EngineOutput]:
         """Run `order` until it ends or the caller leaves.
 
         Unless `eager`, nobody is waiting for the tokens between the first and the last.
         """
-        heartbeat, equipment, output = Progress(self._replica, [], None, None), None, list[int]()
+        heartbeat, equipment, output = (
+            EngineOutput(self._replica, [], None, None),
+            None,
+            list[int](),
+        )
         if order.suspect:  # If we die now, the gateway knows that it got this far.
             yield heartbeat
             await asyncio.sleep(_RECEIPT_SECONDS)
         if order.grammar or order.adapter:
-            equipping = asyncio.ensure_future(self._outfitter.equip(order))
+            equipping = asyncio.ensure_future(self._preprocessor.equip(order))
             self._unready[order.id] = _Unready(order, time.monotonic(), equipping)
             try:
                 while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
@@ -99,7 +105,9 @@ class OpenOrders:
         stopped = [each.equipping.cancel() for each in unready]
         return bool(ids) or any(stopped)
 
-    def _row(self, order: Order, arrived_at: float, generated: int, running: bool) -> Running:
+    def _row(
+        self, order: EngineRequest, arrived_at: float, generated: int, running: bool
+    ) -> Running:
         return Running(
             id=call_of(order.id),
             tenant=order.tenant,
@@ -110,7 +118,7 @@ class OpenOrders:
             completion_tokens=generated,
         )
 
-    async def _expire(self, order: Order, outbox: Outbox) -> None:
+    async def _expire(self, order: EngineRequest, outbox: Outbox) -> None:
         await asyncio.sleep(order.queue_seconds)
         if await asyncio.wrap_future(self.engine.ask(partial(self._scheduler.expire, order.id))):
             outbox.put(Update(order.id, None, "expired", 0))

@@ -17,35 +17,35 @@ from ray import serve
 
 from actors.config import EngineSettings, ModelSource, export_tokenizer
 from actors.engine.core import Engine
-from actors.engine.plan import Executor
-from actors.engine.scheduler import Limits, Scheduler
+from actors.engine.plan import Runner
+from actors.engine.scheduler import Scheduler, SchedulerConfig
 from actors.kv_transfer.handover import hand_over, warm_up
-from actors.kv_transfer.loader import Restorer
-from actors.kv_transfer.offloader import Copier, Keeper
+from actors.kv_transfer.loader import KVLoader
+from actors.kv_transfer.offloader import Copier, KVOffloader
 from actors.kv_transfer.remote import PoolCalls, Remote
 from actors.protocol import (
     POOL_APP_PREFIX,
     PROTOCOL_VERSION,
     SHARED,
+    EngineOutput,
+    EngineRequest,
     Fork,
-    Order,
     Peer,
-    Progress,
     Reading,
-    ReplicaCard,
+    ReplicaInfo,
     Running,
     WrongReplicaError,
     base_of,
 )
-from actors.replica.async_engine import OpenOrders
+from actors.replica.async_engine import AsyncEngine
 from actors.replica.gauges import read_gauges
 from actors.replica.peers import keep_in_touch
-from actors.worker.preprocessor import Outfitter
+from actors.worker.preprocessor import RequestPreprocessor
 from cache.blocks import BlockPool
 from cache.connection import RedisAddress
 from cache.directory import Directory, Publisher
-from cache.keys import Key
-from cache.load_reports import Board
+from cache.keys import BlockHash
+from cache.load_reports import LoadReports
 from cache.stores import DiskStore, MemoryStore, Store
 from cache.tiers import DISK, HOST, TIER_NAMES, Tiers
 
@@ -81,7 +81,7 @@ class Replica:
         if settings.threads is None:
             settings = replace(settings, threads=await asyncio.to_thread(around.share_of_cores))
         gc.disable()  # Loading makes millions of objects that stay, and would scan them all often.
-        executor, copier = await asyncio.to_thread(self._load_model, settings)
+        runner, copier = await asyncio.to_thread(self._load_model, settings)
         gc.freeze()
         gc.enable()
         tiers = await asyncio.to_thread(self._open_tiers, settings, disk_root, copier.block_bytes)
@@ -91,42 +91,46 @@ class Replica:
 
         client, model = redis.connect(), self._model
         self._publisher = Publisher(Directory(client, redis.prefix), self._id)
-        self._scheduler = scheduler = Scheduler(BlockPool(model.kv_blocks), Limits.of(model))
-        self._keeper = keeper = Keeper(scheduler, copier, tiers, on_loop(self._publisher.record))
-        self._orders = OpenOrders(self._id, scheduler, self._outfitter)
-        scheduler.fetch = Restorer(scheduler, keeper, self._reach).fetch
+        self._scheduler = scheduler = Scheduler(
+            BlockPool(model.kv_blocks), SchedulerConfig.of(model)
+        )
+        self._offloader = offloader = KVOffloader(
+            scheduler, copier, tiers, on_loop(self._publisher.record)
+        )
+        self._orders = AsyncEngine(self._id, scheduler, self._preprocessor)
+        scheduler.fetch = KVLoader(scheduler, offloader, self._reach).fetch
         report = on_loop(self._orders.receive)
-        self._engine = Engine(scheduler, executor, report, keeper.drain, settings.step_timeout)
-        keeper.engine = self._orders.engine = self._engine
+        self._engine = Engine(scheduler, runner, report, offloader.drain, settings.step_timeout)
+        offloader.engine = self._orders.engine = self._engine
         if model.device == "cpu":
             self._engine.ask(_yield_to_others)
 
         tenant = None if base_of(self._pool) == SHARED else base_of(self._pool)
         donors = self._others(self._pool) + (self._others(SHARED) if tenant else [])
-        await warm_up(keeper, donors, tenant, model.kv_blocks)
-        board = Board(client, redis.prefix)
-        peers = keep_in_touch(self._engine, scheduler, board, self._pool, self._id)
+        await warm_up(offloader, donors, tenant, model.kv_blocks)
+        reports = LoadReports(client, redis.prefix)
+        peers = keep_in_touch(self._engine, scheduler, reports, self._pool, self._id)
         chores = self._publisher.run(), peers, self._take_readings(around.meter_of(self._pool))
         self._tasks = list(map(asyncio.create_task, chores))
 
-    async def keeper(self, replica: str, fingerprint: str, method: str, *args: object) -> object:
+    async def offloader(self, replica: str, fingerprint: str, method: str, *args: object) -> object:
         """The other end of `Remote`."""
         self._expect(fingerprint)
         if replica != self._id:
             raise WrongReplicaError(f"this is replica {self._id}")
-        return await getattr(self._keeper, method)(*args)
+        return await getattr(self._offloader, method)(*args)
 
     async def protocol_version(self) -> int:
         return PROTOCOL_VERSION
 
-    async def describe(self) -> ReplicaCard:
+    async def describe(self) -> ReplicaInfo:
         node, load = ray.get_runtime_context().get_node_id(), self._orders.load
         tiers = {
             TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
-            for tier in self._keeper.tiers.lower
+            for tier in self._offloader.tiers.lower
         }
         adapters = self._scheduler.adapters.loaded
-        return ReplicaCard(
+        return ReplicaInfo(
             self._id, node, os.getpid(), self._source, self._model, load, tiers, adapters
         )
 
@@ -135,8 +139,8 @@ class Replica:
         return self._tokenizer
 
     async def generate(
-        self, fingerprint: str, order: Order, eager: bool
-    ) -> AsyncIterator[Progress]:
+        self, fingerprint: str, order: EngineRequest, eager: bool
+    ) -> AsyncIterator[EngineOutput]:
         self._expect(fingerprint)
         if order.peer:
             self._calls_to(order.peer.pool)  # here, since a handle belongs to the event loop
@@ -150,14 +154,14 @@ class Replica:
     async def cancel(self, call_id: str) -> bool:
         return self._orders.cancel(call_id)
 
-    async def fork(self, root: Key, prompt: list[int]) -> Fork:
+    async def fork(self, root: BlockHash, prompt: list[int]) -> Fork:
         self._orders.recent.keep(self._scheduler.pool.shares.copy())
         return self._orders.recent.fork(root, prompt)
 
     async def check_health(self) -> None:
         try:
             self._engine.check_health()
-            self._keeper.check_health()
+            self._offloader.check_health()
             for task in self._tasks:
                 if task.done():
                     task.result()
@@ -171,7 +175,7 @@ class Replica:
             tasks, self._tasks = self._tasks, []
             heirs = self._others(self._pool) or self._others(SHARED)
             await asyncio.gather(
-                self._keeper.persist(), hand_over(self._keeper, heirs, self._model.kv_blocks)
+                self._offloader.persist(), hand_over(self._offloader, heirs, self._model.kv_blocks)
             )
             for task in tasks:
                 task.cancel()
@@ -180,16 +184,18 @@ class Replica:
             if self._disk:
                 self._disk.close()
 
-    def _load_model(self, settings: EngineSettings) -> tuple[Executor, Copier]:
+    def _load_model(self, settings: EngineSettings) -> tuple[Runner, Copier]:
         # These import torch, which the process that deploys us never needs.
         from actors.worker.loading import load
         from cache.copier import PageCopier
 
         folder = self._source.fetch()
         self._tokenizer = export_tokenizer(folder)
-        executor, self._model = load(folder, settings)
-        self._outfitter = Outfitter(self._model, self._tokenizer, settings.adapter_cache)
-        return executor, PageCopier(executor.pages)
+        runner, self._model = load(folder, settings)
+        self._preprocessor = RequestPreprocessor(
+            self._model, self._tokenizer, settings.adapter_cache
+        )
+        return runner, PageCopier(runner.pages)
 
     def _open_tiers(self, settings: EngineSettings, root: Path | None, block_bytes: int) -> Tiers:
         try:
@@ -214,7 +220,7 @@ class Replica:
         return Remote(self._calls_to(peer.pool), peer.replica, self._model.fingerprint)
 
     async def _take_readings(self, meter: Callable[[Reading], None]) -> None:
-        read = partial(read_gauges, self._scheduler, self._keeper.tiers)
+        read = partial(read_gauges, self._scheduler, self._offloader.tiers)
         while True:
             meter(await asyncio.wrap_future(self._engine.ask(read)))
             self._orders.recent.keep(self._scheduler.pool.shares.copy())

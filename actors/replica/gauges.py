@@ -18,4 +18,4 @@ def read_gauges(scheduler: Scheduler, tiers: Tiers) -> Reading:
     tenants = {
         name: (running[name], waiting[name], pool.accounts.usage(name)) for name in pool.shares
     }
-    return Reading(tenants, sizes, pool.held, counts.hits, counts.pauses)
+    return Reading(tenants, sizes, pool.held, counts.hits, counts.preemptions)

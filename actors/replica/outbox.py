@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from actors.engine.request import Update
-from actors.protocol import HEARTBEAT_SECONDS, Progress, Score
+from actors.protocol import HEARTBEAT_SECONDS, EngineOutput, TokenLogprobs
 
 MOST_SCORES = 4096  # in a bundle, since gRPC stops at 4 MB
 
@@ -30,7 +30,7 @@ class Outbox:
             self._quiet_until = now + self._interval()
             self._ready.set()
 
-    async def messages(self) -> AsyncIterator[Progress]:
+    async def messages(self) -> AsyncIterator[EngineOutput]:
         pause = HEARTBEAT_SECONDS
         while True:
             with contextlib.suppress(TimeoutError):
@@ -41,12 +41,12 @@ class Outbox:
                 return
             pause = message.next_within(pause)
 
-    def _bundle(self) -> Progress:
-        tokens, scores, cached, reason = list[int](), list[Score](), None, None
+    def _bundle(self) -> EngineOutput:
+        tokens, scores, cached, reason = list[int](), list[TokenLogprobs](), None, None
         while self._unsent and not reason and len(scores) < MOST_SCORES:
             _, token, reason, cached, more = self._unsent.popleft()
             tokens += [] if token is None else [token]
             scores += more
         if not self._unsent:
             self._ready.clear()
-        return Progress(self._replica, tokens, cached, reason, scores)
+        return EngineOutput(self._replica, tokens, cached, reason, scores)

@@ -10,7 +10,7 @@ from actors.engine.core import Engine
 from actors.engine.scheduler import Scheduler
 from actors.protocol import FLEX
 from cache.connection import REDIS_ERRORS
-from cache.load_reports import Board, Post
+from cache.load_reports import LoadReport, LoadReports
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 
@@ -22,9 +22,9 @@ class Tally:
         self._replica = replica
         self._seen: dict[str, Counter[str]] = {}
 
-    def news(self, posts: Mapping[str, Post]) -> Counter[str]:
+    def news(self, latest: Mapping[str, LoadReport]) -> Counter[str]:
         totals = {
-            who: Counter(post.computed) for who, post in posts.items() if who != self._replica
+            who: Counter(report.computed) for who, report in latest.items() if who != self._replica
         }
         new = (total - self._seen.get(who, total) for who, total in totals.items())
         news, self._seen = sum(new, Counter[str]()), totals
@@ -38,7 +38,7 @@ class Correspondent:
         self._scheduler = scheduler
         self._last = scheduler.clock(), 0
 
-    def exchange(self, remote: Mapping[str, int]) -> Post:
+    def exchange(self, remote: Mapping[str, int]) -> LoadReport:
         scheduler, now = self._scheduler, self._scheduler.clock()
         scheduler.policy.charge_remote(remote)
         speed, total = scheduler.pacer.tokens_per_second, scheduler.computed.total()
@@ -56,16 +56,16 @@ class Correspondent:
         waiting = [r for r in urgent if not r.started]
         queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
         wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
-        return Post(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
+        return LoadReport(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
 
 
 async def keep_in_touch(
-    engine: Engine, scheduler: Scheduler, board: Board, pool: str, replica: str
+    engine: Engine, scheduler: Scheduler, reports: LoadReports, pool: str, replica: str
 ) -> None:
     correspondent, tally, remote = Correspondent(scheduler), Tally(replica), Counter[str]()
     while True:
-        post = await asyncio.wrap_future(engine.ask(partial(correspondent.exchange, remote)))
+        report = await asyncio.wrap_future(engine.ask(partial(correspondent.exchange, remote)))
         remote = Counter()
         with contextlib.suppress(*REDIS_ERRORS):  # Each replica is then fair on its own.
-            remote = tally.news(await board.of_pool(pool, replica, post))
-        await asyncio.sleep(BUSY_SECONDS if post.requests else IDLE_SECONDS)
+            remote = tally.news(await reports.of_pool(pool, replica, report))
+        await asyncio.sleep(BUSY_SECONDS if report.requests else IDLE_SECONDS)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.protocol import Fork, Order
-from cache.keys import Key
+from actors.protocol import EngineRequest, Fork
+from cache.keys import BlockHash
 from cache.shares import Share
 
 MOST_SEQUENCES, MOST_TOKENS = 2048, 2**21
@@ -18,7 +18,7 @@ SHOWN_TOKENS = 12
 class Seen(NamedTuple):
     tenant: str
     generation: str
-    root: Key
+    root: BlockHash
     tokens: NDArray[np.uint32]
 
 
@@ -27,7 +27,7 @@ class RecentPrompts:
         self._seen: deque[Seen] = deque()
         self._tokens = 0
 
-    def add(self, order: Order, output: Sequence[int]) -> None:
+    def add(self, order: EngineRequest, output: Sequence[int]) -> None:
         tokens = np.array([*order.prompt, *order.output, *output], np.uint32)
         self._seen.append(Seen(order.tenant, order.generation, order.root, tokens))
         self._tokens += len(tokens)
@@ -40,7 +40,7 @@ class RecentPrompts:
         self._seen = deque(seen for seen in self._seen if (seen.tenant, seen.generation) in allowed)
         self._tokens = sum(len(seen.tokens) for seen in self._seen)
 
-    def fork(self, root: Key, prompt: Sequence[int]) -> Fork:
+    def fork(self, root: BlockHash, prompt: Sequence[int]) -> Fork:
         """Where `prompt` leaves the sequence that it follows furthest, the latest of equals."""
         asked, best = np.array(prompt, np.uint32), Fork(0, [])
         for tokens in (seen.tokens for seen in self._seen if seen.root == root):

@@ -26,9 +26,9 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiled = lru_cache(64)(self._compile)
 
-    def guide(self, grammar: str) -> "MatcherGuide":
+    def matcher(self, grammar: str) -> "LlguidanceMatcher":
         with self._lock:  # so that a burst of one grammar compiles it once
-            return MatcherGuide(self._compiled(grammar).deep_copy())
+            return LlguidanceMatcher(self._compiled(grammar).deep_copy())
 
     def _compile(self, grammar: str) -> LLMatcher:
         text, vocab_size, eos_ids = self._arguments
@@ -45,8 +45,8 @@ class Grammars:
         return matcher
 
 
-class MatcherGuide:
-    """Implements `Guide`."""
+class LlguidanceMatcher:
+    """Implements `GrammarMatcher`."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.error = ""

@@ -12,9 +12,9 @@ from torch import Tensor
 from actors.engine.plan import Chunk
 from actors.kernels.check import TOLERANCES, relative_error
 from actors.kernels.cuda.static import StaticDecodes
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 from actors.models.llama import Llama
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 
 logger = logging.getLogger("ray.serve")
 
@@ -73,12 +73,12 @@ class DecodeGraphs:
         return len(chunks) <= self.sizes[-1] and all(
             chunk.start + 1 == chunk.stop <= self._longest
             and chunk.samples
-            and not (chunk.scored or chunk.mount or chunk.shift)
+            and not (chunk.scored or chunk.lora_slot or chunk.shift)
             for chunk in chunks
         )
 
     @torch.inference_mode()
-    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, tokens: Tensor | None = None) -> Tensor:
         """As `Model.forward`, in float32, for chunks that `covers` accepts."""
         rows = len(batch.tokens)
         self._inputs.fill(batch, tokens)
@@ -116,13 +116,13 @@ def _check(
     """Decode the last positions of one sequence side by side, replayed and then eagerly."""
     tokens, block_size = [n % model.vocab_size for n in range(length)], pages.shape[-2]
     chunks = [
-        Chunk("check", tokens[:stop], stop, stop - 1, stop, range(pages.shape[1]), Sampling())
+        Chunk("check", tokens[:stop], stop, stop - 1, stop, range(pages.shape[1]), SamplingParams())
         for stop in sorted(length - row % length for row in range(size))
     ]
     # Padding replaces the last row, which no other needs. The eager step keeps it, since products
     # of another size round differently, and by enough in a deep model to pass for a mismatch.
     rows = size if size == 1 or size - 1 in graphs.sizes else size - 1
-    actual = graphs.forward(Batch.pack(chunks[:rows], block_size))
-    expected = model.forward(Batch.pack(chunks, block_size), list(pages))[:rows]
+    actual = graphs.forward(ForwardBatch.pack(chunks[:rows], block_size))
+    expected = model.forward(ForwardBatch.pack(chunks, block_size), list(pages))[:rows]
     if not (error := relative_error(actual, expected)) <= TOLERANCES[pages.dtype]:
         raise RuntimeError(f"the graph for {size} rows differs from an eager step by {error:.2g}")

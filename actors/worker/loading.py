@@ -1,4 +1,4 @@
-"""From a model's folder and the engine's settings to an executor that is ready to serve."""
+"""From a model's folder and the engine's settings to a runner that is ready to serve."""
 
 import hashlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from actors.config import EngineSettings, ModelCard, UnsupportedModelError
+from actors.config import EngineSettings, ModelInfo, UnsupportedModelError
 from actors.engine.plan import Chunk, StepPlan
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
@@ -14,9 +14,9 @@ from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
 from actors.models.llama import Llama
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.capacity import kv_blocks, usable_cores
-from actors.worker.model_runner import ModelExecutor
+from actors.worker.model_runner import ModelRunner
 from cache.pages import PageShape, allocate_pages
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ MAX_RUNNING = {"cpu": 64, "cuda": 256}
 T = TypeVar("T")
 
 
-def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCard]:
+def load(folder: Path, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
     """Resolve the settings on this node, load the model, check the kernels and warm up.
 
     Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
@@ -41,7 +41,7 @@ def load(folder: Path, settings: EngineSettings) -> tuple[ModelExecutor, ModelCa
         raise UnsupportedModelError(f"no memory for the model and its KV cache: {error}") from error
 
 
-def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecutor, ModelCard]:
+def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
     device = _device(settings.device)
     on_gpu = device.type == "cuda"
     dtype = _dtype(settings.dtype, checkpoint.dtype if on_gpu else torch.float32)
@@ -70,7 +70,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
     rows, requests = (max_step_tokens, max_running) if on_gpu else (8, 2)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    scratch = ModelExecutor(model, kernels, allocate_pages(shape, 1, device), threads)
+    scratch = ModelRunner(model, kernels, allocate_pages(shape, 1, device), threads)
     for plan in _warm_up_plans(rows, requests, max_model_len):
         scratch.run(plan)
     del scratch
@@ -86,7 +86,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
     graphs = _graphs(model, pages, *limits) if graphed else None
 
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
-    card = ModelCard(
+    info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         vocab_size=checkpoint.config.vocab_size,
         eos_ids=checkpoint.eos_ids,
@@ -111,7 +111,7 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelExecut
         max_adapter_rank=settings.max_adapter_rank,
         linears=dict(model.linears),
     )
-    return ModelExecutor(model, kernels, pages, threads, graphs), card
+    return ModelRunner(model, kernels, pages, threads, graphs), info
 
 
 def _graphs(model: Model, pages: torch.Tensor, rows: int, longest: int) -> "DecodeGraphs | None":
@@ -150,7 +150,7 @@ def _max_model_len(asked: int | None, limit: int | None) -> int:
 
 def _warm_up_plans(rows: int, requests: int, longest: int) -> list[StepPlan]:
     """A step that fills these limits, then a lone decode. All their KV lands in block 0."""
-    sampling = Sampling(top_p=0.9, repetition_penalty=1.1)
+    sampling = SamplingParams(top_p=0.9, repetition_penalty=1.1)
 
     def chunk(start: int, stop: int) -> Chunk:
         return Chunk("warm-up", [0] * stop, stop, start, stop, [0] * stop, sampling)

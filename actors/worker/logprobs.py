@@ -7,7 +7,7 @@ from torch import Tensor
 
 from actors.engine.plan import Chunk
 from actors.kernels.transfer import send_index
-from actors.protocol import Score
+from actors.protocol import TokenLogprobs
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -28,7 +28,7 @@ class LogprobReader:
         every = len(sampling) == len(logits)
         self.to_sample = logits if every else logits[send_index(sampling, logits.device)]
 
-    def scores(self, sampled: Sequence[int]) -> dict[str, list[Score]]:
+    def scores(self, sampled: Sequence[int]) -> dict[str, list[TokenLogprobs]]:
         drawn, scores = iter(sampled), {}
         for chunk in self._chunks:
             tokens = [chunk.tokens[position + 1] for position in chunk.scored]
@@ -38,12 +38,12 @@ class LogprobReader:
         return scores
 
 
-def _score(logprobs: Tensor, tokens: list[int], count: int) -> list[Score]:
+def _score(logprobs: Tensor, tokens: list[int], count: int) -> list[TokenLogprobs]:
     best = logprobs.topk(min(count, logprobs.shape[1]))
     own = logprobs.gather(1, send_index(tokens, logprobs.device)[:, None])
     values = torch.cat([own, best.values], dim=1).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
     return [
-        Score(token, logprob, list(zip(ids, top, strict=True)))
+        TokenLogprobs(token, logprob, list(zip(ids, top, strict=True)))
         for token, (logprob, *top), ids in zip(
             tokens, values.tolist(), best.indices.tolist(), strict=True
         )

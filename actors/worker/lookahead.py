@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from actors.engine.plan import Chunk
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 from actors.kernels.transfer import send_index
 
 
 class Decoder(Protocol):
     def covers(self, chunks: Sequence[Chunk]) -> bool: ...
 
-    def forward(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, tokens: Tensor | None = None) -> Tensor:
         """`tokens` are on the device, and replace the batch's."""
 
 
@@ -36,7 +36,7 @@ class Lookahead:
         rows = [row for row, chunk in enumerate(chunks) if self._may_follow(chunk)]
         if guesses := [_following(chunks[row]) for row in rows]:
             fed = tokens if len(rows) == len(chunks) else tokens[send_index(rows, tokens.device)]
-            self._logits = self._decoder.forward(Batch.pack(guesses, self._size), fed)
+            self._logits = self._decoder.forward(ForwardBatch.pack(guesses, self._size), fed)
             self._guesses = {guess.request_id: (row, guess) for row, guess in enumerate(guesses)}
 
     def logits(self, chunks: Sequence[Chunk], compute: Callable[[list[Chunk]], Tensor]) -> Tensor:
@@ -59,7 +59,7 @@ class Lookahead:
 
     def _row(self, chunk: Chunk) -> int | None:
         row, guess = self._guesses.get(chunk.request_id, (None, None))
-        # A request that was paused in between has another table.
+        # A request that was preempted in between has another table.
         return (
             row if guess and guess.blocks is chunk.blocks and guess.start == chunk.start else None
         )

@@ -7,7 +7,7 @@ import torch
 
 from actors.adapters.lora import DeviceAdapters
 from actors.engine.plan import Chunk, StepPlan, StepResult
-from actors.kernels.interface import AnyKernels, Batch
+from actors.kernels.interface import AnyKernels, ForwardBatch
 from actors.kernels.transfer import receive
 from actors.models.interface import Model
 from actors.worker.logprobs import LogprobReader
@@ -17,8 +17,8 @@ from actors.worker.shifting import shift_kv
 from cache.pages import memory_errors
 
 
-class ModelExecutor:
-    """Implements `Executor`, and owns the KV pages. Call it from one thread at a time.
+class ModelRunner:
+    """Implements `Runner`, and owns the KV pages. Call it from one thread at a time.
 
     Token ids and block numbers are trusted to be in range.
     """
@@ -73,7 +73,7 @@ class ModelExecutor:
             if chunk.shift and self._model.rope:
                 layout, turn = self._kernels.layout, self._model.rope.turn
                 shift_kv(self.pages, layout, chunk, chunk.shift, turn)
-        batch = Batch.pack(chunks, size)
+        batch = ForwardBatch.pack(chunks, size)
         if self._graphs and self._graphs.covers(chunks):
             return self._graphs.forward(batch)
         lora = self._adapters.for_step(chunks, batch)

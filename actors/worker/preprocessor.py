@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 from cachetools import LRUCache
 
 from actors.adapters.files import AdapterError, AdapterFiles, fetch
-from actors.config import ModelCard
-from actors.engine.plan import Guide
+from actors.config import ModelInfo
+from actors.engine.plan import GrammarMatcher
 from actors.engine.request import Equipment
-from actors.protocol import Adapter, Order, UnfitOrderError
+from actors.protocol import Adapter, EngineRequest, UnfitRequestError
 from actors.worker.grammar import GrammarError, Grammars
 
 if TYPE_CHECKING:
     from actors.adapters.lora import Weights
 
 
-class Outfitter:
-    def __init__(self, model: ModelCard, tokenizer: dict[str, bytes], adapter_bytes: int) -> None:
+class RequestPreprocessor:
+    def __init__(self, model: ModelInfo, tokenizer: dict[str, bytes], adapter_bytes: int) -> None:
         self._model = model
         self._grammars = Grammars(tokenizer["tokenizer.json"], model.vocab_size, model.eos_ids)
         self._on_host: LRUCache[str, Weights] = LRUCache(adapter_bytes, _size)
@@ -26,22 +26,22 @@ class Outfitter:
         self._compiler, self._loader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._loading: dict[str, asyncio.Future[Weights]] = {}
 
-    async def equip(self, order: Order) -> Equipment:
+    async def equip(self, order: EngineRequest) -> Equipment:
         run = asyncio.get_running_loop().run_in_executor
         try:
             return Equipment(
-                await run(self._compiler, self._guide, order) if order.grammar else None,
+                await run(self._compiler, self._matcher, order) if order.grammar else None,
                 await self._weights(order.adapter) if order.adapter else None,
             )
         except GrammarError as error:
-            raise UnfitOrderError("grammar", str(error)) from None
+            raise UnfitRequestError("grammar", str(error)) from None
         except AdapterError as error:
-            raise UnfitOrderError("adapter", str(error)) from None
+            raise UnfitRequestError("adapter", str(error)) from None
 
-    def _guide(self, order: Order) -> Guide:
-        guide = self._grammars.guide(order.grammar)
-        guide.follow(order.output)
-        return guide
+    def _matcher(self, order: EngineRequest) -> GrammarMatcher:
+        matcher = self._grammars.matcher(order.grammar)
+        matcher.follow(order.output)
+        return matcher
 
     async def _weights(self, adapter: Adapter) -> "Weights":
         digest = adapter.digest

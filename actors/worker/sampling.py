@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from actors.engine.plan import Chunk
 from actors.kernels.transfer import send, send_index, send_list
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 
 # Changes one request's float32 `[vocab]` logits in place, from its settings and tokens so far.
 LogitsProcessor: TypeAlias = Callable[[Tensor, Chunk], None]
@@ -42,9 +42,9 @@ def add_bias(logits: Tensor, chunk: Chunk) -> None:
     _add(logits, dict(chunk.sampling.logit_bias))
 
 
-def follow_guide(logits: Tensor, chunk: Chunk) -> None:
-    if chunk.guide:
-        mask = np.frombuffer(chunk.guide.allowed(chunk.tokens[chunk.prompt_length :]), np.uint8)
+def follow_grammar(logits: Tensor, chunk: Chunk) -> None:
+    if chunk.matcher:
+        mask = np.frombuffer(chunk.matcher.allowed(chunk.tokens[chunk.prompt_length :]), np.uint8)
         barred = np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool)
         logits.clamp_(min=-LARGEST_LOGIT / 2)  # A penalty must not sink a token to the barred.
         logits.masked_fill_(send(torch.from_numpy(barred), logits.device), -math.inf)
@@ -54,7 +54,7 @@ PROCESSORS: Sequence[LogitsProcessor] = (
     penalize_repetition,
     penalize_output,
     add_bias,
-    follow_guide,
+    follow_grammar,
 )
 
 
@@ -75,7 +75,7 @@ def sample(
     return tokens
 
 
-def token_weights(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+def token_weights(logits: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
     """Turn logits, in place, into probabilities scaled so that the best token's is 1.
 
     Applies temperature, top-k, top-p and min-p, in that order. Tokens tied at a cut all stay.

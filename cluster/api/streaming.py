@@ -13,9 +13,9 @@ from starlette.types import Receive, Scope, Send
 from cluster.api.envelope import json_response
 from cluster.errors import InternalError, RequestError, TooLargeError
 from cluster.protocol.base import StreamedBody
-from cluster.protocol.results import Piece, join
+from cluster.protocol.results import CompletionDelta, join
 from cluster.requests.generation import Generator
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
@@ -76,23 +76,23 @@ async def _as_it_is(answer: Json) -> Json:
 async def answer(
     generator: Generator,
     body: StreamedBody,
-    call: Call,
+    call: GenerationRequest,
     vet: Callable[[Json], Awaitable[Json]] = _as_it_is,
 ) -> Response:
     """`vet` sees the whole answer, or each event, before it is sent."""
-    model, rest = generator.check_model(call.tenant, body.model), generator.pieces(call)
+    model, rest = generator.check_model(call.tenant, body.model), generator.deltas(call)
     # Until the first token an error can still be a status, and the replica isn't certain.
     first = await anext(rest)
     headers = {"x-replica": first["replica"], **call.headers}
 
-    async def pieces() -> AsyncIterator[Piece]:
+    async def deltas() -> AsyncIterator[CompletionDelta]:
         yield first
-        async for piece in rest:
-            yield piece
+        async for delta in rest:
+            yield delta
 
     if body.stream:
-        events = (await vet(event) async for event in body.events(call, model, pieces()))
+        events = (await vet(event) async for event in body.events(call, model, deltas()))
         return EventStream(events, rest, headers, body.ENDS_WITH_DONE)
-    choices = join([piece async for piece in pieces()])
+    choices = join([delta async for delta in deltas()])
     headers["x-replica"] = choices[0]["replica"]
     return json_response(await vet(body.whole(call, model, choices)), 200, headers)

@@ -8,7 +8,7 @@ from actors.replica.recent import SHOWN_TOKENS
 from cluster.pools.fleet import Fleet
 from cluster.requests.placer import Placer
 from cluster.requests.preprocessing import make_choices
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.text.tokenizer import ServedModel
 
 
@@ -18,10 +18,12 @@ class Explainer:
     def __init__(self, fleet: Fleet, placer: Placer) -> None:
         self._fleet, self._placer = fleet, placer
 
-    async def explain(self, call: Call, model: ServedModel, *, reveal: bool) -> dict[str, Any]:
+    async def explain(
+        self, call: GenerationRequest, model: ServedModel, *, reveal: bool
+    ) -> dict[str, Any]:
         """With `reveal`, it quotes how an earlier prompt went on."""
         order = (await asyncio.to_thread(make_choices, call, model))[0].order
-        survey = await self._placer.survey(order, model.card)
+        survey = await self._placer.survey(order, model.info)
         costs, choice = self._placer.rehearse(survey)
         cached = max(each.cached_tokens for each in costs)
         forks = await self._fleet.ask(survey.members.values(), "fork", order.root, order.prompt)
@@ -51,7 +53,7 @@ def _divergence(
     model: ServedModel, prompt: list[int], fork: Fork, cached: int, reveal: bool
 ) -> dict[str, Any] | None:
     at, decode = fork.token, model.tokenizer.decode
-    if min(at, len(prompt) - 1) >= cached + model.card.block_size:
+    if min(at, len(prompt) - 1) >= cached + model.info.block_size:
         at, cause = cached, "evicted"
     elif at >= len(prompt):
         return None

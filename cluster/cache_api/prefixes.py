@@ -8,7 +8,7 @@ from typing import NamedTuple, TypedDict, TypeVar
 
 from actors.kv_transfer.remote import TRANSFER_ERRORS, Remote
 from cache.chains import Chain
-from cache.keys import NO_PARENT, Key, block_keys, root_key
+from cache.keys import NO_PARENT, BlockHash, block_keys, root_key
 from cache.sealing import BadBlockError, seal, unseal
 from cache.tiers import TIER_NAMES
 from cluster.cache_api.tree import Node, build_tree
@@ -44,8 +44,10 @@ class Prefix(TypedDict):
 
 class Hashed(NamedTuple):
     tokens: list[int]
-    keys: list[Key]
-    portable_root: Key  # commits to the model and adapter alone, and so is equal in every cluster
+    keys: list[BlockHash]
+    portable_root: (
+        BlockHash  # commits to the model and adapter alone, and so is equal in every cluster
+    )
 
 
 class CacheApi:
@@ -56,7 +58,7 @@ class CacheApi:
         self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
     ) -> list[Found]:
         model, hashed = await self._hash(tenant, prompts, asked)
-        chains, size = [each.keys for each in hashed], model.card.block_size
+        chains, size = [each.keys for each in hashed], model.info.block_size
         located = await self._ask_all(tenant, model, lambda remote: remote.locate(chains))
         answers = []
         for index, (tokens, *_) in enumerate(hashed):
@@ -72,20 +74,20 @@ class CacheApi:
     async def tree(self, tenant: Tenant) -> list[Node]:
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
         entries = await self._ask_all(tenant, model, lambda remote: remote.entries(tenant.name))
-        return await asyncio.to_thread(build_tree, entries, model.card.block_size)
+        return await asyncio.to_thread(build_tree, entries, model.info.block_size)
 
     async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
         model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
-        portable = block_keys(root, tokens, model.card.block_size)
+        portable = block_keys(root, tokens, model.info.block_size)
         sealed: list[bytes] = []
         if holder := await self._warmest(
-            tenant, model, keys, self._fleet.holders(tenant.name, model.card)
+            tenant, model, keys, self._fleet.holders(tenant.name, model.info)
         ):
             with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
                 while batch := await holder.remote.export(keys, len(sealed)):
                     sealed += batch
         payloads = await asyncio.to_thread(_reseal, model, sealed, keys, portable)
-        return Prefix(tokens=tokens[: len(sealed) * model.card.block_size], payloads=payloads)
+        return Prefix(tokens=tokens[: len(sealed) * model.info.block_size], payloads=payloads)
 
     async def write(
         self, tenant: Tenant, prompt: Prompt, payloads: object, asked: Namespace
@@ -93,7 +95,7 @@ class CacheApi:
         if prompt == [] == payloads:  # what `read` gives on a miss
             return _holding("", [], 0)
         model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
-        portable = block_keys(root, tokens, model.card.block_size)
+        portable = block_keys(root, tokens, model.info.block_size)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
         if len(payloads) > len(keys):
@@ -110,34 +112,34 @@ class CacheApi:
                 held = await target.remote.insert(chain, start, sealed[start : start + step])
         except TRANSFER_ERRORS as error:
             raise UnavailableError(f"the replica didn't take the blocks: {error}") from None
-        target.ledger.remember(keys[:held], time.monotonic())
-        return _holding(target.card.id, [0] * held, model.card.block_size)
+        target.inflight.remember(keys[:held], time.monotonic())
+        return _holding(target.info.id, [0] * held, model.info.block_size)
 
     async def _hash(
         self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
     ) -> tuple[ServedModel, list[Hashed]]:
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
-        adapter, card = await asyncio.to_thread(adapter_of, model, tenant, asked), model.card
+        adapter, info = await asyncio.to_thread(adapter_of, model, tenant, asked), model.info
         root, digest = (
             tenant_root(model, tenant, asked.cache_salt, adapter),
             adapter and adapter.digest,
         )
         portable = root_key(
-            fingerprint=card.fingerprint, tenant="", generation="", adapter=digest or ""
+            fingerprint=info.fingerprint, tenant="", generation="", adapter=digest or ""
         )
 
         def hash_one(prompt: Prompt) -> Hashed:
-            tokens = tokenize(model, prompt, asked, card.max_model_len + 1, tenant, root)
-            return Hashed(tokens, block_keys(root, tokens, card.block_size), portable)
+            tokens = tokenize(model, prompt, asked, info.max_model_len + 1, tenant, root)
+            return Hashed(tokens, block_keys(root, tokens, info.block_size), portable)
 
         return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))
 
     async def _warmest(
-        self, tenant: Tenant, model: ServedModel, keys: list[Key], among: dict[str, Member]
+        self, tenant: Tenant, model: ServedModel, keys: list[BlockHash], among: dict[str, Member]
     ) -> Member | None:
         located = await self._ask_all(tenant, model, lambda remote: remote.locate([keys]))
         ranks = {
-            id: (len(located[id][0]), -among[id].ledger.requests) for id in located.keys() & among
+            id: (len(located[id][0]), -among[id].inflight.requests) for id in located.keys() & among
         }
         return among[max(ranks, key=ranks.__getitem__)] if ranks else None
 
@@ -149,9 +151,9 @@ class CacheApi:
 
         async def ask_one(member: Member) -> None:
             with contextlib.suppress(*TRANSFER_ERRORS):
-                answers[member.card.id] = await ask(member.remote)
+                answers[member.info.id] = await ask(member.remote)
 
-        await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.card).values()))
+        await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.info).values()))
         return answers
 
 
@@ -161,10 +163,12 @@ def _holding(replica: str, tiers: list[int], block_size: int) -> Holding:
 
 
 def _block_bytes(model: ServedModel) -> int:
-    return model.card.kv_cache // model.card.kv_blocks
+    return model.info.kv_cache // model.info.kv_blocks
 
 
-def _reseal(model: ServedModel, blocks: list[bytes], old: list[Key], new: list[Key]) -> list[bytes]:
+def _reseal(
+    model: ServedModel, blocks: list[bytes], old: list[BlockHash], new: list[BlockHash]
+) -> list[bytes]:
     resealed = []
     for index, block in enumerate(blocks):
         try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from cache.blocks import Entry
-from cache.keys import NO_PARENT, Key
+from cache.keys import NO_PARENT, BlockHash
 from cache.tiers import TIER_NAMES
 
 
@@ -17,14 +17,16 @@ class Node(TypedDict):
 
 
 def build_tree(entries: Mapping[str, Sequence[tuple[Entry, int]]], block_size: int) -> list[Node]:
-    holders: dict[Key, dict[str, str]] = defaultdict(dict)
-    children: dict[Key, set[Key]] = defaultdict(set)
+    holders: dict[BlockHash, dict[str, str]] = defaultdict(dict)
+    children: dict[BlockHash, set[BlockHash]] = defaultdict(set)
     for replica, held in entries.items():
         for entry, tier in held:
             holders[entry.key][replica] = TIER_NAMES[tier]
             children[entry.parent].add(entry.key)
     nodes: list[Node] = []
-    pending: list[tuple[Key, int | None, int]] = [(k, None, 0) for k in sorted(children[NO_PARENT])]
+    pending: list[tuple[BlockHash, int | None, int]] = [
+        (k, None, 0) for k in sorted(children[NO_PARENT])
+    ]
     while pending:
         key, parent, start = pending.pop()
         node = Node(parent=parent, start=start, tokens=block_size, holders=holders[key])

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from statistics import mean
 from typing import NamedTuple
 
-from cache.load_reports import Post
+from cache.load_reports import LoadReport
 from cluster.config.tenants import Autoscale
 
 WINDOW_SECONDS = 3.0  # that load is averaged over, and must last, before it counts
@@ -28,13 +28,15 @@ class Autoscaler:
         self._samples: deque[_Sample] = deque()
         self._steady_since = self._needed_at = now
 
-    def decide(self, limits: Autoscale, posts: Collection[Post], active: bool, now: float) -> int:
+    def decide(
+        self, limits: Autoscale, latest: Collection[LoadReport], active: bool, now: float
+    ) -> int:
         """`posts` are the ready replicas', and `active` says that the pool has callers."""
-        active = active or any(post.requests for post in posts)
-        if len(posts) < self.target:  # Wait for the replicas that are starting.
+        active = active or any(report.requests for report in latest)
+        if len(latest) < self.target:  # Wait for the replicas that are starting.
             self._samples.clear()
             self._steady_since = now
-        wait, utilization = sum(p.wait_seconds for p in posts), sum(p.utilization for p in posts)
+        wait, utilization = sum(p.wait_seconds for p in latest), sum(p.utilization for p in latest)
         self._samples.append(_Sample(now, wait, utilization))
         while self._samples[0].at < now - WINDOW_SECONDS:
             self._samples.popleft()

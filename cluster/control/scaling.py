@@ -2,16 +2,16 @@
 
 import time
 
-from cache.load_reports import Board
+from cache.load_reports import LoadReports
 from cluster.config.tenants import Autoscale
 from cluster.control.autoscaling import Autoscaler
 from cluster.control.demand import Demand
 
 
 class Scaling:
-    def __init__(self, board: Board, demand: Demand) -> None:
+    def __init__(self, reports: LoadReports, demand: Demand) -> None:
         self.targets: dict[str, int] | None = None  # until Redis has been read
-        self._board, self._demand = board, demand
+        self._reports, self._demand = reports, demand
         self._autoscalers: dict[str, Autoscaler] = {}
 
     async def update(self, ranges: dict[str, Autoscale]) -> None:
@@ -24,9 +24,9 @@ class Scaling:
                 targets[pool] = limits.min  # where it starts from, should it get a range
                 self._autoscalers.pop(pool, None)
                 continue
-            posts, now = (await self._board.of_pool(pool)).values(), time.monotonic()
+            latest, now = (await self._reports.of_pool(pool)).values(), time.monotonic()
             autoscaler = self._autoscalers.setdefault(pool, Autoscaler(known.get(pool, 0), now))
-            targets[pool] = autoscaler.decide(limits, posts, pool in active, now)
+            targets[pool] = autoscaler.decide(limits, latest, pool in active, now)
         self._autoscalers = {pool: a for pool, a in self._autoscalers.items() if pool in ranges}
         if targets != stored:
             await self._demand.set_targets(targets)

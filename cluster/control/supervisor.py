@@ -7,7 +7,7 @@ import time
 
 from actors.config import ModelSource
 from cache.connection import REDIS_ERRORS
-from cache.load_reports import Board
+from cache.load_reports import LoadReports
 from cache.stores import sweep, tenant_folders
 from cluster.chores import start_chores
 from cluster.config import Settings
@@ -38,7 +38,7 @@ class Supervisor:
         self._withdrawn = WithdrawnKeys(settings)
         records = self._withdrawn.remove_from(apply_config({}, settings.declared()))
         self._registry = Registry(self._redis, prefix, records, settings.default_fields())
-        self._scaling = Scaling(Board(self._redis, prefix), Demand(self._redis, prefix))
+        self._scaling = Scaling(LoadReports(self._redis, prefix), Demand(self._redis, prefix))
         self._has_read_redis = False
         self._settled = asyncio.Event()
         self._tasks = [asyncio.create_task(t) for t in (self._keep_tenants(), self._keep_apps())]

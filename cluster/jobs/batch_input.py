@@ -17,7 +17,7 @@ _STRIDE = 64  # characters of a prompt for each hash in its sort key
 _PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
 
 
-class Request(Model):
+class BatchLine(Model):
     custom_id: str = Field(min_length=1, max_length=512)
     method: Literal["POST", "post"] = "POST"
     url: str | None = None
@@ -42,7 +42,7 @@ def index_lines(file: BinaryIO, endpoint: str) -> list[Line]:
             data = _json(text)
             if isinstance(given := data.get("custom_id"), str):
                 custom_id = given[:512]
-            request = Request.parse(data)
+            request = BatchLine.parse(data)
             if request.url not in (None, endpoint):
                 raise RequestError(f"should be the batch's endpoint, {endpoint}", param="url")
             if (first := seen.setdefault(request.custom_id, number)) != number:
@@ -56,7 +56,7 @@ def index_lines(file: BinaryIO, endpoint: str) -> list[Line]:
 
 def body_of(file: BinaryIO, line: Line) -> dict[str, Any]:
     file.seek(line.offset)
-    return Request.parse(_json(file.readline())).body
+    return BatchLine.parse(_json(file.readline())).body
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:

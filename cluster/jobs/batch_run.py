@@ -21,7 +21,7 @@ from cluster.jobs.files import FILE_TTL, Files
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal, patiently
 from cluster.jobs.records import RESPONSES, Job, Outcome
-from cluster.jobs.service import Desk
+from cluster.jobs.service import JobService
 from cluster.protocol import BODIES
 from cluster.validation import Json
 
@@ -31,9 +31,18 @@ REPORT_SECONDS = 0.5
 
 class BatchRunner:
     def __init__(
-        self, files: Files, desk: Desk, generator: PatientGenerator, window: Callable[[str], int]
+        self,
+        files: Files,
+        service: JobService,
+        generator: PatientGenerator,
+        window: Callable[[str], int],
     ) -> None:
-        self._files, self._desk, self._generator, self._window = files, desk, generator, window
+        self._files, self._service, self._generator, self._window = (
+            files,
+            service,
+            generator,
+            window,
+        )
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
@@ -108,7 +117,7 @@ class BatchRunner:
             if fields.get(field):
                 raise RequestError("is not for a batch", param=field)
         if route == RESPONSES:
-            fields = await patiently(partial(with_history, self._desk, tenant, fields))
+            fields = await patiently(partial(with_history, self._service, tenant, fields))
             fields |= {"store": False}
         body = BODIES[route].parse(fields)
         return await self._generator.answer(job, body, body.call(tenant, job.key))

@@ -11,7 +11,7 @@ from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal
 from cluster.jobs.queue import JobQueue, Lane
 from cluster.jobs.records import BATCHES, WORKFLOWS, Job, Outcome
-from cluster.jobs.service import Desk
+from cluster.jobs.service import JobService
 from cluster.jobs.worker import Worker
 from cluster.jobs.workflows import Workflows
 from cluster.requests.generation import Generator
@@ -34,10 +34,10 @@ class Jobs:
     ) -> None:
         self._settings, self._registry = settings, registry
         self.worker = Worker(store, queue, settings.jobs, self)
-        self.desk = Desk(store, queue, settings.jobs.result_ttl, self.worker.wake)
+        self.service = JobService(store, queue, settings.jobs.result_ttl, self.worker.wake)
         self.files = Files(settings.state_dir / "files")
         self._generator = PatientGenerator(generator, registry, self._window)
-        self._batches = BatchRunner(self.files, self.desk, self._generator, self._window)
+        self._batches = BatchRunner(self.files, self.service, self._generator, self._window)
         self.workflows = Workflows(settings.workflows, generator, self._generator, self._window)
 
     def chores(self) -> list[tuple[Chore, float]]:
@@ -45,7 +45,7 @@ class Jobs:
 
     async def forget(self, tenant: Tenant) -> None:
         await asyncio.to_thread(self.files.forget, tenant.owner)
-        await self.desk.forget(tenant)
+        await self.service.forget(tenant)
 
     async def perform(self, journal: Journal) -> Outcome:
         if journal.job.route == BATCHES:

@@ -6,8 +6,8 @@ import uuid
 from dataclasses import dataclass, field, replace
 
 from cluster.errors import RequestError
-from cluster.protocol.results import Piece
-from cluster.requests.request import Call
+from cluster.protocol.results import CompletionDelta
+from cluster.requests.request import GenerationRequest
 from cluster.stored import Stored
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
@@ -38,7 +38,7 @@ class Job(Stored):
     def streamed(self) -> bool:
         return bool(self.body.get("stream"))
 
-    def own(self, call: Call) -> Call:
+    def own(self, call: GenerationRequest) -> GenerationRequest:
         return replace(call, id=self.id, created=self.created, seed=self.seed)
 
 
@@ -54,7 +54,7 @@ class Entry(Stored):
     """An event of a stream, with the pieces since the one before; or a workflow's step."""
 
     event: Json
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[CompletionDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class News(NamedTuple):
     outcome: Outcome | None  # only once there are no more events to read
 
 
-class Desk:
+class JobService:
     def __init__(
         self, store: ResultStore, queue: JobQueue, ttl: float, wake: Callable[[], None]
     ) -> None:

@@ -19,9 +19,9 @@ from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal
 from cluster.jobs.records import WORKFLOWS, Entry, Outcome
 from cluster.protocol.messages import Prompt, parse_prompt
-from cluster.protocol.results import Piece, join
+from cluster.protocol.results import CompletionDelta, join
 from cluster.requests.generation import Generator
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.validation import Json, Model
 
@@ -59,13 +59,13 @@ class Workflows:
 
     async def run(self, name: object, body: WorkflowBody, tenant: Tenant, key: str) -> Json:
         workflow, window = self.check(name, body), self._window(tenant.name)
-        return await _Run(workflow, body, tenant, key, self._generator.pieces, window).result()
+        return await _Run(workflow, body, tenant, key, self._generator.deltas, window).result()
 
     async def run_job(self, journal: Journal) -> Outcome:
         job, body = journal.job, WorkflowBody.parse(journal.job.body)
         workflow = self.check(job.route.removeprefix(f"{WORKFLOWS}/"), body)
-        tenant, pieces = self._patient.tenant_of(job), partial(self._patient.pieces, job)
-        run = _Run(workflow, body, tenant, job.key, pieces, self._window(job.tenant), journal)
+        tenant, deltas = self._patient.tenant_of(job), partial(self._patient.deltas, job)
+        run = _Run(workflow, body, tenant, job.key, deltas, self._window(job.tenant), journal)
         return Outcome(200, await run.result())
 
 
@@ -76,12 +76,12 @@ class _Run:
         body: WorkflowBody,
         tenant: Tenant,
         key: str,
-        pieces: Callable[[Call], AsyncGenerator[Piece]],
+        deltas: Callable[[GenerationRequest], AsyncGenerator[CompletionDelta]],
         window: int,
         journal: Journal | None = None,
     ) -> None:
         self._workflow, self._inputs, self._tenant, self._key = workflow, body.inputs, tenant, key
-        self._pieces, self._turns, self._journal = pieces, asyncio.Semaphore(window), journal
+        self._deltas, self._turns, self._journal = deltas, asyncio.Semaphore(window), journal
         self._steps: dict[str, asyncio.Future[Any]] = {}
         self._done: dict[tuple[str, int], Json] = {}  # by step and item
 
@@ -129,8 +129,8 @@ class _Run:
         if step.messages:
             turns = ((turn.role, Template(turn.content)) for turn in step.messages)
             prompt = parse_prompt([{"role": r, "content": t.substitute(texts)} for r, t in turns])
-        call = Call(self._tenant, self._key, [prompt], options, False)
-        (answer,) = join([piece async for piece in self._pieces(call)])
+        call = GenerationRequest(self._tenant, self._key, [prompt], options, False)
+        (answer,) = join([delta async for delta in self._deltas(call)])
         usage = {"prompt_tokens": answer["prompt_tokens"], "cached_tokens": answer["cached_tokens"]}
         usage["completion_tokens"] = len(answer["token_ids"])
         structured = options.response_format.enforced is not None

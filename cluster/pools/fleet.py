@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from actors.config import ModelCard, ModelSource
+from actors.config import ModelInfo, ModelSource
 from actors.kv_transfer.remote import Remote
 from actors.protocol import (
     PROTOCOL_VERSION,
     SHARED,
-    ReplicaCard,
+    ReplicaInfo,
     ReplicaLostError,
     WrongReplicaError,
     prefill_of,
@@ -23,7 +23,7 @@ from actors.replica.pinning import PinnedCalls
 from cache.shares import Share
 from cluster.control.sizing import pool_ranges
 from cluster.errors import UnavailableError
-from cluster.routing.inflight import Ledger
+from cluster.routing.inflight import InflightTracker
 from cluster.tenants.registry import Registry
 from cluster.text.tokenizer import ServedModel, Tokenizer
 
@@ -37,15 +37,15 @@ ANSWER_SECONDS = 5.0
 class Member:
     """A replica that has answered, and has not failed since."""
 
-    card: ReplicaCard
+    info: ReplicaInfo
     model: ServedModel
-    ledger: Ledger
+    inflight: InflightTracker
     pool: "Pool"
     shares: dict[str, Share]  # as it was last told them
 
     @property
     def remote(self) -> Remote:
-        return Remote(self.pool.calls, self.card.id, self.card.model.fingerprint, STEP_SECONDS)
+        return Remote(self.pool.calls, self.info.id, self.info.model.fingerprint, STEP_SECONDS)
 
 
 class Pool:
@@ -61,11 +61,11 @@ class Pool:
     def model(self) -> ServedModel:
         """During a change, that of most replicas, and of two such the newer."""
         models = [member.model for member in reversed(self._members.values())]
-        counts = Counter(model.card.fingerprint for model in models)
-        return max(models, key=lambda model: counts[model.card.fingerprint])
+        counts = Counter(model.info.fingerprint for model in models)
+        return max(models, key=lambda model: counts[model.info.fingerprint])
 
     def add(self, member: Member) -> None:
-        self._members[member.card.id] = member
+        self._members[member.info.id] = member
 
     def trusts(self, replica: str) -> bool:
         return replica in self._members
@@ -115,13 +115,13 @@ class Fleet:
         own = [tenant] if tenant in self.targets else []
         return own if known.settings.isolated else [*own, SHARED]
 
-    def holders(self, tenant: str, model: ModelCard) -> dict[str, Member]:
+    def holders(self, tenant: str, model: ModelInfo) -> dict[str, Member]:
         """The replicas, of either role, that may have the tenant's blocks."""
         return {
             id: member
             for name in self.pool_names(tenant)
             for id, member in (self.members(name) | self.members(prefill_of(name))).items()
-            if member.model.card.fingerprint == model.fingerprint
+            if member.model.info.fingerprint == model.fingerprint
         }
 
     def serving(self, tenant: str) -> Pool | None:
@@ -135,8 +135,8 @@ class Fleet:
         bounds = [ranges[name] for name in self.pool_names(tenant) if name in ranges]
         return any(each.min == 0 < each.max for each in bounds)
 
-    def any_model(self) -> ModelCard | None:
-        return next((self.pools[n].model().card for n in self.targets if self.members(n)), None)
+    def any_model(self) -> ModelInfo | None:
+        return next((self.pools[n].model().info for n in self.targets if self.members(n)), None)
 
     def everyone(self) -> list[Member]:
         return [member for pool in self.targets for member in self.members(pool).values()]
@@ -160,7 +160,7 @@ class Fleet:
 
     async def ask(self, members: Iterable[Member], method: str, *args: object) -> list[Any]:
         """The answers of the replicas that give one in time."""
-        answers = await asyncio.gather(*(_ask(m.pool, m.card.id, method, *args) for m in members))
+        answers = await asyncio.gather(*(_ask(m.pool, m.info.id, method, *args) for m in members))
         return [answer for answer in answers if answer is not None]
 
     async def _attend(self, pool: Pool, replica: str) -> None:
@@ -183,19 +183,19 @@ class Fleet:
         if await _ask(pool, replica, "protocol_version") != PROTOCOL_VERSION:
             await asyncio.sleep(1)  # It is of another release, and about to be replaced.
             return None
-        card: ReplicaCard | None = await _ask(pool, replica, "describe")
+        info: ReplicaInfo | None = await _ask(pool, replica, "describe")
         # Another may answer in its place, and the old model's replicas linger for a moment.
-        if not card or card.id != replica or card.source != self._source:
+        if not info or info.id != replica or info.source != self._source:
             return None
-        model = ServedModel(card.model, await self._tokenizer(pool.calls, card))
-        ledger = Ledger(replica, card.model.kv_blocks, card.model.max_adapters)
-        return Member(card, model, ledger, pool, {})
+        model = ServedModel(info.model, await self._tokenizer(pool.calls, info))
+        inflight = InflightTracker(replica, info.model.kv_blocks, info.model.max_adapters)
+        return Member(info, model, inflight, pool, {})
 
-    async def _tokenizer(self, calls: PinnedCalls, card: ReplicaCard) -> Tokenizer:
-        fingerprint = card.model.fingerprint
+    async def _tokenizer(self, calls: PinnedCalls, info: ReplicaInfo) -> Tokenizer:
+        fingerprint = info.model.fingerprint
         async with self._loading:
             if fingerprint not in self._tokenizers:
-                files = await calls.call(card.id, "tokenizer", fingerprint, timeout=30)
+                files = await calls.call(info.id, "tokenizer", fingerprint, timeout=30)
                 self._tokenizers[fingerprint] = await asyncio.to_thread(
                     Tokenizer, files, self._chat_template
                 )

@@ -7,8 +7,8 @@ from typing import ClassVar
 from pydantic import Field, StrictBool
 
 from cluster.protocol.options import Options
-from cluster.protocol.results import Piece
-from cluster.requests.request import Call
+from cluster.protocol.results import CompletionDelta
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.validation import Json, Model
 
@@ -21,10 +21,12 @@ class StreamOptions(Model):
 
 class Body(Options, ABC):
     @abstractmethod
-    def call(self, tenant: Tenant, key: str) -> Call: ...
+    def call(self, tenant: Tenant, key: str) -> GenerationRequest: ...
 
     @abstractmethod
-    def whole(self, call: Call, model: str, choices: Sequence[Piece]) -> Json: ...
+    def whole(
+        self, call: GenerationRequest, model: str, choices: Sequence[CompletionDelta]
+    ) -> Json: ...
 
 
 class StreamedBody(Body):
@@ -34,5 +36,7 @@ class StreamedBody(Body):
     ENDS_WITH_DONE: ClassVar = True
 
     @abstractmethod
-    def events(self, call: Call, model: str, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+    def events(
+        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
+    ) -> AsyncIterator[Json]:
         """The same call and pieces always give the same events."""

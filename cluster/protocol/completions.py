@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field
 from cluster.protocol.base import StreamedBody
 from cluster.protocol.messages import Chat, Messages
 from cluster.protocol.options import MAX_CHOICES
-from cluster.protocol.results import Piece, Tally
-from cluster.requests.request import Call
+from cluster.protocol.results import CompletionDelta, Tally
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.text.logprobs import Logprob
 from cluster.validation import Json
@@ -24,9 +24,11 @@ class ChoicesBody(StreamedBody):
     OPENING: ClassVar[Json | None] = None  # of each choice in a stream
 
     @abstractmethod
-    def content(self, piece: Piece) -> Json: ...
+    def content(self, delta: CompletionDelta) -> Json: ...
 
-    def whole(self, call: Call, model: str, choices: Sequence[Piece]) -> Json:
+    def whole(
+        self, call: GenerationRequest, model: str, choices: Sequence[CompletionDelta]
+    ) -> Json:
         worded = [_choice(each["index"], self.content(each), each) for each in choices]
         return self._head(call, model) | {
             "choices": worded,
@@ -34,28 +36,28 @@ class ChoicesBody(StreamedBody):
         }
 
     async def events(
-        self, call: Call, model: str, pieces: AsyncIterator[Piece]
+        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
     ) -> AsyncIterator[Json]:
         head, tally, asked = self._head(call, model), Tally(self.n), self.stream_options
         head |= {"usage": None} if asked.include_usage else {}
         for index in range(self.n) if self.OPENING else ():
             # OpenAI's stream helper needs the choices to begin in order.
             yield head | {"choices": [_choice(index, self.OPENING or {})]}
-        async for piece in pieces:
-            tally.add(piece)
+        async for delta in deltas:
+            tally.add(delta)
             usage = {"usage": _usage(tally)} if asked.continuous_usage_stats else {}
             if any(
-                map(piece.get, ("text", "finish_reason", "reasoning", "tool_calls", "logprobs"))
+                map(delta.get, ("text", "finish_reason", "reasoning", "tool_calls", "logprobs"))
             ):
                 yield (
                     head
-                    | {"choices": [_choice(piece["index"], self.content(piece), piece)]}
+                    | {"choices": [_choice(delta["index"], self.content(delta), delta)]}
                     | usage
                 )
         if asked.include_usage:
             yield head | {"choices": [], "usage": _usage(tally)}
 
-    def _head(self, call: Call, model: str) -> Json:
+    def _head(self, call: GenerationRequest, model: str) -> Json:
         return {
             "id": f"{self.ID_PREFIX}-{call.id}",
             "object": self.OBJECTS[self.stream],
@@ -86,19 +88,19 @@ class CompletionBody(ChoicesBody):
     ID_PREFIX = "cmpl"
     OBJECTS = "text_completion", "text_completion"
 
-    def call(self, tenant: Tenant, key: str) -> Call:
-        return Call(tenant, key, self.prompt, self, self.stream, COMPLETION_MAX_TOKENS)
+    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
+        return GenerationRequest(tenant, key, self.prompt, self, self.stream, COMPLETION_MAX_TOKENS)
 
-    def content(self, piece: Piece) -> Json:
-        if (entries := piece.get("logprobs")) is None:
-            return {"text": piece["text"]}
+    def content(self, delta: CompletionDelta) -> Json:
+        if (entries := delta.get("logprobs")) is None:
+            return {"text": delta["text"]}
         logprobs = {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": list(map(_likeliest_and_chosen, entries)),
             "text_offset": [entry["text_offset"] for entry in entries],
         }
-        return {"text": piece["text"], "logprobs": logprobs}
+        return {"text": delta["text"], "logprobs": logprobs}
 
 
 def _likeliest_and_chosen(entry: Logprob) -> Json | None:
@@ -117,13 +119,13 @@ class ChatBody(ChoicesBody):
     OBJECTS = "chat.completion", "chat.completion.chunk"
     OPENING: ClassVar = {"delta": {"role": "assistant", "content": ""}}
 
-    def call(self, tenant: Tenant, key: str) -> Call:
-        return Call(tenant, key, [Chat(messages=self.messages)], self, self.stream)
+    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
+        return GenerationRequest(tenant, key, [Chat(messages=self.messages)], self, self.stream)
 
-    def content(self, piece: Piece) -> Json:
-        said: Json = {"content": piece["text"]}
-        said |= {key: value for key in ("reasoning", "tool_calls") if (value := piece.get(key))}
-        if not piece["text"] and len(said) > 1:
+    def content(self, delta: CompletionDelta) -> Json:
+        said: Json = {"content": delta["text"]}
+        said |= {key: value for key in ("reasoning", "tool_calls") if (value := delta.get(key))}
+        if not delta["text"] and len(said) > 1:
             said["content"] = None
         if not self.stream and "tool_calls" in said:
             keys = "id", "type", "function"
@@ -131,20 +133,20 @@ class ChatBody(ChoicesBody):
         content: Json = (
             {"delta": said} if self.stream else {"message": {"role": "assistant"} | said}
         )
-        if "logprobs" in piece:
-            content["logprobs"] = {"content": chat_logprobs(piece), "refusal": None}
+        if "logprobs" in delta:
+            content["logprobs"] = {"content": chat_logprobs(delta), "refusal": None}
         return content
 
 
-def chat_logprobs(piece: Piece) -> list[Json]:
+def chat_logprobs(delta: CompletionDelta) -> list[Json]:
     return [
         {key: value for key, value in entry.items() if key not in ("token_id", "text_offset")}
-        for entry in piece.get("logprobs", [])
+        for entry in delta.get("logprobs", [])
     ]
 
 
-def _choice(index: int, content: Json, piece: Piece | None = None) -> Json:
-    reason = piece["finish_reason"] if piece else None
+def _choice(index: int, content: Json, delta: CompletionDelta | None = None) -> Json:
+    reason = delta["finish_reason"] if delta else None
     return {"index": index, "logprobs": None, **content, "finish_reason": reason}
 
 

@@ -107,7 +107,7 @@ def _flag_as_count(logprobs: object) -> object:
 
 
 class Options(CacheOptions):
-    """Sampling fields left as None take the model's generation config, then `Sampling`'s."""
+    """Sampling fields left as None take the model's generation config, then `SamplingParams`'s."""
 
     max_tokens: Annotated[Integer, Field(ge=0)] | None = None
     max_completion_tokens: Positive | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 
 from cluster.protocol.completions import chat_logprobs
-from cluster.protocol.results import Piece
+from cluster.protocol.results import CompletionDelta
 from cluster.validation import Json
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
@@ -18,24 +18,24 @@ class Items:
         self._open: Json | None = None
         self._logprobs: list[Json] = []  # of tokens whose text is still held back
 
-    def add(self, piece: Piece) -> Iterator[Json]:
-        self._logprobs += chat_logprobs(piece)
-        if thought := piece.get("reasoning"):
+    def add(self, delta: CompletionDelta) -> Iterator[Json]:
+        self._logprobs += chat_logprobs(delta)
+        if thought := delta.get("reasoning"):
             yield from self._write("reasoning", thought, {})
-        calls = piece.get("tool_calls", [])
+        calls = delta.get("tool_calls", [])
         ending = [call for call in calls if "id" not in call]
         for call in ending:
             yield self._arguments(call["function"]["arguments"])
-        if piece["text"] or (piece["finish_reason"] and not self.output and not calls):
-            yield from self._write("message", piece["text"], {"logprobs": self._logprobs})
+        if delta["text"] or (delta["finish_reason"] and not self.output and not calls):
+            yield from self._write("message", delta["text"], {"logprobs": self._logprobs})
             self._logprobs = []
         for call in calls[len(ending) :]:
             fields = {"call_id": call["id"], "name": call["function"]["name"], "arguments": ""}
             yield from self._begin("function_call", fields)
             yield self._arguments(call["function"]["arguments"])
-        if piece["finish_reason"]:
+        if delta["finish_reason"]:
             yield from self._close(
-                "incomplete" if piece["finish_reason"] == "length" else "completed"
+                "incomplete" if delta["finish_reason"] == "length" else "completed"
             )
 
     def _write(self, kind: str, text: str, more: Json) -> Iterator[Json]:

@@ -11,9 +11,9 @@ from cluster.protocol.base import StreamedBody
 from cluster.protocol.messages import Chat, Message, Messages
 from cluster.protocol.response_input import messages_of, nested
 from cluster.protocol.response_output import Items
-from cluster.protocol.results import Piece, Tally
+from cluster.protocol.results import CompletionDelta, Tally
 from cluster.protocol.tools import ResponseFormat, Tools
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.validation import Json, Model, Positive, Text, field_error
 
@@ -86,25 +86,27 @@ class ResponsesBody(StreamedBody):
         chats = {"max_tokens": body.max_output_tokens, "response_format": body.text.format}
         return body.model_copy(update=chats | {"reasoning_effort": body.reasoning.effort})
 
-    def call(self, tenant: Tenant, key: str) -> Call:
+    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
         first = [Message(role="system", content=self.instructions)] if self.instructions else []
         chat = Chat.model_construct(messages=[*first, *self.input])
-        return Call(tenant, key, [chat], self, self.stream, fields=FIELDS)
+        return GenerationRequest(tenant, key, [chat], self, self.stream, fields=FIELDS)
 
-    def whole(self, call: Call, model: str, choices: Sequence[Piece]) -> Json:
+    def whole(
+        self, call: GenerationRequest, model: str, choices: Sequence[CompletionDelta]
+    ) -> Json:
         items = Items(call.id)
         list(items.add(choices[0]))
         return self._ended(call, model, items, Tally(1, choices), choices[0])
 
     async def events(
-        self, call: Call, model: str, pieces: AsyncIterator[Piece]
+        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
     ) -> AsyncIterator[Json]:
         numbers = count()
-        async for event in self._events(call, model, pieces):
+        async for event in self._events(call, model, deltas):
             yield event | {"sequence_number": next(numbers)}
 
     async def _events(
-        self, call: Call, model: str, pieces: AsyncIterator[Piece]
+        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
     ) -> AsyncIterator[Json]:
         items, tally = Items(call.id), Tally(1)
         for name in "created", "in_progress":
@@ -113,17 +115,17 @@ class ResponsesBody(StreamedBody):
                 "response": self.response(call, model, "in_progress"),
             }
         try:
-            async for piece in pieces:
-                tally.add(piece)
-                for event in items.add(piece):
+            async for delta in deltas:
+                tally.add(delta)
+                for event in items.add(delta):
                     yield event
-            response = self._ended(call, model, items, tally, piece)
+            response = self._ended(call, model, items, tally, delta)
         except RequestError as error:
             response = self.response(call, model, "failed") | {"output": items.output}
             response |= failure(error.status, str(error))
         yield {"type": f"response.{response['status']}", "response": response}
 
-    def response(self, call: Call, model: str, status: str) -> Json:
+    def response(self, call: GenerationRequest, model: str, status: str) -> Json:
         """Without its output."""
         format = self.text.format
         schema = format.json_schema.model_dump(by_alias=True) if format.json_schema else {}
@@ -144,7 +146,9 @@ class ResponsesBody(StreamedBody):
             **self.model_dump(include=_ECHOED),
         }
 
-    def _ended(self, call: Call, model: str, items: Items, tally: Tally, last: Piece) -> Json:
+    def _ended(
+        self, call: GenerationRequest, model: str, items: Items, tally: Tally, last: CompletionDelta
+    ) -> Json:
         cut, tokens = last["finish_reason"] == "length", tally.tokens
         return self.response(call, model, "incomplete" if cut else "completed") | {
             "output": items.output,

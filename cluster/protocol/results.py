@@ -16,7 +16,7 @@ class Tokens(NamedTuple):
         return self.prompt - self.cached + self.completion
 
 
-class CallPiece(TypedDict):
+class ToolCallDelta(TypedDict):
     """Some more of a tool call. Its first piece has the id, the type and the function's name."""
 
     index: int
@@ -25,7 +25,7 @@ class CallPiece(TypedDict):
     function: dict[str, str]
 
 
-class Piece(TypedDict):
+class CompletionDelta(TypedDict):
     """Some more of one choice. Only its last piece has a `finish_reason`."""
 
     index: int
@@ -38,14 +38,14 @@ class Piece(TypedDict):
     service_tier: str
     reasoning: NotRequired[str]
     reasoning_tokens: NotRequired[int]
-    tool_calls: NotRequired[list[CallPiece]]
+    tool_calls: NotRequired[list[ToolCallDelta]]
     logprobs: NotRequired[list[Logprob]]
 
 
-class Result(Piece):
+class Result(CompletionDelta):
     """The first choice, whole. With `n` above 1, `choices` has them all."""
 
-    choices: NotRequired[list[Piece]]
+    choices: NotRequired[list[CompletionDelta]]
 
 
 class Prewarmed(TypedDict):
@@ -54,19 +54,19 @@ class Prewarmed(TypedDict):
     replica: str
 
 
-def join(pieces: Iterable[Piece]) -> list[Piece]:
+def join(deltas: Iterable[CompletionDelta]) -> list[CompletionDelta]:
     """Each choice as one piece, in order."""
-    by_choice: dict[int, list[Piece]] = {}
-    for piece in pieces:
-        by_choice.setdefault(piece["index"], []).append(piece)
+    by_choice: dict[int, list[CompletionDelta]] = {}
+    for delta in deltas:
+        by_choice.setdefault(delta["index"], []).append(delta)
     return [_whole(parts) for _, parts in sorted(by_choice.items())]
 
 
-def result_of(choices: Sequence[Piece]) -> Result:
+def result_of(choices: Sequence[CompletionDelta]) -> Result:
     return cast(Result, {**choices[0], "choices": choices} if choices[1:] else choices[0])
 
 
-def _whole(parts: list[Piece]) -> Piece:
+def _whole(parts: list[CompletionDelta]) -> CompletionDelta:
     whole = parts[-1].copy()
     whole["text"] = "".join(part["text"] for part in parts)
     whole["token_ids"] = [token for part in parts for token in part["token_ids"]]
@@ -75,7 +75,7 @@ def _whole(parts: list[Piece]) -> Piece:
         whole["reasoning_tokens"] = sum(part.get("reasoning_tokens", 0) for part in parts)
     if "logprobs" in whole:
         whole["logprobs"] = [entry for part in parts for entry in part["logprobs"]]
-    calls: list[CallPiece] = []
+    calls: list[ToolCallDelta] = []
     for call in (call for part in parts for call in part.get("tool_calls", [])):
         if "id" in call:
             calls.append({**call, "function": dict(call["function"])})
@@ -89,19 +89,19 @@ def _whole(parts: list[Piece]) -> Piece:
 class Tally:
     """A prompt counts once, and is cached as far as none of its `n` choices computed it."""
 
-    def __init__(self, n: int, pieces: Iterable[Piece] = ()) -> None:
+    def __init__(self, n: int, deltas: Iterable[CompletionDelta] = ()) -> None:
         self.reasoning_tokens = self._completion_tokens = 0
         self._n = n
         self._prompts: dict[int, tuple[int, int]] = {}  # their tokens, and the cached ones
-        for piece in pieces:
-            self.add(piece)
+        for delta in deltas:
+            self.add(delta)
 
-    def add(self, piece: Piece) -> None:
-        prompt, cached = piece["index"] // self._n, piece["cached_tokens"]
+    def add(self, delta: CompletionDelta) -> None:
+        prompt, cached = delta["index"] // self._n, delta["cached_tokens"]
         least = min(cached, self._prompts.get(prompt, (0, cached))[1])
-        self._prompts[prompt] = piece["prompt_tokens"], least
-        self._completion_tokens += len(piece["token_ids"])
-        self.reasoning_tokens += piece.get("reasoning_tokens", 0)
+        self._prompts[prompt] = delta["prompt_tokens"], least
+        self._completion_tokens += len(delta["token_ids"])
+        self.reasoning_tokens += delta.get("reasoning_tokens", 0)
 
     @property
     def tokens(self) -> Tokens:

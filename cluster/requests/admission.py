@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from cluster.config.tenants import ServiceTier
 from cluster.errors import RateLimitError, RequestError
-from cluster.protocol.results import Piece, Tally
-from cluster.requests.request import SERVICE_TIERS, Call
+from cluster.protocol.results import CompletionDelta, Tally
+from cluster.requests.request import SERVICE_TIERS, GenerationRequest
 from cluster.telemetry.observer import Observer
 from cluster.telemetry.summary import Summary
 from cluster.tenants.limits import Limiter, Reservation
@@ -51,7 +51,7 @@ class Backlog:
 
 @dataclass(eq=False)
 class Ticket:
-    call: Call
+    call: GenerationRequest
     tally: Tally
     backlog: Backlog
     began: float = field(default_factory=time.monotonic)
@@ -78,7 +78,7 @@ class Admission:
             raise refusal
 
     @asynccontextmanager
-    async def ticket(self, call: Call) -> AsyncIterator[Ticket]:
+    async def ticket(self, call: GenerationRequest) -> AsyncIterator[Ticket]:
         """Covers the whole request, and settles it however it ends."""
         name, summary, refused = call.tenant.name, call.summary, False
         ticket = Ticket(call, Tally(call.options.n), self._backlogs[name, call.service_tier])
@@ -123,17 +123,17 @@ class Admission:
             await asyncio.gather(reserving, return_exceptions=True)
             raise
 
-    def record(self, ticket: Ticket, piece: Piece) -> None:
+    def record(self, ticket: Ticket, delta: CompletionDelta) -> None:
         now, summary = time.monotonic(), ticket.call.summary
         if not ticket.begun:
             summary.first_token_seconds = now - ticket.began
             self._observer.first_token(summary)
-        if (last := ticket.begun.get(piece["index"])) is None:
+        if (last := ticket.begun.get(delta["index"])) is None:
             ticket.backlog.start(ticket.began, now)
-        elif tokens := len(piece["token_ids"]):
+        elif tokens := len(delta["token_ids"]):
             self._observer.next_tokens(summary, (now - last) / tokens)
-        ticket.begun[piece["index"]], summary.replica = now, piece["replica"]
-        ticket.tally.add(piece)
+        ticket.begun[delta["index"]], summary.replica = now, delta["replica"]
+        ticket.tally.add(delta)
 
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from actors.protocol import Order, Progress, Score
-from cluster.protocol.results import CallPiece, Piece
-from cluster.requests.request import Call
+from actors.protocol import EngineOutput, EngineRequest, TokenLogprobs
+from cluster.protocol.results import CompletionDelta, ToolCallDelta
+from cluster.requests.request import GenerationRequest
 from cluster.text.logprobs import Logprob, Logprobs
 from cluster.text.output import Output, Written
 from cluster.text.tool_calls import CallDelta
@@ -14,30 +14,30 @@ from cluster.text.tool_calls import CallDelta
 
 @dataclass
 class Choice:
-    call: Call
+    call: GenerationRequest
     index: int
-    order: Order
+    order: EngineRequest
     output: Output
     logprobs: Logprobs | None
     echo: str | None  # the prompt's text, until it has been sent
 
-    def resume(self, earlier: Sequence[Piece]) -> bool:
+    def resume(self, earlier: Sequence[CompletionDelta]) -> bool:
         """Catch up with pieces that were made elsewhere. Returns whether there is more to make."""
-        own = [piece for piece in earlier if piece["index"] == self.index]
+        own = [delta for delta in earlier if delta["index"] == self.index]
         if own and not own[-1]["finish_reason"]:
-            tokens = [token for piece in own for token in piece["token_ids"]]
+            tokens = [token for delta in own for token in delta["token_ids"]]
             self.order, self.echo = replace(self.order, output=tuple(tokens)), None
             self.output.write(tokens, None)
             if self.logprobs:
                 self.logprobs.skip(tokens)
         return not own or not own[-1]["finish_reason"]
 
-    def write(self, message: Progress) -> Piece:
+    def write(self, message: EngineOutput) -> CompletionDelta:
         """`message` has at least one token, and the first message all the prompt's scores."""
         written = Written(finish_reason="length")
         if self.call.generates:
             written = self.output.write(message.tokens, message.finish_reason)
-        piece = Piece(
+        delta = CompletionDelta(
             index=self.index,
             text=(self.echo or "") + written.text,
             token_ids=written.tokens,
@@ -48,18 +48,18 @@ class Choice:
             service_tier=self.call.service_tier,
         )
         if written.reasoning or written.reasoning_tokens:
-            piece["reasoning"] = written.reasoning
-            piece["reasoning_tokens"] = written.reasoning_tokens
+            delta["reasoning"] = written.reasoning
+            delta["reasoning_tokens"] = written.reasoning_tokens
         if written.calls:
-            piece["tool_calls"] = self._calls(written.calls)
+            delta["tool_calls"] = self._calls(written.calls)
         if self.logprobs:
             split = len(message.scores) - len(message.tokens)
-            piece["logprobs"] = self._score(message.scores[:split], message.scores[split:], written)
+            delta["logprobs"] = self._score(message.scores[:split], message.scores[split:], written)
         self.echo = None
-        return piece
+        return delta
 
     def _score(
-        self, prompt: Sequence[Score], output: Sequence[Score], written: Written
+        self, prompt: Sequence[TokenLogprobs], output: Sequence[TokenLogprobs], written: Written
     ) -> list[Logprob]:
         assert self.logprobs
         entries = []
@@ -70,8 +70,8 @@ class Choice:
             kept = [score for score in kept if score.token not in self.order.stop_ids]
         return entries + self.logprobs.of_output(kept)
 
-    def _calls(self, deltas: Sequence[CallDelta]) -> list[CallPiece]:
-        calls: dict[int, CallPiece] = {}
+    def _calls(self, deltas: Sequence[CallDelta]) -> list[ToolCallDelta]:
+        calls: dict[int, ToolCallDelta] = {}
         for number, name, arguments in deltas:
             call = calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
             call["function"]["arguments"] += arguments

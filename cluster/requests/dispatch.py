@@ -8,10 +8,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from actors.config import ModelCard
-from actors.protocol import Order, Peer, Progress, ReplicaLostError, Score, prefill_of
+from actors.config import ModelInfo
+from actors.protocol import (
+    EngineOutput,
+    EngineRequest,
+    Peer,
+    ReplicaLostError,
+    TokenLogprobs,
+    prefill_of,
+)
 from cluster.errors import HopelessError, ServerError, UnavailableError
-from cluster.protocol.results import Piece
+from cluster.protocol.results import CompletionDelta
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement
 from cluster.requests.placer import Placer, Survey
@@ -26,7 +33,7 @@ class Dispatcher:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
 
-    async def run(self, choice: Choice, model: ModelCard) -> AsyncGenerator[Piece]:
+    async def run(self, choice: Choice, model: ModelInfo) -> AsyncGenerator[CompletionDelta]:
         """Closing this cancels the work."""
         order, call = choice.order, choice.call
         eager = call.streamed or bool(call.options.stop)
@@ -55,11 +62,11 @@ class Dispatcher:
                     async with aclosing(_with_tokens(placement.messages(eager))) as messages:
                         async for message in messages:
                             cached = min(cached, message.cached_tokens or 0)
-                            piece = choice.write(message._replace(cached_tokens=cached))
-                            kept, reason = piece["token_ids"], piece["finish_reason"]
-                            placement.record(Progress(message.replica, kept, cached, reason))
+                            delta = choice.write(message._replace(cached_tokens=cached))
+                            kept, reason = delta["token_ids"], delta["finish_reason"]
+                            placement.record(EngineOutput(message.replica, kept, cached, reason))
                             tokens += kept
-                            yield piece
+                            yield delta
                             if reason:
                                 return
             except ReplicaLostError as error:
@@ -71,12 +78,14 @@ class Dispatcher:
                 summary.resumes += 1
         raise UnavailableError(f"the request reached no replica in {ATTEMPTS} tries")
 
-    async def uncached(self, order: Order, model: ModelCard) -> int:
+    async def uncached(self, order: EngineRequest, model: ModelInfo) -> int:
         """The prompt tokens that the warmest replica would have to compute."""
         survey = await self._placer.survey(order, model)
         return len(order.prompt) - max(c.cached_tokens for c in survey.candidates(survey.pool))
 
-    async def _prefill(self, order: Order, survey: Survey, decoder: Placement) -> tuple[int, bool]:
+    async def _prefill(
+        self, order: EngineRequest, survey: Survey, decoder: Placement
+    ) -> tuple[int, bool]:
         """Have a prefill replica compute the prompt, and tell `decoder` to fetch it from there.
 
         Returns the tokens that were cached before, and whether the order is to blame for a lost
@@ -99,9 +108,9 @@ class Dispatcher:
         return len(order.prompt), False
 
 
-async def _with_tokens(messages: AsyncGenerator[Progress]) -> AsyncGenerator[Progress]:
+async def _with_tokens(messages: AsyncGenerator[EngineOutput]) -> AsyncGenerator[EngineOutput]:
     """Those that have any. The prompt's scores, which come earlier, join the first."""
-    scores: list[Score] = []
+    scores: list[TokenLogprobs] = []
     async with aclosing(messages):
         async for message in messages:
             scores += message.scores

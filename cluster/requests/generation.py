@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from actors.protocol import Order
+from actors.protocol import EngineRequest
 from cluster.config.tenants import UNLIMITED
 from cluster.errors import NotFoundError, RequestError
 from cluster.pools.fleet import Fleet
 from cluster.protocol.options import MAX_CHOICES
-from cluster.protocol.results import Piece, Prewarmed
+from cluster.protocol.results import CompletionDelta, Prewarmed
 from cluster.requests.admission import Admission
 from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.preprocessing import make_choices
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.requests.sharing import Sharing, shared_key
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel
@@ -47,12 +47,12 @@ class Generator:
         self.check_model(tenant, name)
         return (await self._fleet.wait_for_pool(tenant.name)).model()
 
-    async def pieces(self, call: Call) -> AsyncGenerator[Piece]:
+    async def deltas(self, call: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
         """The pieces of all choices, as they come. Closing the generator cancels the work."""
         self.check_model(call.tenant, call.options.model)
         if call.choices > MAX_CHOICES:  # before they count as queued
             raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
-        unfinished = call.choices - sum(bool(piece["finish_reason"]) for piece in call.earlier)
+        unfinished = call.choices - sum(bool(delta["finish_reason"]) for delta in call.earlier)
         if not unfinished:
             return
         async with self._admission.ticket(call) as ticket:
@@ -61,64 +61,68 @@ class Generator:
             orders = [choice.order for choice in choices]
             await self._admission.reserve(ticket, await self._estimate(call, model, orders))
 
-            def compute(earlier: Sequence[Piece]) -> AsyncGenerator[Piece]:
+            def compute(earlier: Sequence[CompletionDelta]) -> AsyncGenerator[CompletionDelta]:
                 left = [choice for choice in choices if choice.resume(earlier)]
-                return _interleave([self._dispatcher.run(choice, model.card) for choice in left])
+                return _interleave([self._dispatcher.run(choice, model.info) for choice in left])
 
-            source = self._sharing.pieces(call, key, compute) if key else compute(call.earlier)
+            source = self._sharing.deltas(call, key, compute) if key else compute(call.earlier)
             async with aclosing(source):
-                async for piece in source:
-                    self._admission.record(ticket, piece)
-                    unfinished -= piece["finish_reason"] is not None
+                async for delta in source:
+                    self._admission.record(ticket, delta)
+                    unfinished -= delta["finish_reason"] is not None
                     if not unfinished:
                         ticket.finished = True
                         break
-                    yield piece
-        yield piece  # after settling, so that the caller's next request sees this one's effect
+                    yield delta
+        yield delta  # after settling, so that the caller's next request sees this one's effect
 
-    async def prewarm(self, call: Call) -> Prewarmed:
-        (piece,) = [piece async for piece in self.pieces(call)]
+    async def prewarm(self, call: GenerationRequest) -> Prewarmed:
+        (delta,) = [delta async for delta in self.deltas(call)]
         return Prewarmed(
-            prompt_tokens=piece["prompt_tokens"],
-            cached_tokens=piece["cached_tokens"],
-            replica=piece["replica"],
+            prompt_tokens=delta["prompt_tokens"],
+            cached_tokens=delta["cached_tokens"],
+            replica=delta["replica"],
         )
 
-    async def _estimate(self, call: Call, model: ServedModel, orders: Sequence[Order]) -> int:
+    async def _estimate(
+        self, call: GenerationRequest, model: ServedModel, orders: Sequence[EngineRequest]
+    ) -> int:
         """The tokens to reserve: uncached prompt plus output."""
         limit = call.tenant.settings.tokens_per_minute
         if limit == UNLIMITED:
             return 0
         firsts = orders[:: call.options.n]
-        prompt = sum([await self._dispatcher.uncached(order, model.card) for order in firsts])
+        prompt = sum([await self._dispatcher.uncached(order, model.info) for order in firsts])
         if call.options.max_tokens or call.options.max_completion_tokens:
             return prompt + sum(order.max_tokens for order in orders)
         usual = sum(min(order.max_tokens, USUAL_OUTPUT_TOKENS) for order in orders)
         return prompt + min(usual, max(0, limit - prompt) // 2)
 
 
-def _prepare(call: Call, model: ServedModel) -> tuple[list[Choice], str | None]:
+def _prepare(call: GenerationRequest, model: ServedModel) -> tuple[list[Choice], str | None]:
     choices = make_choices(call, model)
     return choices, shared_key(call, [choice.order for choice in choices])
 
 
-async def _interleave(sources: Sequence[AsyncGenerator[Piece]]) -> AsyncGenerator[Piece]:
+async def _interleave(
+    sources: Sequence[AsyncGenerator[CompletionDelta]],
+) -> AsyncGenerator[CompletionDelta]:
     """Runs the sources together, until it is closed or one of them raises."""
-    arrived: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+    arrived: asyncio.Queue[CompletionDelta | Exception] = asyncio.Queue()
 
-    async def forward(source: AsyncGenerator[Piece]) -> None:
+    async def forward(source: AsyncGenerator[CompletionDelta]) -> None:
         try:
             async with aclosing(source):
-                async for piece in source:
-                    arrived.put_nowait(piece)
+                async for delta in source:
+                    arrived.put_nowait(delta)
         except Exception as error:
             arrived.put_nowait(error)
 
     tasks = [asyncio.create_task(forward(source)) for source in sources]
     try:
-        while not isinstance(piece := await arrived.get(), Exception):
-            yield piece
-        raise piece
+        while not isinstance(delta := await arrived.get(), Exception):
+            yield delta
+        raise delta
     finally:
         for task in tasks:
             task.cancel()

@@ -8,12 +8,12 @@ from types import TracebackType
 
 from actors.protocol import (
     HEARTBEAT_SECONDS,
-    Order,
+    EngineOutput,
+    EngineRequest,
     Peer,
-    Progress,
     RefusedError,
     ReplicaLostError,
-    UnfitOrderError,
+    UnfitRequestError,
     WrongReplicaError,
 )
 from cache.keys import block_keys
@@ -24,7 +24,7 @@ from cluster.errors import (
     RequestError,
 )
 from cluster.pools.fleet import Member
-from cluster.routing.inflight import Ledger
+from cluster.routing.inflight import InflightTracker
 from cluster.routing.protocols import Candidate, Outcome, Request
 
 LATE_SECONDS = 12  # past a heartbeat's time, after which the replica is given up
@@ -35,7 +35,7 @@ class Placement:
 
     def __init__(
         self,
-        order: Order,
+        order: EngineRequest,
         request: Request,
         choice: Candidate,
         member: Member,
@@ -44,7 +44,7 @@ class Placement:
     ) -> None:
         self.choice, self.replica, self.peer = choice, choice.id, peer
         self._order, self._request, self._on_response = order, request, on_response
-        self._member, self._ledger = member, member.ledger
+        self._member, self._inflight = member, member.inflight
         self._output = list(order.output)
         # Whether the order could be why the replica is lost. A suspect one is sent a receipt first.
         self.to_blame = not order.suspect
@@ -52,17 +52,17 @@ class Placement:
         self._finish_reason: str | None = None
         self._began = time.monotonic()
         self._first_token_after: float | None = None
-        self._ledger.open(request, request.prompt_tokens - choice.cached_tokens)
+        self._inflight.open(request, request.prompt_tokens - choice.cached_tokens)
         if request.adapter:
-            self._ledger.note_adapters({request.adapter: time.time()})
+            self._inflight.note_adapters({request.adapter: time.time()})
 
     def prefilled_elsewhere(self) -> None:
-        self._ledger.prefilled(self._request)
+        self._inflight.prefilled(self._request)
 
-    async def messages(self, eager: bool) -> AsyncGenerator[Progress]:
+    async def messages(self, eager: bool) -> AsyncGenerator[EngineOutput]:
         """The replica's messages. Pass each to `record`, and leave once one has a finish reason."""
         order, pool = replace(self._order, peer=self.peer), self._member.pool
-        arguments = self._member.model.card.fingerprint, order, eager
+        arguments = self._member.model.info.fingerprint, order, eager
         pause = HEARTBEAT_SECONDS
         stream = pool.calls.stream(
             self.replica, "generate", *arguments, silence=lambda: pause + LATE_SECONDS
@@ -76,7 +76,7 @@ class Placement:
                     _raise_if_failed(message, order)
                     yield message
             raise ReplicaLostError(f"replica {self.replica} ended its stream early")
-        except UnfitOrderError as error:
+        except UnfitRequestError as error:
             part, problem = error.args
             if part == "adapter":  # It passed this gateway's check, so the nodes disagree.
                 raise HopelessError(f"the adapter can't be loaded: {problem}") from None
@@ -86,10 +86,10 @@ class Placement:
             pool.distrust(self.replica)
             raise ReplicaLostError(str(error)) from error
 
-    def record(self, message: Progress) -> None:
+    def record(self, message: EngineOutput) -> None:
         if (message.tokens or message.finish_reason) and self._first_token_after is None:
             self._first_token_after = time.monotonic() - self._began
-            self._ledger.prefilled(self._request)
+            self._inflight.prefilled(self._request)
         self._output += message.tokens
         self._cached_tokens = message.cached_tokens or 0
         self._finish_reason = message.finish_reason
@@ -103,7 +103,7 @@ class Placement:
         if self._first_token_after is not None:  # The next turn starts with the output, too.
             rest = [*order.prompt[len(order.keys) * size :], *self._output[:-1]]
             computed = order.keys + block_keys((order.keys or [order.root])[-1], rest, size)
-        self._ledger.close(self._request, computed, now)
+        self._inflight.close(self._request, computed, now)
         outcome = Outcome(
             self.replica,
             self._finish_reason or ("error" if isinstance(error, Exception) else "cancelled"),
@@ -117,13 +117,16 @@ class Placement:
     def _follow(self, replica: str) -> None:
         """Move the entry to the replica that answers, should Serve not have honoured the pin."""
         if replica != self.replica:
-            self._ledger.close(self._request, (), time.monotonic())
+            self._inflight.close(self._request, (), time.monotonic())
             member = self._member.pool.members().get(replica)
-            self.replica, self._ledger = replica, member.ledger if member else Ledger(replica, 0)
-            self._ledger.open(self._request, self._request.prompt_tokens)
+            self.replica, self._inflight = (
+                replica,
+                member.inflight if member else InflightTracker(replica, 0),
+            )
+            self._inflight.open(self._request, self._request.prompt_tokens)
 
 
-def _raise_if_failed(message: Progress, order: Order) -> None:
+def _raise_if_failed(message: EngineOutput, order: EngineRequest) -> None:
     if message.finish_reason == "error":
         raise ReplicaLostError(f"a step of replica {message.replica} failed; see its log")
     if message.finish_reason == "cancelled":

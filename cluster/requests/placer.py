@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from actors.config import ModelCard
-from actors.protocol import Order, Peer, prefill_of
+from actors.config import ModelInfo
+from actors.protocol import EngineRequest, Peer, prefill_of
 from cache.connection import Breaker
 from cache.directory import Directory
 from cache.tiers import Match
@@ -34,7 +34,7 @@ class Survey:
     def candidates(self, pool: str) -> list[Candidate]:
         now, members = time.monotonic(), self.members.items()
         return [
-            member.ledger.candidate(self.request, self.listed.get(id), now)
+            member.inflight.candidate(self.request, self.listed.get(id), now)
             for id, member in members
             if member.pool.name == pool
         ]
@@ -45,7 +45,7 @@ class Placer:
         self._fleet, self._directory, self._routing = fleet, directory, routing
         self._router, self._breaker = Router(routing.profile), Breaker()
 
-    async def survey(self, order: Order, model: ModelCard) -> Survey:
+    async def survey(self, order: EngineRequest, model: ModelInfo) -> Survey:
         """Act on it without awaiting, so that the next request of a burst sees this one."""
         anchors = anchors_of(order.root, order.prompt) if order.cache_reuse else ()
         length, size = len(order.prompt), model.block_size
@@ -64,14 +64,14 @@ class Placer:
         while True:
             pool = await self._fleet.wait_for_pool(order.tenant)
             began = time.monotonic()
-            if all(m.model.card.fingerprint != model.fingerprint for m in pool.members().values()):
+            if all(m.model.info.fingerprint != model.fingerprint for m in pool.members().values()):
                 raise UnavailableError("the model was replaced during this request; try again")
             listed = await self._lookup(request, list(self._fleet.holders(order.tenant, model)))
             members = self._fleet.holders(order.tenant, model)
             if any(member.pool is pool for member in members.values()):  # or they all just left
                 return Survey(request, pool.name, members, listed, began)
 
-    def place(self, order: Order, survey: Survey, pool: str) -> Placement:
+    def place(self, order: EngineRequest, survey: Survey, pool: str) -> Placement:
         choice = self._router.on_request(survey.request, candidates := survey.candidates(pool))
         member, peer = survey.members[choice.id], self._peer(survey, choice, candidates)
         return Placement(order, survey.request, choice, member, peer, self._router.on_response)
@@ -79,7 +79,7 @@ class Placer:
     def rehearse(self, survey: Survey) -> tuple[Itemized, Candidate]:
         return self._router.rehearse(survey.request, survey.candidates(survey.pool))
 
-    def splits(self, order: Order, survey: Survey, decoder: Placement) -> bool:
+    def splits(self, order: EngineRequest, survey: Survey, decoder: Placement) -> bool:
         """Whether a prefill replica should compute the prompt for `decoder`."""
         helpers = survey.candidates(prefill_of(survey.pool))
         return not order.scores_prompt and needs_prefill(

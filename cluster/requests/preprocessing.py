@@ -3,15 +3,15 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from actors.protocol import Adapter, Order, Sampling
-from cache.keys import Key, block_keys, root_key
+from actors.protocol import Adapter, EngineRequest, SamplingParams
+from cache.keys import BlockHash, block_keys, root_key
 from cluster.errors import RequestError
 from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Namespace, Options
 from cluster.requests.choices import Choice
 from cluster.requests.grammars import build_grammar
 from cluster.requests.prompts import check_ids, param_of, tokenize, too_long
-from cluster.requests.request import SERVICE_TIERS, Call
+from cluster.requests.request import SERVICE_TIERS, GenerationRequest
 from cluster.tenants.adapters import identify
 from cluster.tenants.records import Tenant
 from cluster.text.logprobs import Logprobs
@@ -21,10 +21,10 @@ from cluster.text.tokenizer import ServedModel
 from cluster.text.tool_calls import HERMES, CallFormat, CallParser
 
 MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
-_SAMPLING_FIELDS = {field.name for field in fields(Sampling)} - {"logprobs"}
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"logprobs"}
 
 
-def make_choices(call: Call, model: ServedModel) -> list[Choice]:
+def make_choices(call: GenerationRequest, model: ServedModel) -> list[Choice]:
     """`n` for each prompt, in order. Slow: call it on a thread."""
     options = call.options
     if options.echo and call.is_chat:
@@ -46,16 +46,18 @@ def make_choices(call: Call, model: ServedModel) -> list[Choice]:
 
 def adapter_of(model: ServedModel, tenant: Tenant, options: Namespace) -> Adapter | None:
     source = tenant.settings.adapters.get(options.model or "")
-    return identify(options.model or "", source, model.card) if source else None
+    return identify(options.model or "", source, model.info) if source else None
 
 
 def context_of(model: ServedModel, tenant: Tenant) -> int:
-    return min(model.card.max_model_len, tenant.settings.max_context)
+    return min(model.info.max_model_len, tenant.settings.max_context)
 
 
-def tenant_root(model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter | None) -> Key:
+def tenant_root(
+    model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter | None
+) -> BlockHash:
     return root_key(
-        fingerprint=model.card.fingerprint,
+        fingerprint=model.info.fingerprint,
         tenant=tenant.name,
         generation=tenant.generation,
         salt=salt,
@@ -63,34 +65,36 @@ def tenant_root(model: ServedModel, tenant: Tenant, salt: str, adapter: Adapter 
     )
 
 
-def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | None) -> Order:
-    tenant, options, card = call.tenant, call.options, model.card
+def _order(
+    call: GenerationRequest, model: ServedModel, prompt: Prompt, adapter: Adapter | None
+) -> EngineRequest:
+    tenant, options, info = call.tenant, call.options, model.info
     context = context_of(model, tenant)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
     tokens = tokenize(model, prompt, options, context, tenant, root)
-    if len(tokens) > (capacity := card.kv_blocks * card.block_size):
+    if len(tokens) > (capacity := info.kv_blocks * info.block_size):
         message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
         raise RequestError(message, param=param_of(prompt), code="context_length_exceeded")
     scores_prompt = options.echo and options.logprobs is not None
-    reuse = card.can_shift and not scores_prompt and tenant.settings.cache_reuse
+    reuse = info.can_shift and not scores_prompt and tenant.settings.cache_reuse
     stage = _stage(call, model, tokens)
     if stage is Stage.THINKING and options.reasoning_effort:
         raise RequestError("this chat template always thinks", param="reasoning_effort")
     if stage is Stage.UNDECIDED and not model.tokenizer.template.thinks:
         stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
-    return Order(
+    return EngineRequest(
         call.id,
         tenant.name,
         tokens,
         root,
-        block_keys(root, tokens, card.block_size),
+        block_keys(root, tokens, info.block_size),
         _max_tokens(call, len(tokens), context),
-        stop_ids=frozenset() if options.ignore_eos else card.eos_ids,
+        stop_ids=frozenset() if options.ignore_eos else info.eos_ids,
         generation=tenant.generation,
         service_tier=SERVICE_TIERS.index(call.service_tier),
         queue_seconds=tenant.settings.queue_timeout,
         keep_seconds=options.keep_seconds,
-        cache_reuse=max(reuse, card.block_size) if reuse else 0,
+        cache_reuse=max(reuse, info.block_size) if reuse else 0,
         affinity=options.prompt_cache_key,
         scores_prompt=scores_prompt,
         grammar=build_grammar(options, _call_format(model, options), stage, model.tokenizer.added),
@@ -98,7 +102,9 @@ def _order(call: Call, model: ServedModel, prompt: Prompt, adapter: Adapter | No
     )
 
 
-def _choice(call: Call, model: ServedModel, prompt: Prompt, order: Order, index: int) -> Choice:
+def _choice(
+    call: GenerationRequest, model: ServedModel, prompt: Prompt, order: EngineRequest, index: int
+) -> Choice:
     options, tokenizer = call.options, model.tokenizer
     parser, marks = None, [THINK, THINK_END] if call.is_chat else []
     if names := {tool.function.name for tool in options.offered_tools}:
@@ -117,7 +123,7 @@ def _choice(call: Call, model: ServedModel, prompt: Prompt, order: Order, index:
     return Choice(call, index, order, output, logprobs, text if options.echo else None)
 
 
-def _stage(call: Call, model: ServedModel, prompt: list[int]) -> Stage:
+def _stage(call: GenerationRequest, model: ServedModel, prompt: list[int]) -> Stage:
     return Stage.after(model.tokenizer.decode(prompt[-16:])) if call.is_chat else Stage.ANSWERING
 
 
@@ -129,7 +135,7 @@ def _call_format(model: ServedModel, options: Options) -> CallFormat:
     return format or HERMES
 
 
-def _max_tokens(call: Call, prompt_tokens: int, context: int) -> int:
+def _max_tokens(call: GenerationRequest, prompt_tokens: int, context: int) -> int:
     if not call.generates:
         return 1  # The engine samples after any prefill. That token is dropped, and not billed.
     param = "max_completion_tokens" if call.options.max_completion_tokens else "max_tokens"
@@ -140,9 +146,9 @@ def _max_tokens(call: Call, prompt_tokens: int, context: int) -> int:
     return asked or min(call.default_max_tokens or room, room)
 
 
-def _sampling(model: ServedModel, options: Options, seed: int) -> Sampling:
+def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams:
     check_ids(list(options.logit_bias or ()), model, "logit_bias")
-    chosen: dict[str, Any] = {"seed": seed, **model.card.sampling_defaults}
+    chosen: dict[str, Any] = {"seed": seed, **model.info.sampling_defaults}
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     chosen["top_k"] = max(0, chosen.get("top_k", 0))
-    return Sampling(**chosen, logprobs=options.alternatives)
+    return SamplingParams(**chosen, logprobs=options.alternatives)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cache.keys import Key
+from cache.keys import BlockHash
 from cluster.errors import RequestError
 from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import Namespace
@@ -11,7 +11,12 @@ from cluster.text.tokenizer import ServedModel
 
 
 def tokenize(
-    model: ServedModel, prompt: Prompt, options: Namespace, context: int, tenant: Tenant, root: Key
+    model: ServedModel,
+    prompt: Prompt,
+    options: Namespace,
+    context: int,
+    tenant: Tenant,
+    root: BlockHash,
 ) -> list[int]:
     """Slow: call it on a thread. A chat is remembered under `root`, that of its keys."""
     param, spelled = param_of(prompt), spell(model, prompt, options)
@@ -53,7 +58,7 @@ def param_of(prompt: Prompt) -> str:
 
 
 def check_ids(tokens: Sequence[int], model: ServedModel, param: str) -> None:
-    size = model.card.vocab_size
+    size = model.info.vocab_size
     if tokens and not 0 <= min(tokens) <= max(tokens) < size:
         raise RequestError(f"token ids should be from 0 to {size - 1}", param=param)
 

@@ -10,7 +10,7 @@ from typing import get_args
 from cluster.config.tenants import ServiceTier
 from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import CacheOptions, Options
-from cluster.protocol.results import Piece
+from cluster.protocol.results import CompletionDelta
 from cluster.telemetry.summary import Summary
 from cluster.tenants.records import Tenant
 
@@ -19,7 +19,7 @@ _NEAREST: dict[str, ServiceTier] = {"auto": "default", "scale": "priority", "fas
 
 
 @dataclass(frozen=True)
-class Call:
+class GenerationRequest:
     tenant: Tenant
     key: str  # whom usage is counted under: a key's id, `admin`, `local` or `handle`
     prompts: Sequence[Prompt]
@@ -32,10 +32,14 @@ class Call:
     created: int = field(default_factory=lambda: int(time.time()))
     fields: Mapping[str, str] = field(default_factory=dict)  # that its door names otherwise
     seed: int = field(default_factory=lambda: secrets.randbits(63))  # unless the options have one
-    earlier: Sequence[Piece] = ()  # from a try that was cut short; only the rest is generated
+    earlier: Sequence[
+        CompletionDelta
+    ] = ()  # from a try that was cut short; only the rest is generated
 
     @classmethod
-    def to_prewarm(cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions) -> "Call":
+    def to_prewarm(
+        cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions
+    ) -> "GenerationRequest":
         given = {name: getattr(options, name) for name in CacheOptions.model_fields}
         return cls(tenant, key, [prompt], Options.model_construct(**given, max_tokens=0), False)
 

@@ -14,15 +14,17 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
-from actors.protocol import Order
+from actors.protocol import EngineRequest
 from cache.connection import STORE_SECONDS, Breaker
 from cache.results import Page, QuotaError, ResultStore
 from cluster.chores import pauses
-from cluster.protocol.results import Piece
-from cluster.requests.request import Call
+from cluster.protocol.results import CompletionDelta
+from cluster.requests.request import GenerationRequest
 from cluster.stored import Stored
 
-Compute = Callable[[Sequence[Piece]], AsyncGenerator[Piece]]  # what follows these pieces
+Compute = Callable[
+    [Sequence[CompletionDelta]], AsyncGenerator[CompletionDelta]
+]  # what follows these pieces
 
 BEAT_SECONDS, SILENCE_SECONDS = 2.0, 6.0
 _TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}
@@ -31,11 +33,11 @@ _TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}
 @dataclass(frozen=True)
 class Shared(Stored):
     writer: str  # empty once it has left
-    piece: Piece | None = None
+    piece: CompletionDelta | None = None
     origin: str = ""  # the first writer, which tells a log from one made after it expired
 
 
-def shared_key(call: Call, orders: Sequence[Order]) -> str | None:
+def shared_key(call: GenerationRequest, orders: Sequence[EngineRequest]) -> str | None:
     """None unless the tenant shares results and this one is deterministic."""
     greedy = orders[0].sampling.greedy
     fixed = greedy or call.options.seed is not None
@@ -56,20 +58,25 @@ class Sharing:
     def __init__(self, store: ResultStore, ttl: float) -> None:
         self._store, self._ttl, self._breaker = store, ttl, Breaker(STORE_SECONDS)
 
-    async def pieces(self, call: Call, key: str, compute: Compute) -> AsyncGenerator[Piece]:
-        log, seen = _Log(self._store, self._breaker, call.tenant.owner, key), list[Piece]()
+    async def deltas(
+        self, call: GenerationRequest, key: str, compute: Compute
+    ) -> AsyncGenerator[CompletionDelta]:
+        log, seen = (
+            _Log(self._store, self._breaker, call.tenant.owner, key),
+            list[CompletionDelta](),
+        )
         await log.open(self._ttl, call.tenant.settings.max_result_bytes // 2)
         async with aclosing(log.read_until_ours()) as theirs:
-            async for piece in theirs:
-                seen.append(piece)
-                ours = {"cached_tokens": piece["prompt_tokens"], "service_tier": call.service_tier}
-                yield {**piece, **ours}  # type: ignore[typeddict-item]
+            async for delta in theirs:
+                seen.append(delta)
+                ours = {"cached_tokens": delta["prompt_tokens"], "service_tier": call.service_tier}
+                yield {**delta, **ours}  # type: ignore[typeddict-item]
         beating = asyncio.create_task(log.beat())
         try:
             async with aclosing(compute(seen)) as own:
-                async for piece in own:
-                    await log.write(piece)
-                    yield piece
+                async for delta in own:
+                    await log.write(delta)
+                    yield delta
         finally:
             beating.cancel()
             await asyncio.shield(log.write(leaving=True))
@@ -89,7 +96,7 @@ class _Log:
         with contextlib.suppress(QuotaError):
             await self._breaker.call(lambda: self._store.create(*self._name, head, ttl, quota))
 
-    async def read_until_ours(self) -> AsyncGenerator[Piece]:
+    async def read_until_ours(self) -> AsyncGenerator[CompletionDelta]:
         """Ends when this request has to compute, as the writer or for itself alone."""
         writer, heard, waits = "", time.monotonic(), pauses()
         while page := await self._breaker.call(self._next_page):
@@ -116,9 +123,9 @@ class _Log:
             await asyncio.sleep(BEAT_SECONDS)
             await asyncio.shield(self.write())
 
-    async def write(self, piece: Piece | None = None, *, leaving: bool = False) -> None:
+    async def write(self, delta: CompletionDelta | None = None, *, leaving: bool = False) -> None:
         async with self._writing:
-            item = Shared("" if leaving else self._writer, piece)
+            item = Shared("" if leaving else self._writer, delta)
             self._ours = self._ours and bool(await self._append(item)) and not leaving
 
     async def _next_page(self) -> Page | None:

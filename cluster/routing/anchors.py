@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cache.keys import Key
+from cache.keys import BlockHash
 
 SPACING = 32  # tokens between anchors, on average
 _WINDOW = 16
 _WEIGHTS = np.random.default_rng(0).integers(2**63, size=_WINDOW, dtype=np.uint64) * 2 + 1
 
 
-def anchors_of(root: Key, tokens: Sequence[int]) -> list[int]:
+def anchors_of(root: BlockHash, tokens: Sequence[int]) -> list[int]:
     """The hashes of those windows of tokens that their own hash selects."""
     if len(tokens) < _WINDOW:
         return []

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
-from cache.keys import Key
+from cache.keys import BlockHash
 from cache.tiers import Match
 from cluster.routing.anchors import SPACING
 from cluster.routing.protocols import Candidate, Request
@@ -17,7 +17,7 @@ DIRECTORY_LAG_SECONDS = 1.0
 LEAST_PASSABLE_TOKENS = 512  # A prompt is passed only between steps, and so not a short one.
 
 
-class Ledger:
+class InflightTracker:
     def __init__(self, replica: str, total_blocks: int, adapter_slots: int = 0) -> None:
         self._replica, self._total_blocks = replica, total_blocks
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
@@ -27,8 +27,10 @@ class Ledger:
         self.adapters: dict[str, float] = {}  # the last few sent there, by any gateway, and when
         self._adapter_slots = adapter_slots
         self._anchors: OrderedDict[int, None] = OrderedDict()
-        self._in_flight: Counter[Key] = Counter()
-        self._served: OrderedDict[Key, float] = OrderedDict()  # and when; evicted like the pool
+        self._in_flight: Counter[BlockHash] = Counter()
+        self._served: OrderedDict[BlockHash, float] = (
+            OrderedDict()
+        )  # and when; evicted like the pool
 
     @property
     def requests(self) -> int:
@@ -88,7 +90,7 @@ class Ledger:
         self._queued[request.id] = 0
         self._long.pop(request.id, None)
 
-    def close(self, request: Request, computed: Sequence[Key], now: float) -> None:
+    def close(self, request: Request, computed: Sequence[BlockHash], now: float) -> None:
         """`computed` are the keys that the request is known to have left in the cache."""
         self.prefilled(request)
         del self._queued[request.id]
@@ -103,7 +105,7 @@ class Ledger:
         while len(self._anchors) > self._total_blocks:
             self._anchors.popitem(last=False)
 
-    def remember(self, keys: Sequence[Key], now: float) -> None:
+    def remember(self, keys: Sequence[BlockHash], now: float) -> None:
         for key in reversed(keys):
             self._served[key] = now
             self._served.move_to_end(key)
@@ -111,7 +113,7 @@ class Ledger:
             self._served.popitem(last=False)
 
 
-def _leading(keys: Sequence[Key], known: Callable[[Key], bool], least: int) -> int:
+def _leading(keys: Sequence[BlockHash], known: Callable[[BlockHash], bool], least: int) -> int:
     """How many are known from the start, if that is more than `least`. It seldom is."""
     if least >= len(keys) or not known(keys[least]):
         return least

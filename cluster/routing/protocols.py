@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from cache.keys import Key
+from cache.keys import BlockHash
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +14,7 @@ class Request:
     prompt_tokens: int
     max_tokens: int
     block_size: int
-    keys: Sequence[Key]
+    keys: Sequence[BlockHash]
     affinity: str = ""  # the caller's `prompt_cache_key`
     anchors: Sequence[int] = ()  # only with chunk reuse
     adapter: str = ""  # its digest

@@ -73,8 +73,8 @@ class ReplicaMetrics:
         self._held.set(reading.held_blocks, self._pool)
         for (tenant, tier), tokens in reading.hits.items():
             _add(self._hits, tokens, self._pool | {"tenant": tenant, "tier": tier})
-        for tenant, pauses in reading.pauses.items():
-            _add(self._pauses, pauses, self._pool | {"tenant": tenant})
+        for tenant, preemptions in reading.preemptions.items():
+            _add(self._pauses, preemptions, self._pool | {"tenant": tenant})
 
     def _set(
         self, gauges: tuple[Gauge, ...], label: str, rows: Mapping[str, tuple[int, ...]]

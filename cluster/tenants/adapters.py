@@ -4,14 +4,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from actors.adapters.files import CONFIG, WEIGHTS, AdapterFiles, fetch
-from actors.config import ModelCard, is_path
+from actors.config import ModelInfo, is_path
 from actors.protocol import Adapter
 from cluster.errors import RequestError
 
 _fetched = lru_cache(4096)(fetch)  # so a hub id keeps its commit for the life of the process
 
 
-def identify(name: str, source: str, model: ModelCard | None, param: str = "model") -> Adapter:
+def identify(name: str, source: str, model: ModelInfo | None, param: str = "model") -> Adapter:
     """A folder's files are read again whenever they have changed."""
     try:
         folder, pinned = fetch(source) if is_path(source) else _fetched(source)

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import TypedDict
 
-from actors.protocol import Score
+from actors.protocol import TokenLogprobs
 from cluster.text.tokenizer import Tokenizer
 
 
@@ -27,7 +27,7 @@ class Logprobs:
         self._tokenizer, self._offset = tokenizer, offset
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def of_prompt(self, first: int, scores: Sequence[Score], text: str) -> list[Logprob]:
+    def of_prompt(self, first: int, scores: Sequence[TokenLogprobs], text: str) -> list[Logprob]:
         entries, self._offset = [], 0
         for token, logprob, top in [(first, None, []), *scores]:
             entries.append(self._entry(token, logprob, top))
@@ -38,7 +38,7 @@ class Logprobs:
         self._offset = len(text)
         return entries
 
-    def of_output(self, scores: Sequence[Score]) -> list[Logprob]:
+    def of_output(self, scores: Sequence[TokenLogprobs]) -> list[Logprob]:
         entries = []
         for score in scores:
             entries.append(self._entry(*score))

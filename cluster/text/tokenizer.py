@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers.models import BPE
 
-from actors.config import ModelCard
+from actors.config import ModelInfo
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
 
@@ -72,5 +72,5 @@ class Tokenizer:
 
 @dataclass(frozen=True)
 class ServedModel:
-    card: ModelCard
+    info: ModelInfo
     tokenizer: Tokenizer

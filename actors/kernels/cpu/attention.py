@@ -17,7 +17,7 @@ from numba import prange
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.rowwise import Floats, Indices, exp
 from actors.kernels.cpu.tile import ROWS, larger, pointer, tile
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 
 TASK_TOKENS = 18
 SHARING_TOKENS = 8  # few, so that the threads have enough tasks between them
@@ -33,14 +33,16 @@ class Tasks(NamedTuple):
     tables: Indices
 
 
-def plan_tasks(batch: Batch, block_size: int) -> Tasks:
-    starts, span = batch.starts.tolist(), max(1, SPAN_TOKENS // block_size)
+def plan_tasks(batch: ForwardBatch, block_size: int) -> Tasks:
+    starts, span = batch.query_start_loc.tolist(), max(1, SPAN_TOKENS // block_size)
     groups: list[tuple[list[int], int]] = []
     decodes: list[tuple[list[bytes], int]] = []
-    for chunk, length in enumerate(batch.lengths.tolist()):
+    for chunk, length in enumerate(batch.seq_lens.tolist()):
         rows, whole = range(starts[chunk], starts[chunk + 1]), length // block_size // span * span
         if len(rows) == 1:
-            spans = [batch.tables[chunk, at : at + span].tobytes() for at in range(0, whole, span)]
+            spans = [
+                batch.block_table[chunk, at : at + span].tobytes() for at in range(0, whole, span)
+            ]
             decodes.append((spans, rows[0]))
         else:
             groups += [
@@ -58,11 +60,11 @@ def plan_tasks(batch: Batch, block_size: int) -> Tasks:
             groups.append(([row], EVERY_BLOCK))
     order = np.array([row for rows, _ in groups for row in rows])
     stops = np.cumsum([0, *(len(rows) for rows, _ in groups)])
-    chunks = np.repeat(np.arange(len(batch.lengths)), np.diff(batch.starts))
+    chunks = np.repeat(np.arange(len(batch.seq_lens)), np.diff(batch.query_start_loc))
     return Tasks(
         np.stack([stops[:-1], stops[1:], [shared for _, shared in groups]], axis=1),
         np.stack([order, batch.positions[order], chunks[order]], axis=1),
-        batch.tables,
+        batch.block_table,
     )
 
 

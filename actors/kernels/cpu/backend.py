@@ -13,11 +13,11 @@ from actors.kernels.cpu import attention, linear, rowwise
 from actors.kernels.cpu.linear import PackedWeight
 from actors.kernels.cpu.rowwise import Floats
 from actors.kernels.cpu.stack import CpuLayer, Stack
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 
 
 class CpuStep(NamedTuple):
-    batch: Batch
+    batch: ForwardBatch
     tasks: Callable[[int], attention.Tasks]  # for a block size
 
 
@@ -52,7 +52,7 @@ class CpuKernels:
     def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
         return PackedWeight.pack(matrix, bias, self._arena)
 
-    def prepare(self, batch: Batch) -> CpuStep:
+    def prepare(self, batch: ForwardBatch) -> CpuStep:
         return CpuStep(batch, cache(partial(attention.plan_tasks, batch)))
 
     def embed(self, weight: PackedWeight, step: CpuStep) -> Floats:
@@ -85,7 +85,7 @@ class CpuKernels:
         _, _, kv_heads, _, head_dim = pages.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         queries = np.empty((len(qkv), heads, head_dim), np.float32)
-        rowwise.rope_store(qkv, rotation, pages, step.batch.slots, queries)
+        rowwise.rope_store(qkv, rotation, pages, step.batch.slot_mapping, queries)
         return queries
 
     def attend(
@@ -117,6 +117,8 @@ class CpuKernels:
             residual: Floats, rotation: Floats, pages: Sequence[Floats], step: CpuStep
         ) -> Floats:
             tasks = step.tasks(pages[0].shape[3])
-            return stack.run(residual, rotation, pages, step.batch.slots, tasks, self._threads)
+            return stack.run(
+                residual, rotation, pages, step.batch.slot_mapping, tasks, self._threads
+            )
 
         return run

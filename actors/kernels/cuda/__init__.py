@@ -23,7 +23,7 @@ from actors.kernels.cuda.tiles import (
     count_splits,
     cut_spans,
 )
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 from actors.kernels.reference import ReferenceKernels, TorchStep
 
 ROW_TILE = 1024  # elements that a program takes from a row which can be split
@@ -56,10 +56,10 @@ class CudaKernels(ReferenceKernels):
             return pinned.copy_(tensor).to(self.device, non_blocking=True)
         return super().array(tensor)
 
-    def prepare(self, batch: Batch) -> CudaStep:
+    def prepare(self, batch: ForwardBatch) -> CudaStep:
         # One transfer for all. Triton compiles again for a pointer that isn't a multiple of 16
         # bytes, so every array starts at an even element.
-        arrays = batch.tokens, batch.slots, batch.tables, *cut_spans(batch)
+        arrays = batch.tokens, batch.slot_mapping, batch.block_table, *cut_spans(batch)
         padded = [np.resize(array, array.size + array.size % 2) for array in arrays]
         parts = self.array(torch.from_numpy(np.concatenate(padded))).split(list(map(len, padded)))
         views = (part[: a.size].view(a.shape) for part, a in zip(parts, arrays, strict=True))
@@ -114,7 +114,7 @@ class CudaKernels(ReferenceKernels):
         tile_heads, lanes = _head_tile(all_heads, head_dim)
         _launch(
             rowwise.rope_store[rows, cdiv(all_heads, tile_heads)],
-            (qkv, rotation, queries, pages, step.slots),
+            (qkv, rotation, queries, pages, step.slot_mapping),
             HEADS=queries.shape[1],
             KV_HEADS=kv_heads,
             HEAD_DIM=head_dim,
@@ -129,7 +129,7 @@ class CudaKernels(ReferenceKernels):
     ) -> Tensor:
         assert isinstance(step, CudaStep)
         _, _, kv_heads, block_size, head_dim = pages.shape
-        heads, table_width = queries.shape[1], step.tables.shape[1]
+        heads, table_width = queries.shape[1], step.block_table.shape[1]
         group = heads // kv_heads
         result = torch.empty_like(queries)
         # Decodes get a launch of their own: they would leave a prefill's tile nearly empty.
@@ -145,7 +145,7 @@ class CudaKernels(ReferenceKernels):
                 target = log_sums.new_empty(*log_sums.shape, head_dim)
             _launch(
                 attention.attend[len(spans) * tiles, kv_heads, splits],
-                (queries, pages, target, log_sums, spans, step.tables),
+                (queries, pages, target, log_sums, spans, step.block_table),
                 table_width=table_width,
                 window=min(window or NO_WINDOW, NO_WINDOW),
                 scale=scale * math.log2(math.e),

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from actors.engine.plan import Chunk
 from actors.kernels.cuda import CudaStep
-from actors.kernels.interface import Batch
-from actors.protocol import Sampling
+from actors.kernels.interface import ForwardBatch
+from actors.protocol import SamplingParams
 
 NO_SLOT = -1  # `rope_store` writes no KV for such a row
 
@@ -31,10 +31,12 @@ class StaticDecodes:
     def step(self, rows: int) -> tuple[CudaStep, Tensor]:
         """Views of the first `rows` rows: as the kernels take them, and their positions."""
         tokens, positions, slots, spans, tables = (a[:rows] for a in self._arrays(self._device))
-        unread = Batch.pack([Chunk("", [0], 1, 0, 1, [0], Sampling())], 1)  # by these kernels
+        unread = ForwardBatch.pack(
+            [Chunk("", [0], 1, 0, 1, [0], SamplingParams())], 1
+        )  # by these kernels
         return CudaStep(unread, tokens, slots, tables, spans, spans[:0]), positions
 
-    def fill(self, batch: Batch, fed: Tensor | None = None) -> None:
+    def fill(self, batch: ForwardBatch, fed: Tensor | None = None) -> None:
         """Replace the contents with `batch`, whose chunks have one token each, in one copy.
 
         `fed` replaces its tokens with ones that are on the device.
@@ -42,10 +44,10 @@ class StaticDecodes:
         if self._copied is not None:  # It was queued before the last step, and waits for no more.
             self._copied.synchronize()
         tokens, positions, slots, spans, tables = self._staged
-        count, width = batch.tables.shape
+        count, width = batch.block_table.shape
         tokens[:count], positions[:count] = batch.tokens, batch.positions
-        slots[:count], spans[:count, 2], spans[:count, 3] = batch.slots, batch.positions, 1
-        tables[:count, :width] = batch.tables  # What lies past a row's length is never read.
+        slots[:count], spans[:count, 2], spans[:count, 3] = batch.slot_mapping, batch.positions, 1
+        tables[:count, :width] = batch.block_table  # What lies past a row's length is never read.
         self._send(count)
         if fed is not None:
             self._device[:count] = fed

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from triton import next_power_of_2
 
 from actors.config import UnsupportedModelError
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 
 PREFILL_SPAN = 128  # tokens; a multiple of every tile's queries, so full spans give full tiles
 MAX_HEAD_DIM = 256
@@ -33,13 +33,15 @@ class Tile(NamedTuple):
     stages: int
 
 
-def cut_spans(batch: Batch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def cut_spans(batch: ForwardBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The spans of one token, and the longer ones.
 
     Each is `[spans, 4]`: the chunk, its first row, that row's position, and the number of rows.
     """
-    chunks = np.repeat(np.arange(len(batch.lengths)), np.diff(batch.starts))
-    rows = np.flatnonzero((np.arange(len(chunks)) - batch.starts[chunks]) % PREFILL_SPAN == 0)
+    chunks = np.repeat(np.arange(len(batch.seq_lens)), np.diff(batch.query_start_loc))
+    rows = np.flatnonzero(
+        (np.arange(len(chunks)) - batch.query_start_loc[chunks]) % PREFILL_SPAN == 0
+    )
     counts = np.diff(rows, append=len(chunks))
     spans = np.stack([chunks[rows], rows, batch.positions[rows], counts], axis=1)
     return spans[counts == 1], spans[counts > 1]

@@ -15,7 +15,7 @@ from cluster.api.routes.jobs import Asker
 from cluster.errors import NotFoundError, RequestError
 from cluster.jobs.files import FILE_TTL
 from cluster.jobs.records import BATCHES, DEADLINE_SECONDS, Job, Outcome
-from cluster.jobs.service import Desk
+from cluster.jobs.service import JobService
 from cluster.protocol.responses import Metadata
 from cluster.tenants.records import Tenant
 from cluster.validation import Json, Model, Positive, Text
@@ -39,8 +39,8 @@ class BatchBody(Model):
 @routes.post("")
 async def create(body: BatchBody, asker: Asker) -> Response:
     jobs, job = asker.cluster.jobs, asker.job(BATCHES, body.model_dump())
-    if first := await jobs.desk.first(asker.tenant, BATCHES, asker.idempotency_key):
-        return json_response(await _batch(jobs.desk, await asker.submit(first)))
+    if first := await jobs.service.first(asker.tenant, BATCHES, asker.idempotency_key):
+        return json_response(await _batch(jobs.service, await asker.submit(first)))
     shown = body.model_dump(exclude={"output_expires_after"}) | {
         "id": job.id,
         "object": "batch",
@@ -58,7 +58,7 @@ async def create(body: BatchBody, asker: Asker) -> Response:
         raise
     if accepted.id != job.id:
         jobs.files.clear_batch(job)
-    return json_response(await _batch(jobs.desk, accepted))
+    return json_response(await _batch(jobs.service, accepted))
 
 
 @routes.get("")
@@ -68,44 +68,46 @@ async def list_batches(
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Response:
-    desk = cluster.jobs.desk
-    jobs = sorted(await desk.batches(tenant), key=lambda job: (job.created, job.id), reverse=True)
+    service = cluster.jobs.service
+    jobs = sorted(
+        await service.batches(tenant), key=lambda job: (job.created, job.id), reverse=True
+    )
     part, page = page_of([job.id for job in jobs], after, limit)
-    return json_response(page | {"data": [await _batch(desk, job) for job in jobs[part]]})
+    return json_response(page | {"data": [await _batch(service, job) for job in jobs[part]]})
 
 
 @routes.get("/{id}")
 async def retrieve(id: str, tenant: CallingTenant, cluster: Cluster) -> Response:
     return json_response(
-        await _batch(cluster.jobs.desk, await _find(cluster.jobs.desk, tenant, id))
+        await _batch(cluster.jobs.service, await _find(cluster.jobs.service, tenant, id))
     )
 
 
 @routes.post("/{id}/cancel")
 async def cancel(id: str, tenant: CallingTenant, cluster: Cluster) -> Response:
-    desk, now = cluster.jobs.desk, int(time.time())
-    job = await _find(desk, tenant, id)
-    status = (await _batch(desk, job))["status"]
+    service, now = cluster.jobs.service, int(time.time())
+    job = await _find(service, tenant, id)
+    status = (await _batch(service, job))["status"]
     if status in ("completed", "failed", "expired"):
         raise RequestError(f"the batch has already ended: it is {status}")
     if status != "cancelling":
-        await desk.note(job, "cancelling_at", now)  # Its gateway then publishes what there is.
-    if status == "validating" and "tries" not in await desk.notes(job):  # It has none yet.
+        await service.note(job, "cancelling_at", now)  # Its gateway then publishes what there is.
+    if status == "validating" and "tries" not in await service.notes(job):  # It has none yet.
         state = {"status": "cancelled", "cancelling_at": now, "cancelled_at": now}
-        await desk.cancel(job, Outcome(200, state), FILE_TTL)
+        await service.cancel(job, Outcome(200, state), FILE_TTL)
         await asyncio.to_thread(cluster.jobs.files.clear_batch, job)
-    return json_response(await _batch(desk, job))
+    return json_response(await _batch(service, job))
 
 
-async def _find(desk: Desk, tenant: Tenant, id: str) -> Job:
-    if not (job := await desk.find(tenant, id)) or job.route != BATCHES:
+async def _find(service: JobService, tenant: Tenant, id: str) -> Job:
+    if not (job := await service.find(tenant, id)) or job.route != BATCHES:
         raise NotFoundError(f"no batch {id!r:.80}", param="batch_id", code="batch_not_found")
     return job
 
 
-async def _batch(desk: Desk, job: Job) -> Json:
-    notes = await desk.notes(job)  # first, since they go when the job ends
-    outcome = (await desk.read(job)).outcome
+async def _batch(service: JobService, job: Job) -> Json:
+    notes = await service.notes(job)  # first, since they go when the job ends
+    outcome = (await service.read(job)).outcome
     if outcome:
         return job.shown | (outcome.body if outcome.status == 200 else {"status": "cancelled"})
     batch: Json = job.shown | json.loads(notes.get("progress", "{}"))

@@ -6,16 +6,16 @@ from cluster.api.access import CallingKey, CallingTenant, Cluster, IsAdmin
 from cluster.api.envelope import json_response
 from cluster.protocol.messages import Chat, OnePrompt, parse_prompt
 from cluster.protocol.options import CacheOptions, Queries
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 
 routes = APIRouter(prefix="/v1/cache")
 
 
 class PromptBody(OnePrompt, CacheOptions):
-    def call(self, tenant: Tenant, key: str) -> Call:
+    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
         prompt = Chat(messages=self.messages) if self.messages else parse_prompt(self.prompt)
-        return Call.to_prewarm(tenant, key, prompt, self)
+        return GenerationRequest.to_prewarm(tenant, key, prompt, self)
 
 
 @routes.post("/query")

@@ -36,7 +36,7 @@ class Asking:
         return Job.new(self.tenant, self.key, route, body)
 
     async def submit(self, job: Job) -> Job:
-        return await self.cluster.jobs.desk.submit(self.tenant, job, self.idempotency_key)
+        return await self.cluster.jobs.service.submit(self.tenant, job, self.idempotency_key)
 
 
 async def _asking(
@@ -74,7 +74,7 @@ class PolledRoute(APIRoute):
 @routes.delete("/{token}")
 async def delete_job(token: str, tenant: CallingTenant, cluster: Cluster) -> Json:
     job, _ = await _find(cluster, tenant, token)
-    await cluster.jobs.desk.remove(job)
+    await cluster.jobs.service.remove(job)
     return {"id": job.id, "deleted": True}
 
 
@@ -85,7 +85,7 @@ async def _poll(request: Request) -> Response:
     if not re.fullmatch(r"-1|[1-9]\d{0,18}", most):
         raise RequestError("should be a positive number", param="x-max-items")
     limit = PAGE_ITEMS if most == "-1" else min(int(most), PAGE_ITEMS)
-    events, outcome = await cluster.jobs.desk.read(job, offset, limit * job.streamed)
+    events, outcome = await cluster.jobs.service.read(job, offset, limit * job.streamed)
     if not events and not outcome:
         return Response(status_code=202, headers={"x-next-token": token})
     if outcome and not events and not offset:
@@ -102,7 +102,7 @@ async def _find(cluster: Services, tenant: Tenant, token: str) -> tuple[Job, int
     id, offset = (
         match.groups() if (match := re.fullmatch(r"(\w+)\.?(\d{0,9})", token)) else ("", "")
     )
-    job = await cluster.jobs.desk.find(tenant, id)
+    job = await cluster.jobs.service.find(tenant, id)
     if not job or job.route == BATCHES or (offset and not job.streamed):
         raise RequestError(
             "is unknown, or has expired", param="x-starting-token", code="job_not_found"

@@ -14,7 +14,7 @@ from cluster.api.streaming import EventStream, answer
 from cluster.errors import RequestError
 from cluster.jobs.conversations import ended, find_response, response_of, with_history
 from cluster.jobs.records import RESPONSES, Job, Outcome
-from cluster.jobs.service import Desk
+from cluster.jobs.service import JobService
 from cluster.protocol.responses import ResponsesBody
 from cluster.validation import Json
 
@@ -23,10 +23,10 @@ routes = APIRouter(prefix=RESPONSES, route_class=PolledRoute)
 
 @routes.post("")
 async def create(body: ResponsesBody, asker: Asker) -> Response:
-    tenant, generator, desk = asker.tenant, asker.cluster.generator, asker.cluster.jobs.desk
+    tenant, generator, service = asker.tenant, asker.cluster.generator, asker.cluster.jobs.service
     fields, model = await asker.request.json(), generator.check_model(tenant, body.model)
     if body.previous_response_id:
-        body = ResponsesBody.parse(fields := await with_history(desk, tenant, fields))
+        body = ResponsesBody.parse(fields := await with_history(service, tenant, fields))
     waits = asker.synchronous and not body.background
     job = asker.job(RESPONSES, fields)
     call = job.own(body.call(tenant, asker.key))
@@ -35,13 +35,13 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
         job = await asker.submit(job)
         if not body.background:
             return accepted(job)
-        return _stream(desk, job, 0) if body.stream else json_response(job.shown)
+        return _stream(service, job, 0) if body.stream else json_response(job.shown)
 
     async def keep(said: Json) -> Json:
         response = said.get("response", said)
         if body.store and response.get("status") in ("completed", "incomplete", "failed"):
             outcome, unstreamed = Outcome(200, response), fields | {"stream": False}
-            response["store"] = await desk.record(tenant, replace(job, body=unstreamed), outcome)
+            response["store"] = await service.record(tenant, replace(job, body=unstreamed), outcome)
         return said
 
     return await answer(generator, body, call, keep)
@@ -55,35 +55,35 @@ async def retrieve(
     stream: bool = False,
     starting_after: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
 ) -> Response:
-    desk = cluster.jobs.desk
-    job = await find_response(desk, tenant, id)
+    service = cluster.jobs.service
+    job = await find_response(service, tenant, id)
     if stream:
-        return _stream(desk, job, starting_after + 1)
-    return json_response(await response_of(desk, job))
+        return _stream(service, job, starting_after + 1)
+    return json_response(await response_of(service, job))
 
 
 @routes.post("/{id}/cancel")
 async def cancel(id: str, tenant: CallingTenant, cluster: Cluster) -> Response:
-    desk = cluster.jobs.desk
-    await desk.cancel(job := await find_response(desk, tenant, id))
-    return json_response(await response_of(desk, job))
+    service = cluster.jobs.service
+    await service.cancel(job := await find_response(service, tenant, id))
+    return json_response(await response_of(service, job))
 
 
 @routes.delete("/{id}")
 async def delete(id: str, tenant: CallingTenant, cluster: Cluster) -> Json:
-    await cluster.jobs.desk.remove(await find_response(cluster.jobs.desk, tenant, id))
+    await cluster.jobs.service.remove(await find_response(cluster.jobs.service, tenant, id))
     return {"id": id, "object": "response", "deleted": True}
 
 
-def _stream(desk: Desk, job: Job, offset: int) -> Response:
+def _stream(service: JobService, job: Job, offset: int) -> Response:
     if not job.streamed:
         raise RequestError("is for a response made with background and stream", param="stream")
-    events = _events(desk, job, offset)
+    events = _events(service, job, offset)
     return EventStream(events, events, {}, ends_with_done=False)
 
 
-async def _events(desk: Desk, job: Job, offset: int) -> AsyncGenerator[Json]:
-    async with aclosing(desk.follow(job, offset)) as news:
+async def _events(service: JobService, job: Job, offset: int) -> AsyncGenerator[Json]:
+    async with aclosing(service.follow(job, offset)) as news:
         async for item in news:
             if not isinstance(item, Outcome):
                 offset += 1

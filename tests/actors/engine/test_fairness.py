@@ -65,11 +65,11 @@ def test_service_on_other_replicas_counts():
     """`b` has all of one replica, so `a` should get nearly all of the other."""
     replicas = {name: make_scheduler(999, shares=dict.fromkeys("ab", Share())) for name in "xy"}
     writers = {name: Correspondent(scheduler) for name, scheduler in replicas.items()}
-    tallies, posts, served = {name: Tally(name) for name in "xy"}, {}, Counter()
+    tallies, latest, served = {name: Tally(name) for name in "xy"}, {}, Counter()
     for _ in range(200):
         served += run(replicas["x"], {"a": 5, "b": 5}, 2) + run(replicas["y"], {"b": 5}, 2)
         for name in "xy":
-            posts[name] = writers[name].exchange(tallies[name].news(posts))
+            latest[name] = writers[name].exchange(tallies[name].news(latest))
     assert 0.8 < served["a"] / served["b"] < 1
     assert replicas["x"].computed["b"] > 0.05 * replicas["x"].computed["a"], "and none starves"
 
@@ -131,7 +131,7 @@ def test_a_newcomer_does_not_wait_for_a_flood_to_finish(limits):
 
 
 @pytest.mark.parametrize("limits", [{"slots": 1}, {"blocks": 8}])
-def test_a_higher_tier_pauses_a_lower_one_which_then_loses_nothing(limits):
+def test_a_higher_tier_preempts_a_lower_one_which_then_loses_nothing(limits):
     scheduler, model = make_scheduler(budget=200, **limits), PagedEcho()
     flex = scheduler.add(make_order("flex", range(100), 20, service_tier=FLEX))
     step(scheduler, model)

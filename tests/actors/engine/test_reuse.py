@@ -20,11 +20,11 @@ TRIMMED = CHAT[:20] + CHAT[57:170] + CHAT[201:300] + CHAT[330:] + [5, 6]
 
 
 class Recording:
-    def __init__(self, executor):
-        self.executor = executor
+    def __init__(self, runner):
+        self.runner = runner
 
     def run(self, plan):
-        self.logits = self.executor.logits(plan)
+        self.logits = self.runner.logits(plan)
         return StepResult(self.logits.argmax(dim=1).tolist())
 
 

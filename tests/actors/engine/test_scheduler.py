@@ -68,12 +68,12 @@ def test_a_prompt_larger_than_the_pool_is_refused_and_output_that_outgrows_it_en
     assert (request.finish_reason, len(request.tokens)) == ("length", 129)
 
 
-def test_requests_that_together_outgrow_the_pool_are_paused_and_lose_nothing():
+def test_requests_that_together_outgrow_the_pool_are_preempted_and_lose_nothing():
     scheduler, model = make_scheduler(blocks=12), PagedEcho()
     prompts = [[n] * 10 for n in range(6)]
     requests = run_all(scheduler, model, *(make_order(str(p), p, 118) for p in prompts))
     assert [output_of(r) for r in requests] == [continuation(p, 118) for p in prompts]
-    assert model.computed > 6 * 127, "some were paused, and computed again"
+    assert model.computed > 6 * 127, "some were preempted, and computed again"
     assert [r.cached_tokens for r in requests] == [0] * 6
     assert scheduler.pool.held == 0
 
@@ -125,7 +125,7 @@ def test_an_order_resumes_from_output_made_elsewhere():
 
 def test_a_parked_request_lets_others_pass_until_its_future_is_done():
     scheduler, future = make_scheduler(), Future()
-    scheduler.add(make_order("parked", [1])).parked_on = future
+    scheduler.add(make_order("parked", [1])).kv_loading = future
     scheduler.add(make_order("other", [2]))
     assert [c.request_id for c in scheduler.schedule().chunks] == ["other"]
     future.set_result(None)
@@ -143,4 +143,4 @@ def test_a_step_that_is_taken_back_is_halved_and_redoes_its_copies():
     scheduler.commit(plan, model.run(plan))
     run_all(scheduler, model)
     assert list(map(output_of, requests)) == [continuation(each, 12) for each in asked]
-    assert vars(scheduler.counts) == {"hits": {("acme", "device"): 39}, "pauses": {"acme": 1}}
+    assert vars(scheduler.counts) == {"hits": {("acme", "device"): 39}, "preemptions": {"acme": 1}}

@@ -59,8 +59,8 @@ class Traffic(RuleBasedStateMachine):
         flying = {request for request in before if request.in_flight}
         self.plans.append(self.scheduler.schedule())
         assert sum(c.stop - c.start for c in self.plans[-1].chunks) <= BUDGET
-        never_pauses = self.scheduler.limits.capacity_policy == "guaranteed_no_evict"
-        assert (before if never_pauses else flying) <= self.scheduler.running
+        never_preempts = self.scheduler.limits.capacity_policy == "guaranteed_no_evict"
+        assert (before if never_preempts else flying) <= self.scheduler.running
 
     @precondition(lambda self: self.plans)
     @rule()

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from actors.config import UnsupportedModelError
 from actors.engine.plan import Chunk
 from actors.kernels import load_kernels
-from actors.kernels.interface import Batch
-from actors.protocol import Sampling
+from actors.kernels.interface import ForwardBatch
+from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
 CPU = torch.device("cpu")
@@ -36,8 +36,8 @@ def reference():
 
 def batch_of(tokens, spans, tables, block_size):
     pairs = zip(spans, tables, strict=True)
-    chunks = [Chunk("", tokens, 1, *span, table, Sampling()) for span, table in pairs]
-    return Batch.pack(chunks, block_size)
+    chunks = [Chunk("", tokens, 1, *span, table, SamplingParams()) for span, table in pairs]
+    return ForwardBatch.pack(chunks, block_size)
 
 
 def attention(kernels, qkv, shape, cuts, window):

@@ -6,8 +6,8 @@ import torch
 from actors.config import EngineSettings
 from actors.engine.plan import Chunk, StepPlan
 from actors.kernels.cpu.attention import plan_tasks
-from actors.kernels.interface import Batch
-from actors.protocol import Sampling
+from actors.kernels.interface import ForwardBatch
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
 
@@ -19,12 +19,12 @@ def plans():
     """Ten requests share 512 tokens or 256, and two share nothing. Then each decodes."""
     rng, free = random.Random(0), iter(range(40, 999))
     common = rng.choices(range(257), k=640)
-    steps, decodes = [[Chunk("", common, 640, 0, 640, range(40), Sampling())], []], []
+    steps, decodes = [[Chunk("", common, 640, 0, 640, range(40), SamplingParams())], []], []
     for shared in [33, 0, 17, 40, 20, 32, 0, 39, 35, 36, 37, 38]:
         tokens = common[: 16 * shared] + rng.choices(range(257), k=rng.randrange(2, 40))
         blocks, stop = [*range(shared), next(free), next(free), next(free)], len(tokens)
-        steps[1].append(Chunk("", tokens, stop, 16 * shared, stop - 1, blocks, Sampling()))
-        decodes.append(Chunk("", tokens, stop, stop - 1, stop, blocks, Sampling()))
+        steps[1].append(Chunk("", tokens, stop, 16 * shared, stop - 1, blocks, SamplingParams()))
+        decodes.append(Chunk("", tokens, stop, stop - 1, stop, blocks, SamplingParams()))
     return list(map(StepPlan, [*steps, decodes]))
 
 
@@ -33,13 +33,13 @@ def test_one_call_and_shared_prefixes_change_no_bit_of_the_logits(tmp_path, fami
     folder = save_tiny_model(tmp_path, family, dtype="bfloat16", **SIZES, **config)
 
     def logits(plans, stacked=True, **settings):
-        executor, _ = load(folder, EngineSettings(kv_blocks=99, **settings))
-        assert bool(executor._model._stack) == ("kernels" not in settings)
-        executor._model._stack = executor._model._stack if stacked else None
-        return torch.cat([executor.logits(plan) for plan in plans])
+        runner, _ = load(folder, EngineSettings(kv_blocks=99, **settings))
+        assert bool(runner._model._stack) == ("kernels" not in settings)
+        runner._model._stack = runner._model._stack if stacked else None
+        return torch.cat([runner.logits(plan) for plan in plans])
 
     *prefills, decodes = together = plans()
-    sharing = plan_tasks(Batch.pack(decodes.chunks, 16), 16).bounds
+    sharing = plan_tasks(ForwardBatch.pack(decodes.chunks, 16), 16).bounds
     assert sorted((stop - first for first, stop, _ in sharing)) == [1, 1, 2, 8]
     expected = logits([*prefills, *(StepPlan([c]) for c in decodes.chunks)], False, threads=1)
     for threads in 1, 2:

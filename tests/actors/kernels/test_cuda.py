@@ -18,12 +18,12 @@ from actors.config import EngineSettings, UnsupportedModelError
 from actors.engine.plan import Chunk, StepPlan
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
-from actors.kernels.interface import Batch
+from actors.kernels.interface import ForwardBatch
 from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from actors.worker.model_runner import ModelExecutor
+from actors.worker.model_runner import ModelRunner
 from cache.pages import PageShape, allocate_pages
 from tests.tiny import save_tiny_model
 
@@ -71,17 +71,17 @@ def scattered(ranges, block_size, first_block=1):
     blocks = first_block + np.random.default_rng(0).permutation(sum(widths))
     tables = np.split(blocks, np.cumsum(widths)[:-1])
     chunks = [
-        Chunk("request", [0] * stop, stop, start, stop, table.tolist(), Sampling())
+        Chunk("request", [0] * stop, stop, start, stop, table.tolist(), SamplingParams())
         for (start, stop), table in zip(ranges, tables, strict=True)
     ]
-    return Batch.pack(chunks, block_size)
+    return ForwardBatch.pack(chunks, block_size)
 
 
 def poisoned_pages(kernels, batch, kv_heads, block_size, head_dim):
     """Pages that are random where the batch has tokens, and NaN everywhere else."""
-    pages = randn(kernels, batch.tables.max() + 2, 2, kv_heads, block_size, head_dim)
+    pages = randn(kernels, batch.block_table.max() + 2, 2, kv_heads, block_size, head_dim)
     unused = torch.ones(len(pages), block_size, dtype=torch.bool)
-    for table, length in zip(batch.tables, batch.lengths, strict=True):
+    for table, length in zip(batch.block_table, batch.seq_lens, strict=True):
         positions = np.arange(length)
         unused[table[positions // block_size], positions % block_size] = False
     return pages.masked_fill(unused[:, None, None, :, None].to(kernels.device), torch.nan)
@@ -160,14 +160,14 @@ def test_attention_never_reads_blocks_behind_the_window(kernels, reference):
     pages = poisoned_pages(kernels, batch, 1, 4, 16)
     queries = randn(kernels, 21, 2, 16)
     expected = reference.attend(queries, pages, reference.prepare(batch), 0.25, 9)
-    pages[batch.tables[:, :8].flatten()] = torch.nan
+    pages[batch.block_table[:, :8].flatten()] = torch.nan
     assert_close(kernels.attend(queries, pages, kernels.prepare(batch), 0.25, 9), expected)
 
 
 def test_attention_survives_scores_that_overflow_an_exponential(kernels):
     batch = scattered([(139, 140)], block_size=16)
     pages = poisoned_pages(kernels, batch, 1, 16, 16)
-    key, value = pages[batch.tables[0, 4], :, 0, 3]
+    key, value = pages[batch.block_table[0, 4], :, 0, 3]
     key *= 100
     actual = kernels.attend(key.view(1, 1, 16), pages, kernels.prepare(batch), 1.0, None)
     assert_close(actual[0], value)
@@ -252,11 +252,13 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
             block_size=4,
             kv_blocks=8,
         )
-        executor, _ = load(tmp_path, settings)
-        return torch.cat([executor.logits(plan) for plan in plans])
+        runner, _ = load(tmp_path, settings)
+        return torch.cat([runner.logits(plan) for plan in plans])
 
     def chunk(length, start, stop, blocks):
-        return Chunk("request", range(10, 10 + length), length, start, stop, blocks, Sampling())
+        return Chunk(
+            "request", range(10, 10 + length), length, start, stop, blocks, SamplingParams()
+        )
 
     if INTERPRETED and family != "llama":  # Interpreted, the check at start outlasts the model.
         monkeypatch.setattr("actors.worker.loading.check_kernels", lambda *_: None)
@@ -274,14 +276,14 @@ def test_padded_replays_equal_eager_steps_and_write_only_their_own_slots(kernels
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = build_model(Checkpoint(save_tiny_model(tmp_path, **sizes)), kernels)
     pages = randn(kernels, 1, 8, 2, 1, 4, 24)
-    eager = ModelExecutor(model, kernels, pages.clone(), 1)
+    eager = ModelRunner(model, kernels, pages.clone(), 1)
     graphs = DecodeGraphs(model, pages, 4, 200, (lambda w: w) if INTERPRETED else CudaCapture())
-    replayed = ModelExecutor(model, kernels, pages, 1, graphs)
+    replayed = ModelRunner(model, kernels, pages, 1, graphs)
     # The second step pads the row that the first one used for block 6.
     for tables in [[5, 1, 3], [2], [4], [6]], [[2], [5, 1, 3], [4, 0]]:
         lengths = [4 * len(table) - len(tables) + 1 for table in tables]
         chunks = [
-            Chunk("request", range(9, 9 + n), n, n - 1, n, table, Sampling())
+            Chunk("request", range(9, 9 + n), n, n - 1, n, table, SamplingParams())
             for n, table in zip(lengths, tables, strict=True)
         ]
         assert graphs.covers(chunks)

@@ -15,8 +15,8 @@ from triton.runtime import jit
 
 from actors.engine.plan import Chunk
 from actors.kernels import cuda
-from actors.kernels.interface import Batch
-from actors.protocol import Sampling
+from actors.kernels.interface import ForwardBatch
+from actors.protocol import SamplingParams
 
 SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 allow; sm_80 and sm_90 allow more
 
@@ -46,8 +46,8 @@ def compiled(request, monkeypatch):
 
 def prepare(dtype, ranges, block_size=16):
     kernels = cuda.CudaKernels(torch.device("cpu"), dtype)
-    chunks = [Chunk("request", [0] * b, b, a, b, range(b), Sampling()) for a, b in ranges]
-    return kernels, kernels.prepare(Batch.pack(chunks, block_size))
+    chunks = [Chunk("request", [0] * b, b, a, b, range(b), SamplingParams()) for a, b in ranges]
+    return kernels, kernels.prepare(ForwardBatch.pack(chunks, block_size))
 
 
 def attend(dtype, heads, kv_heads, head_dim, block_size):

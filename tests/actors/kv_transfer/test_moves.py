@@ -14,9 +14,9 @@ from actors.config import EngineSettings
 from actors.engine.core import Engine
 from actors.kv_transfer import loader
 from actors.kv_transfer.handover import hand_over, warm_up
-from actors.kv_transfer.loader import Rate, Restorer
-from actors.kv_transfer.offloader import Keeper
-from actors.protocol import Peer, Sampling
+from actors.kv_transfer.loader import KVLoader, Rate
+from actors.kv_transfer.offloader import KVOffloader
+from actors.protocol import Peer, SamplingParams
 from actors.worker.loading import load
 from cache.copier import PageCopier
 from cache.sealing import HEADER_BYTES
@@ -41,8 +41,8 @@ class Replica:
 
     def __init__(self, model, device, folder, host=0, disk=0, blocks=8):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
-        executor, self.card = load(model, settings)
-        self.copier, loop = PageCopier(executor.pages), asyncio.get_running_loop()
+        runner, self.info = load(model, settings)
+        self.copier, loop = PageCopier(runner.pages), asyncio.get_running_loop()
         self.disk, sealed = (
             DiskStore(folder, "pool") if disk else None,
             self.copier.block_bytes + HEADER_BYTES,
@@ -51,30 +51,30 @@ class Replica:
         stores = {tier: (store, n * store.footprint(sealed)) for tier, store, n in sizes if n}
         self.scheduler, self.peer, self.updates = make_scheduler(blocks), None, asyncio.Queue()
         self.scheduler.pool._clock = lambda: next(_ids)  # one clock for all replicas
-        self.keeper = Keeper(
+        self.offloader = KVOffloader(
             self.scheduler, self.copier, Tiers(self.copier.block_bytes, stores), list
         )
-        self.scheduler.fetch = Restorer(self.scheduler, self.keeper, lambda _: self.peer).fetch
+        self.scheduler.fetch = KVLoader(self.scheduler, self.offloader, lambda _: self.peer).fetch
 
         def report(news):
             for update in news.updates:
                 loop.call_soon_threadsafe(self.updates.put_nowait, update)
 
-        self.keeper.engine = Engine(self.scheduler, executor, report, self.keeper.drain)
+        self.offloader.engine = Engine(self.scheduler, runner, report, self.offloader.drain)
 
     async def run(self, prompt, tenant="acme", **more):
         """The greedy output, and the cached tokens."""
-        order = make_order(str(next(_ids)), prompt, 8, tenant, sampling=Sampling(0), **more)
-        self.keeper.engine.submit(order)
+        order = make_order(str(next(_ids)), prompt, 8, tenant, sampling=SamplingParams(0), **more)
+        self.offloader.engine.submit(order)
         updates = [await self.updates.get() for _ in range(8)]
         return [update.token for update in updates], updates[-1].cached_tokens
 
     async def tiers(self, prompt, tenant="acme"):
-        return (await self.keeper.locate([make_order("", prompt, 1, tenant).keys]))[0]
+        return (await self.offloader.locate([make_order("", prompt, 1, tenant).keys]))[0]
 
     def stop(self):
-        self.keeper.engine.stop()
-        self.keeper.check_health()
+        self.offloader.engine.stop()
+        self.offloader.check_health()
         if self.disk and not self.disk._lock.closed:
             self.disk.close()
 
@@ -91,7 +91,7 @@ async def start(request, model, tmp_path, monkeypatch):
 
     async def start(model=model, **sizes):
         replicas.append(Replica(model, request.param, tmp_path / "blocks", **sizes))
-        await replicas[-1].keeper.set_shares(SHARES)
+        await replicas[-1].offloader.set_shares(SHARES)
         return replicas[-1]
 
     yield start
@@ -131,7 +131,7 @@ async def test_evicted_blocks_come_back_and_only_for_their_tenant(start, sizes, 
 async def test_a_slow_offload_still_stores_what_the_block_held_before_it_was_reused(start):
     replica, go_on = await start(host=20), threading.Event()
     cold, _ = await replica.run(document(0))
-    replica.keeper._submit(lambda: go_on.wait(30))
+    replica.offloader._submit(lambda: go_on.wait(30))
     await replica.run(document(1, 7))
     go_on.set()
     await replica.tiers(document(0))
@@ -157,7 +157,7 @@ async def test_blocks_that_there_is_no_memory_to_copy_are_misses(start, monkeypa
     replica = await start(host=20)
     monkeypatch.setattr(replica.copier, "_indices", lambda _: torch.empty(2**60, dtype=torch.uint8))
     cold = await push_down(replica)
-    assert await replica.keeper.export(make_order("", document(1, 7)).keys, 0) == []
+    assert await replica.offloader.export(make_order("", document(1, 7)).keys, 0) == []
     assert await replica.run(document(0)) == (cold, 0)
 
 
@@ -175,7 +175,7 @@ async def test_a_full_disk_is_a_miss(start, tmp_path, monkeypatch):
 async def test_the_disk_tier_is_private_and_is_found_again_by_the_next_replica(start, tmp_path):
     idle, replica = await start(disk=30), await start(host=6, disk=30)
     cold = await push_down(replica)
-    await replica.keeper.persist()
+    await replica.offloader.persist()
     idle.stop()
     await asyncio.sleep(0.02)  # so that the file system can tell which slot was closed last
     replica.stop()
@@ -194,7 +194,7 @@ async def test_tiers_keep_to_their_sizes_and_to_the_tenants_shares(start, tmp_pa
     for seed in range(1, 81):  # ten times all three tiers
         await replica.run(document(seed))
         await replica.tiers(document(seed))
-        host = replica.keeper.tiers.lower[0].store._blocks
+        host = replica.offloader.tiers.lower[0].store._blocks
         assert (len(host) <= 16, len(files(tmp_path)) <= 24) == (True, True)
     assert (len(host), len(files(tmp_path))) == (16, 24)
     assert (await replica.run(document(0), "other"))[1] == 96
@@ -204,8 +204,8 @@ async def test_tiers_keep_to_their_sizes_and_to_the_tenants_shares(start, tmp_pa
 async def test_a_purge_or_no_cache_or_a_deletion_empties_every_tier(start, tmp_path, terms):
     replica = await start(host=3, disk=20)
     await push_down(replica)
-    await replica.keeper.set_shares({"acme": terms} if terms else {})
-    assert (replica.keeper.tiers.best, files(tmp_path)) == ({}, [])
+    await replica.offloader.set_shares({"acme": terms} if terms else {})
+    assert (replica.offloader.tiers.best, files(tmp_path)) == ({}, [])
 
 
 async def test_blocks_are_pulled_from_any_of_a_peers_tiers(start):
@@ -213,7 +213,7 @@ async def test_blocks_are_pulled_from_any_of_a_peers_tiers(start):
     cold, _ = await warm.run(document(0))
     await warm.run(document(1, 4))
     assert set(await warm.tiers(document(0))) == {DEVICE, HOST, DISK}
-    replica.peer = warm.keeper
+    replica.peer = warm.offloader
     assert await replica.run(document(0), "other", peer=peer) == (cold, 0)
     assert await replica.run(document(0), peer=peer) == (cold, 96)
 
@@ -238,10 +238,10 @@ async def test_a_new_replica_takes_the_hottest_and_a_leaving_one_passes_them_on(
     old, new, heir = await start(blocks=32), await start(blocks=16), await start(blocks=16)
     await old.run(document(9), "other")
     outputs = [(await old.run(document(seed)))[0] for seed in range(3)]
-    await warm_up(new.keeper, [old.keeper], "acme", 12)
+    await warm_up(new.offloader, [old.offloader], "acme", 12)
     assert [len(await new.tiers(document(seed))) for seed in range(3)] == [0, 6, 6]
     await heir.run(document(5))
-    await hand_over(new.keeper, [heir.keeper], 16)
+    await hand_over(new.offloader, [heir.offloader], 16)
     assert [len(await heir.tiers(document(seed))) for seed in (5, 2, 1)] == [6, 6, 4]
     assert await heir.run(document(2)) == (outputs[2], 96)
 
@@ -258,13 +258,13 @@ async def test_a_request_that_waits_for_room_still_gets_its_blocks_and_their_ttl
     replica = await start(host=30)
     cold, _ = await replica.run(document(0), keep_seconds=10**9)
     await replica.run(document(1, 7))
-    replica.keeper.engine.submit(make_order("hog", document(1, 7), 8))
-    replica.keeper.engine.submit(make_order("late", document(0), 8, sampling=Sampling(0)))
+    replica.offloader.engine.submit(make_order("hog", document(1, 7), 8))
+    replica.offloader.engine.submit(make_order("late", document(0), 8, sampling=SamplingParams(0)))
     updates = [
         u for u in [await replica.updates.get() for _ in range(16)] if u.request_id == "late"
     ]
     assert ([update.token for update in updates], updates[0].cached_tokens) == (cold, 96)
-    assert (await replica.keeper.hottest(None, 8))[0].priority > 10**9
+    assert (await replica.offloader.hottest(None, 8))[0].priority > 10**9
 
 
 async def test_a_document_is_handed_over_at_its_own_priority_and_past_a_dead_heir(start):
@@ -276,14 +276,14 @@ async def test_a_document_is_handed_over_at_its_own_priority_and_past_a_dead_hei
     await leaving.run(document(0, 5), keep_seconds=10**9)
     await leaving.run(document(0, 5) + [7] * 16)
     await heir.run(document(1, 7))
-    await hand_over(leaving.keeper, [Dead(), Dead(), heir.keeper, Dead()], 8)
+    await hand_over(leaving.offloader, [Dead(), Dead(), heir.offloader, Dead()], 8)
     assert len(await heir.tiers(document(0, 5))) == 5
 
 
 async def test_a_tenant_that_is_only_handed_over_becomes_idle_too(start):
     leaving, heir = await start(), await start()
     await leaving.run(document(0, 4))
-    await hand_over(leaving.keeper, [heir.keeper], 8)
+    await hand_over(leaving.offloader, [heir.offloader], 8)
     accounts, now = heir.scheduler.pool.accounts, heir.scheduler.clock()
     assert accounts.spare("other", 4, 0) == 0
     accounts.touch("other", now + ACTIVE_SECONDS)
@@ -294,8 +294,8 @@ async def test_a_model_replaced_under_the_same_name_hits_nothing_on_the_kept_dis
     answers = []
     for seed in 1, 2, 1:
         replica = await start(save_tiny_model(tmp_path / "model", seed=seed), disk=30)
-        answers.append(await replica.run(document(0), model=replica.card.fingerprint))
-        await replica.keeper.persist()
+        answers.append(await replica.run(document(0), model=replica.info.fingerprint))
+        await replica.offloader.persist()
         replica.stop()
     assert [cached for _, cached in answers] == [0, 0, 96]
     assert answers[0][0] == answers[2][0] != answers[1][0]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from actors.config import EngineSettings
 from actors.engine.plan import Chunk, StepPlan
 from actors.kernels.check import relative_error
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
 
@@ -84,23 +84,23 @@ def start(folder, backend, dtype="float32", block_size=16):
     return load(folder, EngineSettings(device, backend, dtype, 1, block_size, kv_blocks=blocks))
 
 
-def worst_error(executor, card, expected, sizes, batched):
+def worst_error(runner, info, expected, sizes, batched):
     """Feed the prompts in chunks of random `sizes`, through scattered blocks that hold NaN."""
     rng = random.Random(0)
-    executor.pages.fill_(torch.nan)
-    free = rng.sample(range(card.kv_blocks), card.kv_blocks)
-    tables = [[free.pop() for _ in prompt[:: card.block_size]] for prompt in PROMPTS]
+    runner.pages.fill_(torch.nan)
+    free = rng.sample(range(info.kv_blocks), info.kv_blocks)
+    tables = [[free.pop() for _ in prompt[:: info.block_size]] for prompt in PROMPTS]
     done, errors = [0] * len(PROMPTS), []
     while waiting := [i for i, prompt in enumerate(PROMPTS) if done[i] < len(prompt)]:
         chunks, wanted = [], []
         for i in rng.sample(waiting, len(waiting) if batched else 1):
             stop = min(len(PROMPTS[i]), done[i] + rng.choice(sizes))
             tokens = PROMPTS[i][:stop] if rng.random() < 0.7 else PROMPTS[i]
-            chunks.append(Chunk(str(i), tokens, 1, done[i], stop, tables[i], Sampling()))
+            chunks.append(Chunk(str(i), tokens, 1, done[i], stop, tables[i], SamplingParams()))
             wanted += [expected[i][stop - 1]] if chunks[-1].samples else []
             done[i] = stop
-        logits = executor.logits(StepPlan(chunks))
-        assert logits.shape == (len(wanted), card.vocab_size)
+        logits = runner.logits(StepPlan(chunks))
+        assert logits.shape == (len(wanted), info.vocab_size)
         errors += map(relative_error, logits, wanted)
     return torch.tensor(errors).max().item()  # unlike Python's, torch's max keeps a NaN
 
@@ -109,18 +109,18 @@ def worst_error(executor, card, expected, sizes, batched):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_transformers_whole_chunked_and_batched(saved, name, backend):
     folder, expected = saved(name)
-    executor, card = start(folder, backend)
+    runner, info = start(folder, backend)
     for sizes in [100], [1, 1, 2, 5, 19]:
         for batched in False, True:
-            assert worst_error(executor, card, expected, sizes, batched) < TOLERANCES["float32"]
+            assert worst_error(runner, info, expected, sizes, batched) < TOLERANCES["float32"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("block_size", [1, 3, 24, 128])
 def test_any_block_size_gives_the_same_logits(saved, block_size, backend):
     folder, expected = saved("qwen3")
-    executor, card = start(folder, backend, block_size=block_size)
-    assert worst_error(executor, card, expected, [1, 4, 30], True) < TOLERANCES["float32"]
+    runner, info = start(folder, backend, block_size=block_size)
+    assert worst_error(runner, info, expected, [1, 4, 30], True) < TOLERANCES["float32"]
 
 
 @pytest.mark.parametrize("backend", ["reference", CUDA])
@@ -128,13 +128,13 @@ def test_any_block_size_gives_the_same_logits(saved, block_size, backend):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
 def test_sixteen_bit_arithmetic_stays_close(saved, name, dtype, backend):
     folder, expected = saved(name)
-    executor, card = start(folder, backend, dtype)
-    assert worst_error(executor, card, expected, [1, 4, 30], True) < TOLERANCES[dtype]
+    runner, info = start(folder, backend, dtype)
+    assert worst_error(runner, info, expected, [1, 4, 30], True) < TOLERANCES[dtype]
 
 
 def test_sharded_weights_load_like_whole_ones(saved, tmp_path):
     folder, expected = saved("biases")
     AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    executor, card = start(tmp_path, "reference")
-    assert worst_error(executor, card, expected, [100], True) < TOLERANCES["float32"]
+    runner, info = start(tmp_path, "reference")
+    assert worst_error(runner, info, expected, [100], True) < TOLERANCES["float32"]

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.replica.async_engine import OpenOrders
+from actors.replica.async_engine import AsyncEngine
 from tests.fakes import make_order, make_scheduler
 
 pytestmark = pytest.mark.anyio
@@ -16,7 +16,7 @@ async def test_an_order_that_is_still_being_equipped_is_listed_and_can_be_cancel
         begun.set()
         await asyncio.Event().wait()
 
-    orders = OpenOrders("r", make_scheduler(), SimpleNamespace(equip=equip))
+    orders = AsyncEngine("r", make_scheduler(), SimpleNamespace(equip=equip))
 
     async def reasons():
         order = make_order("call-0-try", [1, 2, 3], grammar="slow")

@@ -1,7 +1,7 @@
 import pytest
 
 from actors.engine.request import Update
-from actors.protocol import HEARTBEAT_SECONDS, Progress
+from actors.protocol import HEARTBEAT_SECONDS, EngineOutput
 from actors.replica import outbox as outbox_module
 from actors.replica.outbox import Outbox
 
@@ -34,7 +34,7 @@ async def test_a_long_prompts_scores_go_in_bounded_messages_in_order(monkeypatch
 
 
 def test_heartbeats_thin_out_while_a_request_waits():
-    pauses = [HEARTBEAT_SECONDS]
+    preemptions = [HEARTBEAT_SECONDS]
     for tokens in [], [], [], [], [], [7]:
-        pauses.append(Progress("r", tokens, None, None).next_within(pauses[-1]))
-    assert pauses == [4, 8, 16, 32, 64, 64, 4]
+        preemptions.append(EngineOutput("r", tokens, None, None).next_within(preemptions[-1]))
+    assert preemptions == [4, 8, 16, 32, 64, 64, 4]

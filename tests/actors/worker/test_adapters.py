@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from actors.config import EngineSettings
 from actors.engine.plan import StepResult
 from actors.engine.request import Equipment
-from actors.protocol import PRIORITY, Adapter, UnfitOrderError
+from actors.protocol import PRIORITY, Adapter, UnfitRequestError
 from actors.worker.loading import load
-from actors.worker.preprocessor import Outfitter
+from actors.worker.preprocessor import RequestPreprocessor
 from cluster.errors import RequestError
 from cluster.tenants.adapters import identify
 from tests.fakes import PagedEcho, make_order, make_scheduler, step
@@ -27,9 +27,9 @@ VARIETY = [
 ]
 
 
-def equip(card, order, outfitter=None):
-    outfitter = outfitter or Outfitter(card, {"tokenizer.json": b""}, 1 << 20)
-    return asyncio.run(outfitter.equip(order))
+def equip(info, order, preprocessor=None):
+    preprocessor = preprocessor or RequestPreprocessor(info, {"tokenizer.json": b""}, 1 << 20)
+    return asyncio.run(preprocessor.equip(order))
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_logits_equal_pefts_in_a_mixed_batch_with_too_few_slots_and_a_pause(
     tmp_path, family, kernels
 ):
     folder = save_tiny_model(tmp_path / "model", family)
-    executor, card = load(folder, EngineSettings(kernels=kernels, kv_blocks=13, threads=1))
+    runner, info = load(folder, EngineSettings(kernels=kernels, kv_blocks=13, threads=1))
     scheduler, rng = make_scheduler(13, budget=100, max_adapters=3), random.Random(0)
     oracles = {"base": AutoModelForCausalLM.from_pretrained(folder).eval()}
     for name, config in [("base", None), *enumerate(VARIETY)]:
@@ -54,23 +54,23 @@ def test_logits_equal_pefts_in_a_mixed_batch_with_too_few_slots_and_a_pause(
         if config is not None:
             name = str(name)
             oracles[name] = save_tiny_adapter(tmp_path / name, folder, int(name), **config)
-            adapter = identify(name, str(tmp_path / name), card)
+            adapter = identify(name, str(tmp_path / name), info)
         order = make_order(name, rng.choices(range(257), k=20), 40, adapter=adapter)
-        scheduler.add(order, equip(card, order))
+        scheduler.add(order, equip(info, order))
     requests, batches, rows = dict(scheduler.requests), [], {name: [] for name in oracles}
-    paused = set()
+    preempted = set()
     while scheduler.requests:
         plan = scheduler.schedule()
         waiting = [r for r in scheduler.requests.values() if r not in scheduler.running]
-        assert not any(request.mount for request in waiting)
-        paused |= {r.order.id for r in waiting if r.generated and r.order.adapter}
+        assert not any(request.lora_slot for request in waiting)
+        preempted |= {r.order.id for r in waiting if r.generated and r.order.adapter}
         if plan.chunks:
-            logits = executor.logits(plan)
+            logits = runner.logits(plan)
             for row, chunk in zip(logits, (c for c in plan.chunks if c.samples), strict=True):
                 rows[chunk.request_id].append(row)
             batches.append({chunk.request_id for chunk in plan.chunks})
             scheduler.commit(plan, StepResult(logits.argmax(dim=1).tolist()))
-    assert paused
+    assert preempted
     assert {"base", "0", "1", "2"} in batches
     assert max(len(batch - {"base"}) for batch in batches) == scheduler.adapters.loaded == 3
     for name, oracle in oracles.items():
@@ -95,7 +95,7 @@ def test_waiting_for_a_slot_holds_up_no_other_tenants_base_request():
     assert {request.order.id for request in scheduler.running} == {"a", "c"}
 
 
-def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_pauses_no_other():
+def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_preempts_no_other():
     scheduler, model = make_scheduler(max_adapters=1), PagedEcho()
     scheduler.add(*with_adapter("a", "one"))
     scheduler.add(make_order("b", [1] * 8, 50))
@@ -106,7 +106,9 @@ def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_pauses_no_other
 
 
 @pytest.mark.parametrize(("tenants", "left"), [("xy", 6), ("xx", 4)])
-def test_a_newcomer_has_a_whole_slot_freed_by_a_tenant_with_several_or_pauses_nobody(tenants, left):
+def test_a_newcomer_has_a_whole_slot_freed_by_a_tenant_with_several_or_preempts_nobody(
+    tenants, left
+):
     scheduler, model = make_scheduler(max_adapters=2), PagedEcho()
     for n in range(6):
         scheduler.add(*with_adapter(str(n), f"adapter {n % 2}", tenants[n % 2]))
@@ -155,21 +157,21 @@ def test_broken_files_are_refused_with_the_cause(tmp_path, llama, file, content,
 
 
 def test_an_adapter_is_known_by_its_content_and_the_host_keeps_only_so_many(tmp_path, llama):
-    folder, card = llama
+    folder, info = llama
     for seed in 0, 1:
         save_tiny_adapter(tmp_path / str(seed), folder, seed)
     shutil.copytree(tmp_path / "0", tmp_path / "copy")
-    first, second, copy = (identify("a", str(tmp_path / n), card) for n in ("0", "1", "copy"))
+    first, second, copy = (identify("a", str(tmp_path / n), info) for n in ("0", "1", "copy"))
     assert first.digest == copy.digest != second.digest
-    outfitter = Outfitter(card, {"tokenizer.json": b""}, 30_000)  # for one of them
+    preprocessor = RequestPreprocessor(info, {"tokenizer.json": b""}, 30_000)  # for one of them
     orders = [make_order("a", [1], adapter=adapter) for adapter in (first, second)]
-    weights = equip(card, orders[0], outfitter).weights
+    weights = equip(info, orders[0], preprocessor).weights
     save_tiny_adapter(tmp_path / "0", folder, seed=2)
-    assert identify("a", first.source, card).digest != first.digest
-    assert equip(card, orders[0], outfitter).weights is weights
-    equip(card, orders[1], outfitter)
-    with pytest.raises(UnfitOrderError, match="changed"):
-        equip(card, orders[0], outfitter)
+    assert identify("a", first.source, info).digest != first.digest
+    assert equip(info, orders[0], preprocessor).weights is weights
+    equip(info, orders[1], preprocessor)
+    with pytest.raises(UnfitRequestError, match="changed"):
+        equip(info, orders[0], preprocessor)
 
 
 def test_a_hub_id_is_pinned_to_the_commit_that_was_checked(tmp_path, llama, monkeypatch):

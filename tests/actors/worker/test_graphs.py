@@ -10,11 +10,11 @@ if sys.platform != "linux":
     pytest.skip("Triton is only built for Linux", allow_module_level=True)
 
 from actors.config import EngineSettings
-from actors.engine.plan import Chunk, Mount, Shift, StepPlan
+from actors.engine.plan import Chunk, LoRASlot, Shift, StepPlan
 from actors.kernels.check import relative_error
 from actors.kernels.cuda.static import NO_SLOT, StaticDecodes
-from actors.kernels.interface import Batch
-from actors.protocol import Sampling
+from actors.kernels.interface import ForwardBatch
+from actors.protocol import SamplingParams
 from actors.worker.graphs import buckets, capture_graphs
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
@@ -26,14 +26,18 @@ class Echo:
     vocab_size = 3
 
     def forward(self, batch, pages):
-        return torch.stack(list(map(torch.tensor, (batch.tokens, batch.positions, batch.slots))), 1)
+        return torch.stack(
+            list(map(torch.tensor, (batch.tokens, batch.positions, batch.slot_mapping))), 1
+        )
 
     def decode(self, step, positions, pages):
-        return torch.stack([step.tokens, positions, step.slots], 1)
+        return torch.stack([step.tokens, positions, step.slot_mapping], 1)
 
 
 def decode(length, blocks, **fields):
-    return Chunk("request", range(length), 1, length - 1, length, blocks, Sampling(), **fields)
+    return Chunk(
+        "request", range(length), 1, length - 1, length, blocks, SamplingParams(), **fields
+    )
 
 
 def echo_graphs(capture=lambda work: work):
@@ -51,21 +55,23 @@ def test_buckets_end_at_the_largest_batch():
 def test_static_inputs_change_in_place_and_pad_rows_that_were_used_before():
     inputs = StaticDecodes(3, 4, torch.device("cpu"))
     step, positions = inputs.step(3)
-    assert step.slots.tolist() == [NO_SLOT] * 3
-    inputs.fill(Batch.pack([decode(9, [1, 2, 3])] * 3, 4))
-    inputs.fill(Batch.pack([decode(6, [7, 5])], 4))
+    assert step.slot_mapping.tolist() == [NO_SLOT] * 3
+    inputs.fill(ForwardBatch.pack([decode(9, [1, 2, 3])] * 3, 4))
+    inputs.fill(ForwardBatch.pack([decode(6, [7, 5])], 4))
     assert step.tokens.tolist() == positions.tolist() == [5, 0, 0]
-    assert step.slots.tolist() == [21, NO_SLOT, NO_SLOT]
+    assert step.slot_mapping.tolist() == [21, NO_SLOT, NO_SLOT]
     assert step.decodes.tolist() == [[0, 0, 5, 1], [1, 1, 0, 0], [2, 2, 0, 0]]
-    assert step.tables[0, :2].tolist() == [7, 5]
-    assert all(a.data_ptr() % 16 == 0 for a in (step.slots, step.decodes, step.tables))
+    assert step.block_table[0, :2].tolist() == [7, 5]
+    assert all(a.data_ptr() % 16 == 0 for a in (step.slot_mapping, step.decodes, step.block_table))
 
 
 def test_a_step_replays_the_smallest_bucket_that_holds_it_and_owns_its_logits():
     replayed = []
     graphs = echo_graphs(lambda work: lambda: (replayed.append(*work.args), work()))
     replayed.clear()
-    logits = [graphs.forward(Batch.pack([decode(n, [0, 1, 2])] * n, 4)) for n in (1, 3, 8, 9)]
+    logits = [
+        graphs.forward(ForwardBatch.pack([decode(n, [0, 1, 2])] * n, 4)) for n in (1, 3, 8, 9)
+    ]
     assert replayed == [1, 4, 8, 16]
     assert logits[1].tolist() == [[2, 2, 2]] * 3
 
@@ -79,7 +85,7 @@ def test_only_plain_decodes_are_replayed():
         replace(plain, start=4),
         replace(plain, tokens=range(9)),
         replace(plain, scored=range(5, 6)),
-        replace(plain, mount=Mount(0, "", None)),
+        replace(plain, lora_slot=LoRASlot(0, "", None)),
         replace(plain, shift=Shift([2], 0)),
     ):
         assert not graphs.covers([plain, other])
@@ -102,17 +108,17 @@ def test_graphs_that_fail_their_check_are_dropped_with_a_warning(serve_log, capt
 def test_a_loaded_model_gives_the_same_logits_with_graphs_and_never_waits(tmp_path, family):
     def logits(graphs):
         settings = EngineSettings(dtype="float32", kv_blocks=400, cuda_graphs=graphs)
-        executor, card = load(tmp_path, settings)
-        assert card.cuda_graphs == graphs
+        runner, info = load(tmp_path, settings)
+        assert info.cuda_graphs == graphs
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return torch.cat([executor.logits(plan) for plan in plans])
+            return torch.cat([runner.logits(plan) for plan in plans])
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     def chunk(row, start, stop):
         tokens = [(row + n) % 257 for n in range(stop)]
-        return Chunk(str(row), tokens, stop, start, stop, range(row, 400, 20), Sampling())
+        return Chunk(str(row), tokens, stop, start, stop, range(row, 400, 20), SamplingParams())
 
     save_tiny_model(tmp_path, family)
     plans = [StepPlan([chunk(row, 0, 300) for row in range(19)])]

@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.engine.plan import Chunk, StepPlan
 from actors.kernels.cpu import CpuKernels
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 12 * 4  # layers, keys and values, heads, tokens, head size, float32
-PLAN = StepPlan([Chunk("a", [5, 6, 7], 3, 0, 3, [0], Sampling(temperature=0))])
+PLAN = StepPlan([Chunk("a", [5, 6, 7], 3, 0, 3, [0], SamplingParams(temperature=0))])
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def start(folder, **settings):
     return load(folder, EngineSettings(**{"device": "cpu", "threads": 1} | settings))
 
 
-def card_of(folder, **settings):
+def info_of(folder, **settings):
     return start(folder, **settings)[1]
 
 
@@ -41,89 +41,91 @@ def edit(path, **fields):
 
 
 def test_defaults_on_a_cpu(tmp_path):
-    card = card_of(save_tiny_model(tmp_path, dtype="bfloat16"), threads=None)
-    assert (card.kernels, card.dtype, card.vocab_size) == ("cpu", "float32", 257)
-    assert (card.max_model_len, card.max_step_tokens, card.max_running) == (2048, 512, 64)
-    assert card.kv_cache == card.kv_blocks * BLOCK_BYTES <= 2 << 30
-    assert card.threads == torch.get_num_threads()
+    info = info_of(save_tiny_model(tmp_path, dtype="bfloat16"), threads=None)
+    assert (info.kernels, info.dtype, info.vocab_size) == ("cpu", "float32", 257)
+    assert (info.max_model_len, info.max_step_tokens, info.max_running) == (2048, 512, 64)
+    assert info.kv_cache == info.kv_blocks * BLOCK_BYTES <= 2 << 30
+    assert info.threads == torch.get_num_threads()
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_gpu_replica_fills_its_fraction_and_no_more(tmp_path):
-    executor, card = load(
+    runner, info = load(
         save_tiny_model(tmp_path, dtype="bfloat16"),
         EngineSettings(block_size=256, gpu_fraction=0.2),
     )
-    assert (card.device, card.kernels, card.dtype) == ("cuda", "cuda", "bfloat16")
-    assert 0.1 < card.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
-    assert len(executor.run(PLAN).tokens) == 1
+    assert (info.device, info.kernels, info.dtype) == ("cuda", "cuda", "bfloat16")
+    assert 0.1 < info.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
+    assert len(runner.run(PLAN).tokens) == 1
 
 
 def test_explicit_settings_win(folder):
     settings = {"kernels": "reference", "dtype": "float16", "threads": 3, "block_size": 5}
     settings |= {"kv_blocks": 2, "max_model_len": 9, "max_step_tokens": 1, "max_running": 1}
-    assert settings.items() <= asdict(card_of(folder, **settings)).items()
+    assert settings.items() <= asdict(info_of(folder, **settings)).items()
 
 
 def test_a_sixteen_bit_dtype_on_a_cpu_picks_the_reference_kernels(folder):
-    assert card_of(folder, dtype="bfloat16").kernels == "reference"
+    assert info_of(folder, dtype="bfloat16").kernels == "reference"
 
 
 def test_a_cache_size_becomes_whole_blocks_that_cost_nothing_until_used(folder):
-    card_of(folder)  # so that compiling is not counted
+    info_of(folder)  # so that compiling is not counted
     before = psutil.Process().memory_info().rss
-    executor, card = start(folder, kv_cache=1 << 30)
-    assert executor.pages.nbytes == card.kv_cache == (1 << 30) // BLOCK_BYTES * BLOCK_BYTES
+    runner, info = start(folder, kv_cache=1 << 30)
+    assert runner.pages.nbytes == info.kv_cache == (1 << 30) // BLOCK_BYTES * BLOCK_BYTES
     assert psutil.Process().memory_info().rss - before < 100 << 20
 
 
 def test_the_thread_count_follows_the_executor_to_another_thread(folder):
-    executor, _ = start(folder, threads=2)
-    tokens = executor.run(PLAN)
+    runner, _ = start(folder, threads=2)
+    tokens = runner.run(PLAN)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(torch.set_num_threads, 1).result()
-        assert pool.submit(executor.run, PLAN).result() == tokens
+        assert pool.submit(runner.run, PLAN).result() == tokens
         assert pool.submit(torch.get_num_threads).result() == 2
 
 
 def test_nothing_is_compiled_after_the_start(tmp_path):
-    executor, _ = start(save_tiny_model(tmp_path, "qwen3", dtype="float16"))
-    decode = Chunk("b", [1] * 9, 3, 8, 9, [4], Sampling())
+    runner, _ = start(save_tiny_model(tmp_path, "qwen3", dtype="float16"))
+    decode = Chunk("b", [1] * 9, 3, 8, 9, [4], SamplingParams())
     with install_recorder("numba:compiler_lock") as compilations:
-        executor.run(StepPlan([Chunk("a", [5] * 40, 40, 0, 40, [3, 1, 2], Sampling()), decode]))
-        executor.run(StepPlan([decode]))
+        runner.run(StepPlan([Chunk("a", [5] * 40, 40, 0, 40, [3, 1, 2], SamplingParams()), decode]))
+        runner.run(StepPlan([decode]))
     assert not compilations.buffer
 
 
 def test_a_step_in_which_nothing_samples_returns_no_tokens(folder):
-    executor, _ = start(folder)
-    assert executor.run(StepPlan([Chunk("a", [5, 6, 7], 3, 0, 2, [0], Sampling())])).tokens == []
-    assert executor.run(StepPlan([])).tokens == ()
+    runner, _ = start(folder)
+    assert (
+        runner.run(StepPlan([Chunk("a", [5, 6, 7], 3, 0, 2, [0], SamplingParams())])).tokens == []
+    )
+    assert runner.run(StepPlan([])).tokens == ()
 
 
 def test_the_fingerprint_changes_exactly_when_kv_would(folder, tmp_path):
-    original = card_of(folder).fingerprint
+    original = info_of(folder).fingerprint
     copy = shutil.copytree(folder, tmp_path / "copy")
-    assert card_of(copy, kv_blocks=3, max_model_len=99).fingerprint == original
+    assert info_of(copy, kv_blocks=3, max_model_len=99).fingerprint == original
     edit(copy / "config.json", rms_norm_eps=0.1)
     others = [
-        card_of(copy),
-        card_of(folder, block_size=8),
-        card_of(folder, kernels="reference"),
-        card_of(folder, kernels="reference", dtype="float16"),
-        card_of(save_tiny_model(folder, seed=1)),
+        info_of(copy),
+        info_of(folder, block_size=8),
+        info_of(folder, kernels="reference"),
+        info_of(folder, kernels="reference", dtype="float16"),
+        info_of(save_tiny_model(folder, seed=1)),
     ]
-    assert len({original, *(card.fingerprint for card in others)}) == 6
+    assert len({original, *(info.fingerprint for info in others)}) == 6
 
 
 def test_the_generation_config_supplies_every_eos_and_only_the_defaults_it_sets(folder):
     edit(folder / "generation_config.json", eos_token_id=[2, 7], temperature=0.6, top_k=0)
-    card = card_of(folder)
-    assert (card.eos_ids, card.sampling_defaults) == ({2, 7}, {"temperature": 0.6, "top_k": 0})
+    info = info_of(folder)
+    assert (info.eos_ids, info.sampling_defaults) == ({2, 7}, {"temperature": 0.6, "top_k": 0})
     (folder / "generation_config.json").unlink()
-    card = card_of(folder)
-    assert (card.eos_ids, card.sampling_defaults) == ({2}, {})
+    info = info_of(folder)
+    assert (info.eos_ids, info.sampling_defaults) == ({2}, {})
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])

@@ -7,22 +7,22 @@ from transformers import AutoModelForCausalLM
 from actors.config import EngineSettings
 from actors.engine.plan import StepResult
 from actors.engine.planner import SCORED_ROWS
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.fakes import make_order, make_scheduler
 from tests.tiny import save_tiny_model
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_prompt_scores_equal_transformers_cold_warm_and_paused(tmp_path, family):
+def test_prompt_scores_equal_transformers_cold_warm_and_preempted(tmp_path, family):
     folder = save_tiny_model(tmp_path, family)
-    executor, _ = load(folder, EngineSettings(kv_blocks=100, threads=1))
+    runner, _ = load(folder, EngineSettings(kv_blocks=100, threads=1))
     oracle, scheduler = (
         AutoModelForCausalLM.from_pretrained(folder),
         make_scheduler(100, budget=999),
     )
     prompt = random.Random(0).choices(range(257), k=600)
-    sampling = Sampling(top_k=1, logprobs=2, repetition_penalty=2)
+    sampling = SamplingParams(top_k=1, logprobs=2, repetition_penalty=2)
 
     def run(*prompts, pause=False):
         orders = [
@@ -34,9 +34,7 @@ def test_prompt_scores_equal_transformers_cold_warm_and_paused(tmp_path, family)
         while scheduler.requests:
             plan = scheduler.schedule()
             assert sum(len(chunk.scored) for chunk in plan.chunks) <= SCORED_ROWS
-            for update in scheduler.commit(
-                plan, executor.run(plan) if plan.chunks else StepResult()
-            ):
+            for update in scheduler.commit(plan, runner.run(plan) if plan.chunks else StepResult()):
                 assert update.request_id != "bystander" or not update.scores
                 if update.scores:
                     scores[int(update.request_id)] += update.scores

@@ -1,27 +1,30 @@
 from actors.config import EngineSettings
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.fakes import make_order, make_scheduler, output_of, run_all
 from tests.tiny import save_tiny_model
 
 
-def test_a_seeded_request_draws_the_same_alone_batched_and_paused(tmp_path):
-    executor, _ = load(save_tiny_model(tmp_path), EngineSettings(kv_blocks=64, threads=1))
+def test_a_seeded_request_draws_the_same_alone_batched_and_preempted(tmp_path):
+    runner, _ = load(save_tiny_model(tmp_path), EngineSettings(kv_blocks=64, threads=1))
 
     def last_output(blocks, seeds):
         penalties = {"frequency_penalty": 0.5, "repetition_penalty": 1.2, "top_p": 0.9}
         orders = [
-            make_order(str(seed), [seed] * 10, 110, sampling=Sampling(seed=seed, **penalties))
+            make_order(str(seed), [seed] * 10, 110, sampling=SamplingParams(seed=seed, **penalties))
             for seed in seeds
         ]
-        return output_of(run_all(make_scheduler(blocks), executor, *orders)[-1])
+        return output_of(run_all(make_scheduler(blocks), runner, *orders)[-1])
 
-    # Each request grows to 8 blocks, so with 12 the last to arrive is paused.
+    # Each request grows to 8 blocks, so with 12 the last to arrive is preempted.
     assert last_output(64, [7]) == last_output(64, [3, 4, 7]) == last_output(12, [3, 4, 7])
 
 
 def test_a_copied_last_block_gives_the_output_of_a_cold_run(tmp_path):
-    executor, _ = load(save_tiny_model(tmp_path), EngineSettings(kv_blocks=64, threads=1))
-    scheduler, order = make_scheduler(), make_order("a", range(42), 30, sampling=Sampling(seed=1))
-    (cold,), (warm,) = run_all(scheduler, executor, order), run_all(scheduler, executor, order)
+    runner, _ = load(save_tiny_model(tmp_path), EngineSettings(kv_blocks=64, threads=1))
+    scheduler, order = (
+        make_scheduler(),
+        make_order("a", range(42), 30, sampling=SamplingParams(seed=1)),
+    )
+    (cold,), (warm,) = run_all(scheduler, runner, order), run_all(scheduler, runner, order)
     assert (warm.cached_tokens, warm.tokens) == (41, cold.tokens)

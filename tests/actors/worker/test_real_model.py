@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from actors.config import EngineSettings
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.fakes import make_order, make_scheduler, output_of, run_all
 
@@ -28,13 +28,13 @@ def oracle(real_model):
 def generate(request, real_model, oracle):
     """Runs the prompts together, and checks that each token is the oracle's best, up to a tie."""
     settings = EngineSettings(device=request.param, dtype="float32", kv_blocks=64)
-    executor, _ = load(real_model, settings)
+    runner, _ = load(real_model, settings)
     tokenizer = AutoTokenizer.from_pretrained(real_model)
 
     def generate(scheduler, texts):
-        greedy = Sampling(temperature=0)
+        greedy = SamplingParams(temperature=0)
         orders = [make_order(t, tokenizer.encode(t), NEW_TOKENS, sampling=greedy) for t in texts]
-        requests = run_all(scheduler, executor, *orders)
+        requests = run_all(scheduler, runner, *orders)
         for finished in requests:
             with torch.no_grad():
                 logits = oracle(torch.tensor([finished.tokens[:-1]])).logits[0, -NEW_TOKENS:]
@@ -60,7 +60,7 @@ def test_batched(generate):
     generate(make_scheduler(), TEXTS)
 
 
-def test_paused(generate, monkeypatch):
+def test_preempted(generate, monkeypatch):
     scheduler, queued = make_scheduler(blocks=8), []
     enqueue = scheduler.policy.enqueue
     monkeypatch.setattr(scheduler.policy, "enqueue", lambda r: (queued.append(r), enqueue(r)))

@@ -7,7 +7,7 @@ import transformers
 from torch.testing import assert_close
 
 from actors.engine.plan import Chunk
-from actors.protocol import Sampling
+from actors.protocol import SamplingParams
 from actors.worker.sampling import PROCESSORS, sample, token_weights
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -21,7 +21,9 @@ def noise(request):
 
 def chunk(prompt=(1,), output=(), **settings):
     tokens = [*prompt, *output]
-    return Chunk("", tokens, len(prompt), len(tokens) - 1, len(tokens), [], Sampling(**settings))
+    return Chunk(
+        "", tokens, len(prompt), len(tokens) - 1, len(tokens), [], SamplingParams(**settings)
+    )
 
 
 def processed(logits, request):
@@ -37,7 +39,7 @@ def draws(logits, chunks):
 
 def test_a_mixed_batch_is_filtered_as_transformers_filters_each_row(noise):
     grid = itertools.product([0.5, 1.7], [0, 5, 1500, 9000], [1.0, 0.3, 0.95], [0.0, 0.05])
-    settings = [Sampling(temperature=t, top_k=k, top_p=p, min_p=m) for t, k, p, m in grid]
+    settings = [SamplingParams(temperature=t, top_k=k, top_p=p, min_p=m) for t, k, p, m in grid]
     logits = 2 * noise(len(settings), 10_000)
     weights = token_weights(logits.clone(), settings)
     for row, actual, each in zip(logits.double().split(1), weights, settings, strict=True):

@@ -3,7 +3,7 @@ from itertools import groupby
 
 import pytest
 
-from cache.load_reports import Post
+from cache.load_reports import LoadReport
 from cluster.config.tenants import Autoscale
 from cluster.control.autoscaling import Autoscaler
 
@@ -19,8 +19,8 @@ def simulate(loads, limits):
         backlog += load * noise.uniform(0.5, 1.5) * bool(ready)
         done = min(backlog, ready)
         backlog -= done
-        posts = [Post({}, done > 0, backlog / ready, done / ready) for _ in range(ready)]
-        targets.append(autoscaler.decide(limits, posts, load > 0, now))
+        latest = [LoadReport({}, done > 0, backlog / ready, done / ready) for _ in range(ready)]
+        targets.append(autoscaler.decide(limits, latest, load > 0, now))
     return [target for target, _ in groupby(targets)]
 
 

@@ -70,4 +70,4 @@ def test_a_changing_pool_serves_the_model_of_most_replicas_or_else_the_newer(
     pool = Pool("shared")
     for kind in kinds:
         pool.add(Mock(**{"model.card.fingerprint": kind}))
-    assert pool.model().card.fingerprint == chosen
+    assert pool.model().info.fingerprint == chosen

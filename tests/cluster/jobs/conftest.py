@@ -9,8 +9,8 @@ import httpx2
 import openai
 import pytest
 
-from actors.config import ModelCard, export_tokenizer
-from actors.protocol import Progress
+from actors.config import ModelInfo, export_tokenizer
+from actors.protocol import EngineOutput
 from cache.connection import RedisAddress
 from cluster.api.app import create_api
 from cluster.chores import start_chores, stop
@@ -32,11 +32,11 @@ from tests.fakes import next_token
 
 @pytest.fixture(scope="session")
 def served(real_model):
-    card = ModelCard(
+    info = ModelInfo(
         "model", 49_152, frozenset(), {}, "cpu", "cpu", "float32", 1, 16, 999, 0, 8192, 64, 8, 150,
         4096, "fair", "max_utilization",
     )  # fmt: skip
-    return ServedModel(card, Tokenizer(export_tokenizer(real_model)))
+    return ServedModel(info, Tokenizer(export_tokenizer(real_model)))
 
 
 class Formula:
@@ -45,10 +45,10 @@ class Formula:
     def __init__(self):
         self.orders, self.counts, self.allowance = [], Counter(), 10**9
 
-    async def uncached(self, order, card):
+    async def uncached(self, order, info):
         return len(order.prompt)
 
-    async def run(self, choice, card):
+    async def run(self, choice, info):
         order, output = choice.order, list(choice.order.output)
         seed = [order.sampling.seed, order.sampling.choice] if order.sampling.temperature else []
         self.orders.append(order)
@@ -62,7 +62,7 @@ class Formula:
                 self.counts["tokens"] += 1
                 output.append(1000 + next_token(seed + order.prompt + output))
                 reason = "length" if len(output) == order.max_tokens else None
-                yield choice.write(Progress("replica", output[-1:], 0, reason))
+                yield choice.write(EngineOutput("replica", output[-1:], 0, reason))
         finally:
             self.counts["running"] -= 1
 

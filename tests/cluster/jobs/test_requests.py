@@ -140,7 +140,7 @@ async def test_a_deleted_jobs_idempotency_key_starts_a_job_of_its_own(start, mod
 
 async def test_a_retry_is_refused_if_its_job_was_never_queued_and_cannot_be(start, model):
     gateway, model.allowance = start(tenants={"default": {"max_jobs": 1}}), 0
-    same, queue = ASYNC | {"idempotency-key": "once"}, gateway.jobs.desk._queue
+    same, queue = ASYNC | {"idempotency-key": "once"}, gateway.jobs.service._queue
     add, queue.add = queue.add, lambda *_: asyncio.sleep(0, True)  # as if it died just there
     await submit(gateway.http, **same)
     queue.add = add

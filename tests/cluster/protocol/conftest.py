@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 from transformers import AutoTokenizer
 
-from actors.config import ModelCard
-from actors.protocol import Progress
+from actors.config import ModelInfo
+from actors.protocol import EngineOutput
 from actors.worker.grammar import Grammars
 from cluster.config import SHIPPED
 from cluster.config.tenants import TenantSettings
@@ -35,11 +35,11 @@ TEMPLATES = {
 class Scripted:
     def __init__(self, files, template):
         tokenizer, size = Tokenizer(files, TEMPLATES[template]), 49_216  # padded, as many are
-        card = ModelCard(
+        info = ModelInfo(
             "model", size, frozenset({EOS}), {}, "cpu", "cpu", "float32", 1, 16, 999, 0, 8192, 64,
             8, 150, 4096, "fair", "max_utilization",
         )  # fmt: skip
-        self.model = ServedModel(card, tokenizer)
+        self.model = ServedModel(info, tokenizer)
         self.grammars = Grammars(files["tokenizer.json"], size, {EOS})
 
     def choice(self, body):
@@ -51,7 +51,7 @@ class Scripted:
 
     def allows(self, body, text):
         """As the whole output. Forced text has only one tokenization, so masks aren't compared."""
-        matcher = self.grammars.guide(self.choice(body).order.grammar)._matcher
+        matcher = self.grammars.matcher(self.choice(body).order.grammar)._matcher
         return matcher.consume_tokens(self.tokens(text)) and matcher.is_accepting()
 
     def answer(self, body, text, reason="stop"):
@@ -59,17 +59,17 @@ class Scripted:
         choice, tokens = self.choice(body), self.tokens(text) + [EOS] * (reason == "stop")
         reasons = [None] * (len(tokens) - 1) + [reason]
         said = [
-            choice.write(Progress("r", [t], 0, r)) for t, r in zip(tokens, reasons, strict=True)
+            choice.write(EngineOutput("r", [t], 0, r)) for t, r in zip(tokens, reasons, strict=True)
         ]
         if not body.stream:
             return body.whole(choice.call, "model", join(said))
 
-        async def pieces():
-            for piece in said:
-                yield piece
+        async def deltas():
+            for delta in said:
+                yield delta
 
         async def events():
-            return [event async for event in body.events(choice.call, "model", pieces())]
+            return [event async for event in body.events(choice.call, "model", deltas())]
 
         return asyncio.run(events())
 

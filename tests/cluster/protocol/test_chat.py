@@ -203,6 +203,6 @@ def test_a_tokens_bytes_are_its_own_even_inside_a_character(scripted):
 
 def test_a_guide_that_is_too_slow_gives_up(scripted, monkeypatch):
     model = scripted()
-    guide = model.grammars.guide(model.choice(chat(response_format=FORMAT)).order.grammar)
+    matcher = model.grammars.matcher(model.choice(chat(response_format=FORMAT)).order.grammar)
     monkeypatch.setattr("actors.grammar.time.thread_time", count(step=0.2).__next__)
-    assert [(guide.allowed([]), guide.error)[1] for _ in range(2)] == ["", "too slow"]
+    assert [(matcher.allowed([]), matcher.error)[1] for _ in range(2)] == ["", "too slow"]

@@ -3,13 +3,13 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from actors.config import ModelCard
+from actors.config import ModelInfo
 from cluster.config.tenants import TenantSettings
 from cluster.errors import RequestError
 from cluster.protocol.messages import parse_prompt
 from cluster.protocol.options import Options
 from cluster.requests.preprocessing import make_choices
-from cluster.requests.request import Call
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel, Tokenizer
 
@@ -28,14 +28,14 @@ def order_of(tmp_path):
         tmp_path
     )
     tokenizer = Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()})
-    card = ModelCard(
+    info = ModelInfo(
         "model", 10, frozenset({2, 7}), {"temperature": 0.6, "top_k": 20},
         "cpu", "cpu", "float32", 1, 16, 8, 0, 100, 64, 8, 150, 4096, "fair", "max_utilization",
     )  # fmt: skip
 
     def make(prompt, default_max_tokens=None, **options):
-        tenant, model = Tenant("acme", "1", TenantSettings()), ServedModel(card, tokenizer)
-        call = Call(
+        tenant, model = Tenant("acme", "1", TenantSettings()), ServedModel(info, tokenizer)
+        call = GenerationRequest(
             tenant, "", [parse_prompt(prompt)], Options.parse(options), False, default_max_tokens
         )
         return make_choices(call, model)[0].order

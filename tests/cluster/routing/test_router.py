@@ -9,7 +9,7 @@ from cluster.config import RoutingConfig
 from cluster.errors import RequestError
 from cluster.routing import Candidate, Outcome, Request
 from cluster.routing.anchors import anchors_of
-from cluster.routing.inflight import Ledger
+from cluster.routing.inflight import InflightTracker
 from cluster.routing.router import Router
 
 _ids = count()
@@ -33,11 +33,11 @@ class Gateway:
 
     def __init__(self, replicas, profile="warmest"):
         self.router = router_for(profile)
-        self.ledgers = {name: Ledger(name, 1000) for name in replicas}
+        self.ledgers = {name: InflightTracker(name, 1000) for name in replicas}
 
     def send(self, tokens, finish=False, **more):
         request = request_for(tokens, **more)
-        candidates = [ledger.candidate(request, None, 0) for ledger in self.ledgers.values()]
+        candidates = [inflight.candidate(request, None, 0) for inflight in self.ledgers.values()]
         choice = self.router.on_request(request, candidates)
         self.ledgers[choice.id].open(request, len(tokens) - choice.cached_tokens)
         if finish:
@@ -109,26 +109,26 @@ def test_a_small_burst_on_one_document_stays_together():
 
 
 def test_the_directory_overrules_old_placements_and_they_stand_in_for_it():
-    ledger, request = Ledger("a", total_blocks=4), request_for(range(100))
-    ledger.open(request, 100)
+    inflight, request = InflightTracker("a", total_blocks=4), request_for(range(100))
+    inflight.open(request, 100)
     nothing = Match(0, 0, 0)
-    assert ledger.candidate(request, nothing, now=50) == Candidate("a", 96, 100, 1, 96)
-    ledger.close(request, request.keys, now=50)
-    assert ledger.candidate(request, nothing, now=50.1) == Candidate("a", 64)
-    listed = ledger.candidate(request, Match(3, 2, 1), now=60)
+    assert inflight.candidate(request, nothing, now=50) == Candidate("a", 96, 100, 1, 96)
+    inflight.close(request, request.keys, now=50)
+    assert inflight.candidate(request, nothing, now=50.1) == Candidate("a", 64)
+    listed = inflight.candidate(request, Match(3, 2, 1), now=60)
     assert listed == Candidate("a", 48, host_tokens=16, disk_tokens=16)
-    assert ledger.candidate(request, None, now=60).cached_tokens == 64
+    assert inflight.candidate(request, None, now=60).cached_tokens == 64
 
 
 def test_a_warm_prompt_stays_behind_a_long_one_that_it_can_pass():
-    ledger, long = Ledger("warm", total_blocks=1000), request_for(range(5000, 13_000))
+    inflight, long = InflightTracker("warm", total_blocks=1000), request_for(range(5000, 13_000))
     request, listed = request_for(range(1000)), Match(62, 62, 62)
-    ledger.open(long, 8000)
-    warm = ledger.candidate(request, listed, now=0)
+    inflight.open(long, 8000)
+    warm = inflight.candidate(request, listed, now=0)
     assert (warm.queued_tokens, warm.passable_tokens) == (8000, 8000 - 512)
     assert pick("warmest", warm, Candidate("cold")) == "warm"
-    ledger.prefilled(long)
-    assert ledger.candidate(request, listed, now=0).passable_tokens == 0
+    inflight.prefilled(long)
+    assert inflight.candidate(request, listed, now=0).passable_tokens == 0
 
 
 def test_a_users_plugin_loads_by_import_path_with_its_weight_and_options():
