@@ -1,71 +1,69 @@
-"""What a replica's engine is asked for, and what it turned out to be."""
+"""The engine's settings, what a loaded model turned out to be, and where a model comes from."""
 
 import hashlib
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, Literal
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 _UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
 
 
-@dataclass(frozen=True)
-class EngineSettings:
-    """The config's `engine` section. None means auto: resolved on the replica's own node."""
+AUTO = 0  # of a number: resolved on the replica's own node
 
-    device: str | None = None  # cpu, cuda
-    kernels: str | None = None  # reference, cpu, cuda
-    dtype: str | None = None  # float32, float16, bfloat16
-    threads: int | None = None
-    block_size: int = 16
-    kv_blocks: int | None = None
-    kv_cache: int | None = None  # bytes; an alternative to kv_blocks
-    host_cache: int = 0  # bytes, as is the next
-    disk_cache: int = 0
-    gpu_fraction: float = 1.0
+
+def _number(default: float, least: float = 1, most: float | None = None, unit: str = "") -> Any:
+    return field(default=default, metadata={"least": least, "most": most, "unit": unit})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    """The settings that the scheduler reads."""
+
+    block_size: int = _number(16, most=1024)
+    kv_blocks: int = _number(AUTO)
+    max_model_len: int = _number(AUTO, least=2)
+    max_step_tokens: int = _number(AUTO)
+    max_running: int = _number(AUTO)
+    max_step_ms: float = _number(AUTO, least=1e-9)
+    scheduling: Literal["fair", "fcfs"] = "fair"
+    capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
+    max_adapters: int = _number(4, most=1024)  # on the device at once
     cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
-    max_model_len: int | None = None
-    max_step_tokens: int | None = None
-    max_running: int | None = None
-    max_step_ms: float | None = None
-    step_timeout: float = 300  # seconds; far above one step of a large model on a CPU
-    scheduling: str = "fair"  # fcfs
-    capacity_policy: str = "max_utilization"  # guaranteed_no_evict
-    max_adapters: int = 4  # on the device at once
-    max_adapter_rank: int = 64
-    adapter_cache: int = 2 << 30  # bytes of host memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(SchedulerConfig):
+    """The config's `engine` section, whose checks `cluster.config.engine` derives from these."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    kernels: Literal["auto", "reference", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    threads: int = _number(AUTO)
+    kv_cache: int = _number(AUTO, unit="bytes")  # an alternative to kv_blocks
+    host_cache: int = _number(0, least=0, unit="bytes")
+    disk_cache: int = _number(0, least=0, unit="bytes")
+    gpu_fraction: float = _number(1.0, least=0.01, most=1)
+    step_timeout: float = _number(300, most=86_400, unit="seconds")
+    max_adapter_rank: int = _number(64, most=4096)
+    adapter_cache: int = _number(2 << 30, least=0, unit="bytes")  # of host memory
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A loaded model and its engine's effective limits."""
+    """A loaded model."""
 
     fingerprint: str  # equal only where KV is interchangeable: weights, config, dtype, layout
     vocab_size: int
     eos_ids: frozenset[int]
-    sampling_defaults: Mapping[
-        str, float
-    ]  # `SamplingParams` fields that the generation config sets
-    device: str
-    kernels: str
-    dtype: str
-    threads: int
-    block_size: int
-    kv_blocks: int
-    kv_cache: int
-    max_model_len: int
-    max_step_tokens: int
-    max_running: int
-    max_step_ms: float
-    double_cost_context: int  # at which a token's attention costs as much as the rest of it
-    scheduling: str
-    capacity_policy: str
+    sampling_defaults: Mapping[str, float]  # from its generation config
+    settings: EngineSettings  # with nothing left on auto
+    double_cost_context: int = 4096  # at which a token's attention costs as much as the rest of it
     can_shift: bool = False  # whether chunk reuse works with this model
-    cuda_graphs: bool = False  # whether decode steps are replayed
-    max_adapters: int = 4
-    max_adapter_rank: int = 64
     linears: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
 
 
@@ -124,6 +122,7 @@ class ModelSource:
         return folder
 
 
+@lru_cache(1)
 def export_tokenizer(folder: Path) -> dict[str, bytes]:
     """Files from which `PreTrainedTokenizerFast` gives the ids that `AutoTokenizer` gives.
 

@@ -1,27 +1,21 @@
-"""What a replica tells a gateway. Importing this needs neither Ray nor torch."""
+"""What crosses the wire between a gateway and a replica. It needs neither Ray nor torch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from actors.config import ModelInfo, ModelSource
 from cache.keys import BlockHash
 
-POOL_APP_PREFIX = "warmfront-pool-"
-SHARED = "shared"
-_PREFILL = ".prefill"  # No tenant's name has a dot.
-
-
+PROTOCOL_VERSION = 2  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
+POOL_APP_PREFIX, SHARED = "warmfront-pool-", "shared"
+_PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.
 
-
-PROTOCOL_VERSION = 2  # Raise it with any change to what gateways and replicas send each other.
-HEARTBEAT_SECONDS = 4.0
-LONGEST_HEARTBEAT_SECONDS = 64.0
-
-
-FinishReason = Literal["stop", "length", "cancelled", "expired", "grammar", "error"]
+FinishReason = Literal["stop", "length", "aborted", "error"]
+RPC_METHODS = ("describe", "tokenizer", "running", "cancel", "fork", "abort")
+KV_METHODS = ("export", "insert", "hottest", "locate", "entries", "set_shares")  # `KVOffloader`'s
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +61,7 @@ class Adapter(NamedTuple):
     digest: str  # of its files
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class EngineRequest:
     """One sequence to generate. It is enough to start the work, or to resume it anywhere."""
 
@@ -90,16 +84,55 @@ class EngineRequest:
     scores_prompt: bool = False
     grammar: str = ""  # in llguidance's Lark
     adapter: Adapter | None = None
-    suspect: bool = False  # A replica was lost while it had this order.
+    suspect: bool = False  # A replica was lost while it had this request.
 
 
-def call_of(order_id: str) -> str:
-    """An order's id is its call's, its choice's number and its attempt's, joined by hyphens."""
-    return order_id.rsplit("-", 2)[0]
+def parent_of(request_id: str) -> str:
+    """An id is the caller's request's, its choice's number and its attempt's, joined by hyphens."""
+    return request_id.rsplit("-", 2)[0]
 
 
-class RefusedError(ValueError):
-    """This engine can never run the order."""
+class EngineError(NamedTuple):
+    """A request's own error would recur anywhere. After a replica's, it can go on elsewhere."""
+
+    scope: Literal["request", "replica"]
+    # Of a replica: `failed` in a step with this request, `lost`, or `refused` to run it.
+    code: Literal["grammar", "adapter", "cancelled", "expired", "failed", "lost", "refused"]
+    message: str = ""
+
+
+@dataclass(slots=True)
+class EngineOutput:
+    """What became of a request since its last output. Exactly one has a `finish_reason`."""
+
+    request_id: str
+    token_ids: Sequence[int] = ()
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0  # of the prompt so far, as are the next
+    computed_tokens: int = 0
+    logprobs: Sequence[TokenLogprobs] = ()  # of more of the prompt, and then of `token_ids`
+    error: EngineError | None = None
+
+    @classmethod
+    def failure(cls, request_id: str, error: EngineError) -> "EngineOutput":
+        return cls(request_id, finish_reason="error", error=error)
+
+
+class EngineClient(Protocol):
+    """One replica's engine. Use it from the event loop."""
+
+    def add(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> None:
+        """`on_output` must not raise. It always gets a last output, also if the replica is lost."""
+
+    def abort(self, request_id: str) -> None:
+        """The last output then tells how much was computed."""
+
+    async def rpc(self, method: str, *args: object) -> Any:
+        """Raises `ReplicaLostError` if there is no answer."""
+
+
+class ReplicaLostError(Exception):
+    """The replica died, fell silent or was never reached."""
 
 
 class Load(NamedTuple):
@@ -121,25 +154,8 @@ class ReplicaInfo:
     adapters: int  # on the device
 
 
-class EngineOutput(NamedTuple):
-    """The tokens since the last message, which may be none."""
-
-    replica: str
-    tokens: list[int]
-    cached_tokens: int | None  # known from the first token on
-    finish_reason: str | None
-    scores: Sequence[TokenLogprobs] = ()  # of more of the prompt, and then of `tokens`
-
-    def next_within(self, last: float) -> float:
-        """How long a healthy replica may now leave the call silent, given how long it just could.
-
-        It doubles while a request waits, since a long queue's heartbeats would slow the engine.
-        """
-        return HEARTBEAT_SECONDS if self.tokens else min(2 * last, LONGEST_HEARTBEAT_SECONDS)
-
-
 class Running(TypedDict):
-    """One choice of a call."""
+    """One choice of a request."""
 
     id: str
     tenant: str
@@ -156,25 +172,13 @@ class Fork(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """For metrics. Hits and preempts are those since the last reading."""
+    """For metrics. Hits and preemptions are those since the last reading."""
 
     tenants: Mapping[str, tuple[int, int, int]]  # running requests, waiting ones, and blocks
     tiers: Mapping[str, tuple[int, int]]  # used and total blocks
     held_blocks: int
     hits: Mapping[tuple[str, str], int]  # tokens, by tenant and source
-    preempts: Mapping[str, int]
-
-
-class WrongReplicaError(RuntimeError):
-    """The call was meant for another replica, or its tokens and keys for another model."""
-
-
-class UnfitRequestError(Exception):
-    """An order's grammar or adapter can't be used. The arguments: whose fault, and what."""
-
-
-class ReplicaLostError(Exception):
-    """The replica died, fell silent or was never reached."""
+    preemptions: Mapping[str, int]
 
 
 def prefill_of(pool: str) -> str:

@@ -5,6 +5,7 @@ is fed that same answer with reuse on, so that the two runs' predictions compare
 """
 
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,13 +13,13 @@ import torch
 from transformers import AutoTokenizer
 
 from actors.config import EngineSettings
-from actors.engine.plan import StepPlan, StepResult
-from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.engine.plan import StepPlan
+from actors.engine.scheduler import Scheduler
 from actors.protocol import EngineRequest
 from actors.worker.loading import load
 from actors.worker.model_runner import ModelRunner
 from benchmarks.harness import Samples, report
-from cache.blocks import BlockPool
+from benchmarks.scheduling import result_of, scheduler_for
 from cache.keys import block_keys
 from cluster.config import Settings
 
@@ -40,18 +41,19 @@ def answer(
     scheduler: Scheduler, runner: ModelRunner, prompt: list[int], forced: Sequence[int] = ()
 ) -> tuple[list[int], torch.Tensor, float, int]:
     """The tokens, their log-probabilities, the seconds to the first, and the cached tokens."""
-    keys = block_keys(b"", prompt, scheduler.limits.block_size)
+    keys = block_keys(b"", prompt, scheduler.config.block_size)
     request = scheduler.add(
-        EngineRequest("", "", prompt, b"", keys, ANSWER_TOKENS, cache_reuse=LEAST_RUN)
+        EngineRequest(uuid.uuid4().hex, "", prompt, b"", keys, ANSWER_TOKENS, cache_reuse=LEAST_RUN)
     )
     rows, began, first = list[torch.Tensor](), time.perf_counter(), 0.0
     while scheduler.requests:
         plan: StepPlan = scheduler.schedule()
-        logits = runner.logits(plan)
+        logits = runner.logits(runner.apply(plan)[0])
         sampled = [forced[len(rows)] if forced else int(row.argmax()) for row in logits]
         rows += logits.log_softmax(dim=1)
         first = first or (time.perf_counter() - began if rows else 0.0)
-        scheduler.commit(plan, StepResult(sampled))
+        runner.batch.append((result := result_of(scheduler, plan, sampled)).results)
+        scheduler.commit(plan, result)
     return request.tokens[len(prompt) :], torch.stack(rows), first, request.cached_tokens
 
 
@@ -62,7 +64,7 @@ def main() -> None:
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
 
     def fresh() -> Scheduler:
-        return Scheduler(BlockPool(info.kv_blocks), SchedulerConfig.of(info))
+        return scheduler_for(runner, info)
 
     def tokens(chat: list[dict[str, str]]) -> list[int]:
         text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
@@ -87,7 +89,7 @@ def main() -> None:
         results["KL from cold (nats per token)"]["reuse"].append(float(divergence))
         agreement = (exact.argmax(dim=1) == shifted.argmax(dim=1)).float().mean()
         results["top-1 agreement (%)"]["reuse"].append(100 * float(agreement))
-    report("chunk_reuse", results, threads=info.threads)
+    report("chunk_reuse", results, threads=info.settings.threads)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from cache.connection import REDIS_ERRORS, RedisAddress
 from cache.directory import Directory
 from cluster.config import RoutingConfig
 from cluster.control.embedded_redis import find_binary
-from cluster.requests.placer import Placer
+from cluster.requests.placement import Placer
 from cluster.routing.inflight import InflightTracker
 
 ENTRIES, BLOCKS, COMMON_BLOCKS = 1_000_000, 500, 32  # Every replica has the system prompt.
-INFO: Any = SimpleNamespace(fingerprint="", block_size=16)
+INFO: Any = SimpleNamespace(fingerprint="", settings=SimpleNamespace(block_size=16))
 
 
 def fleet_of(replicas: int) -> Any:

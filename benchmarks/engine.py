@@ -14,11 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from actors.config import EngineSettings, ModelInfo, ModelSource
 from actors.engine.plan import Runner
-from actors.engine.scheduler import Scheduler, SchedulerConfig
 from actors.protocol import EngineRequest, SamplingParams
 from actors.worker.loading import load
 from benchmarks.harness import alternate, random_tokens, report
-from cache.blocks import BlockPool
+from benchmarks.scheduling import scheduler_for, step
 from cache.keys import block_keys
 
 DECODE_STEPS = 32
@@ -41,14 +40,10 @@ CASES = {
 
 
 def ours(runner: Runner, info: ModelInfo, case: Case) -> Callable[[], float]:
-    scheduler = Scheduler(BlockPool(info.kv_blocks), SchedulerConfig.of(info))
+    scheduler = scheduler_for(runner, info)
     prompts = [random_tokens(case.context) for _ in range(case.requests)]
     if case.shared:
         prompts = [prompts[0] + random_tokens(1) for _ in prompts]
-
-    def step() -> None:
-        plan = scheduler.schedule()
-        scheduler.commit(plan, runner.run(plan))
 
     def measure() -> float:
         """Contexts to decode from stay cached, to spare later rounds their prefill."""
@@ -57,20 +52,20 @@ def ours(runner: Runner, info: ModelInfo, case: Case) -> Callable[[], float]:
             requests, began = [], time.perf_counter()
             for number, prompt in enumerate(asked):
                 keys, greedy = (
-                    block_keys(b"", prompt, info.block_size),
+                    block_keys(b"", prompt, info.settings.block_size),
                     SamplingParams(temperature=0),
                 )
                 requests.append(
                     scheduler.add(EngineRequest(str(number), "", prompt, b"", keys, most, greedy))
                 )
             while not all(request.generated for request in requests):
-                step()
+                step(scheduler, runner)
         prefilled = time.perf_counter()
         for _ in range(DECODE_STEPS if case.decodes else 0):
-            step()
+            step(scheduler, runner)
         ended = time.perf_counter()
         for name in list(scheduler.requests):
-            scheduler.cancel(name)
+            scheduler.abort(name)
         return _rate(case, began, prefilled, ended)
 
     return measure
@@ -131,18 +126,24 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
-    runner, info = load(folder, EngineSettings(threads=args.threads))
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=info.dtype)
-    model.to(info.device)
+    runner, info = load(folder, EngineSettings(threads=args.threads or 0))
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=info.settings.dtype)
+    model.to(info.settings.device)
     results = {}
     for name, case in CASES.items():
         sides = {"warmfront": ours(runner, info, case)}
         if args.llama_cpp:
-            sides["llama.cpp"] = llama_cpp(args.llama_cpp, args.gguf, info.threads, case)
+            sides["llama.cpp"] = llama_cpp(args.llama_cpp, args.gguf, info.settings.threads, case)
         if case.requests * case.context < 4096:  # It would prefill them all in every round.
             sides["transformers"] = partial(theirs, model, case)
         results[f"{name} (tokens/s)"] = alternate(sides, args.repeats)
-    report("engine", results, model=args.model, device=info.device, threads=info.threads)
+    report(
+        "engine",
+        results,
+        model=args.model,
+        device=info.settings.device,
+        threads=info.settings.threads,
+    )
 
 
 if __name__ == "__main__":

@@ -155,8 +155,8 @@ def main(arguments: list[str] | None = None) -> None:
         peer = {} if args.no_peer else {"transformers": partial(theirs, model, case)}
         results[f"{name} (tokens/s)"] = alternate(sides | peer, args.repeats)
     hardware = torch.cuda.get_device_name() if on_gpu else "cpu"
-    print(f"{hardware}, CUDA graphs {'on' if info.cuda_graphs else 'off'}")
-    report("gpu", results, device=hardware, tiny=args.tiny, cuda_graphs=info.cuda_graphs)
+    print(f"{hardware}, CUDA graphs {'on' if info.settings.cuda_graphs else 'off'}")
+    report("gpu", results, device=hardware, tiny=args.tiny, cuda_graphs=info.settings.cuda_graphs)
 
 
 if __name__ == "__main__":

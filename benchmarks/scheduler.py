@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import count, repeat
+from typing import Any
 
-from actors.engine.plan import StepResult
-from actors.engine.scheduler import Scheduler, SchedulerConfig
 from actors.protocol import EngineRequest
 from benchmarks.harness import alternate, random_tokens, report
-from cache.blocks import BlockPool
+from benchmarks.scheduling import bare_scheduler, result_of
 from cache.keys import block_keys
 from cache.shares import Share
 
@@ -18,7 +17,8 @@ STEPS = 200
 
 def stepper(queue: int = 500, blocks: int = 4000, tenants: int = 20) -> Callable[[], float]:
     """Every tenant has a backlog, and the cache is full. Gives microseconds a step."""
-    scheduler, serial = Scheduler(BlockPool(blocks), SchedulerConfig(16, 4096, 512, 64)), count()
+    limits: dict[str, Any] = {"max_model_len": 4096, "max_step_tokens": 512, "max_running": 64}
+    scheduler, serial = bare_scheduler(kv_blocks=blocks, **limits), count()
     scheduler.set_shares({str(tenant): Share() for tenant in range(tenants)})
 
     def run(steps: int) -> float:
@@ -33,9 +33,9 @@ def stepper(queue: int = 500, blocks: int = 4000, tenants: int = 20) -> Callable
             began = time.thread_time()
             plan = scheduler.schedule()
             scheduler.pool.take_events()
-            scheduler.commit(plan, StepResult([0] * sum(c.samples for c in plan.chunks)))
+            scheduler.commit(plan, result_of(scheduler, plan, repeat(0)))
             spent += time.thread_time() - began
-            scheduler.pacer.observe(plan, 0.15 * sum(c.stop - c.start for c in plan.chunks) / 512)
+            scheduler.pacer.observe(plan, 0.15 * plan.tokens / 512)
         return 1e6 * spent / steps
 
     while scheduler.pool.free > 64:

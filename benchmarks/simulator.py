@@ -9,15 +9,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, repeat
 
-from actors.engine.plan import StepPlan, StepResult
-from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.engine.plan import StepPlan
+from actors.engine.scheduler import Scheduler
 from actors.protocol import EngineRequest
 from benchmarks.cluster import Answer
 from benchmarks.loads import BLOCK, SHRINK, Call, Load
 from benchmarks.peers import profile_of
-from cache.blocks import BlockPool
+from benchmarks.scheduling import bare_scheduler, result_of
 from cache.keys import KEY_BYTES, NO_PARENT
 from cache.tiers import Match
 from cluster.config import RoutingConfig
@@ -85,10 +85,14 @@ class Simulator:
 
     def _replica(self, id: str) -> Replica:
         machine, clock = self._machine, lambda: self._now
-        limits = SchedulerConfig(
-            BLOCK, machine.blocks * BLOCK, machine.step_tokens // machine.scale, 256
+        scheduler = bare_scheduler(
+            clock,
+            block_size=BLOCK,
+            kv_blocks=machine.blocks,
+            max_model_len=machine.blocks * BLOCK,
+            max_step_tokens=machine.step_tokens // machine.scale,
+            max_running=256,
         )
-        scheduler = Scheduler(BlockPool(machine.blocks, clock), limits, clock)
         return Replica(id, scheduler, InflightTracker(id, machine.blocks))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
@@ -121,15 +125,16 @@ class Simulator:
         self._step(replica)
 
     def _step(self, replica: Replica) -> None:
-        if replica.stepping or not (plan := replica.scheduler.schedule()).chunks:
+        if replica.stepping or not (plan := replica.scheduler.schedule()).scheduled:
             return
         replica.stepping, machine = True, self._machine
-        work = sum(machine.prefill_seconds(chunk.start, chunk.stop) for chunk in plan.chunks)
+        work = sum(machine.prefill_seconds(chunk.start, chunk.stop) for chunk in plan.scheduled)
         self._after(machine.step_seconds + work, partial(self._commit, replica, plan))
 
     def _commit(self, replica: Replica, plan: StepPlan) -> None:
-        scheduler, result = replica.scheduler, StepResult([0 for c in plan.chunks if c.samples])
-        for update in scheduler.commit(plan, result):
+        scheduler = replica.scheduler
+        outputs = scheduler.commit(plan, result_of(scheduler, plan, repeat(0)))
+        for update in (output for output in outputs if output.token_ids):
             call, request, sent = self._waiting.pop(update.request_id)
             scheduler.requests[request.id].kv_loading = NEVER
             replica.inflight.prefilled(request)
@@ -144,7 +149,7 @@ class Simulator:
         self._step(replica)
 
     def _end(self, replica: Replica, request: Request, outcome: Outcome) -> None:
-        replica.scheduler.cancel(request.id)
+        replica.scheduler.abort(request.id)
         replica.inflight.close(request, request.keys, self._now)
         self._router.on_response(request, outcome)
         self._step(replica)

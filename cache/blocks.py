@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cache.keys import NO_PARENT, BlockHash
-from cache.shares import Accounts, Rank, Share
+from cache.shares import Accounts, Rank, Share, count_down
 
 BlockTable = list[int]
 
@@ -174,11 +174,10 @@ class BlockPool:
         return block
 
     def _drop(self, tenant: str, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
+        count_down(self._holders, block)
+        if block in self._holders:
             return
-        del self._holders[block]
-        self.accounts.held[tenant] -= 1
+        count_down(self.accounts.held, tenant)
         if entry := self._published.get(block):
             self.accounts.add(tenant, block, entry.rank)
         else:

@@ -17,8 +17,6 @@ _BUFFERS_IN_FLIGHT = 2  # on a GPU, where the pages leave little memory for them
 
 
 class PageCopier:
-    """Implements `actors.kv_transfer.offloader.Copier`, which documents the methods."""
-
     def __init__(self, pages: torch.Tensor) -> None:
         self._blocks = pages.view(torch.uint8).transpose(0, 1)
         self.block_bytes = self._blocks[0].numel()
@@ -26,7 +24,8 @@ class PageCopier:
         self._in_flight: deque[torch.cuda.Event] = deque(maxlen=_BUFFERS_IN_FLIGHT)
 
     @memory_errors()
-    def snapshot(self, blocks: Sequence[int]) -> Callable[[], list[memoryview]]:
+    def read(self, blocks: Sequence[int]) -> Callable[[], list[memoryview]]:
+        """The blocks may then be overwritten. Call the result on any thread."""
         if len(self._in_flight) == _BUFFERS_IN_FLIGHT:
             self._in_flight[0].synchronize()
         host = buffer = self._blocks.index_select(0, self._indices(blocks)).contiguous()
@@ -46,25 +45,13 @@ class PageCopier:
 
         return payloads
 
-    def stage(self, payloads: Sequence[memoryview]) -> torch.Tensor:
-        shape = len(payloads), *self._blocks.shape[1:]
-        host = torch.empty(shape, dtype=torch.uint8, pin_memory=bool(self._stream))
-        for row, payload in zip(host.numpy().reshape(len(host), -1), payloads, strict=True):
-            row[:] = np.frombuffer(payload, np.uint8)
-        if not self._stream:
-            return host
-        with torch.cuda.stream(self._stream):
-            buffer = host.to(self._blocks.device, non_blocking=True)
-        self._stream.synchronize()
-        return buffer
-
-    def write(self, blocks: Sequence[int], staged: torch.Tensor, skip: int) -> None:
-        rows = staged[skip : skip + len(blocks)]
-        if self._stream:
-            staged.record_stream(torch.cuda.current_stream())
-            self._blocks.index_copy_(0, self._indices(blocks), rows)
-        else:  # numpy moves whole runs of bytes, where torch would index each
-            self._blocks.numpy()[list(blocks)] = rows.numpy()
+    def write(self, blocks: Sequence[int], payloads: Sequence[bytes | memoryview]) -> None:
+        for block, payload in zip(blocks, payloads, strict=True):
+            row = np.frombuffer(payload, np.uint8).reshape(self._blocks.shape[1:])
+            if self._stream:
+                self._blocks[block].copy_(torch.tensor(row).pin_memory(), non_blocking=True)
+            else:  # numpy moves whole runs of bytes, where torch would index each
+                self._blocks.numpy()[block] = row
 
     def _indices(self, blocks: Sequence[int]) -> torch.Tensor:
         return torch.tensor(blocks).to(self._blocks.device, non_blocking=True)

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", int, bytes)
 Rank = tuple[float, int]  # the lowest goes first
@@ -21,6 +21,13 @@ class Share(NamedTuple):
 
 
 _USUAL = Share()
+
+
+def count_down(counts: Counter[Any], key: object) -> None:
+    """Keeps no zeros, so that what is gone is forgotten."""
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 class Accounts(Generic[Item]):
@@ -47,7 +54,7 @@ class Accounts(Generic[Item]):
         return self.held[tenant] + self.evictable(tenant)
 
     def tenants(self) -> set[str]:
-        return {*self._evictable, *filter(self.held.get, self.held)}
+        return {*self._evictable, *self.held}
 
     def add(self, tenant: str, item: Item, rank: Rank) -> None:
         items, heap = self._evictable.setdefault(tenant, {}), self._heaps.setdefault(tenant, [])
@@ -77,6 +84,9 @@ class Accounts(Generic[Item]):
         """Start the idle time of a tenant whose blocks came before any request of its own."""
         if tenant not in self._last_active:
             self.touch(tenant, now)
+
+    def forget(self, tenant: str) -> None:
+        self._last_active.pop(tenant, None)
 
     def furthest_over(self) -> str:
         """Whose block to evict: a tenant over its share, else an idle one, else the fullest."""

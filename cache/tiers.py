@@ -65,7 +65,7 @@ class Tiers:
     def __init__(self, block_bytes: int, stores: Mapping[int, tuple[Store, int]]) -> None:
         """`stores` has a store and a size in bytes for each tier that is in use."""
         self.best: dict[BlockHash, int] = {}  # other threads may read this, and `lower`'s sizes
-        self._block_bytes, sealed_bytes = block_bytes, HEADER_BYTES + block_bytes
+        self.block_bytes, sealed_bytes = block_bytes, HEADER_BYTES + block_bytes
         self._shares: dict[str, Share] = {}
         self.lower = [
             Tier(number, store, size // store.footprint(sealed_bytes), self._shares)
@@ -172,7 +172,7 @@ class Tiers:
         try:
             sealed = tier.store.get(entry)
             if tier.number == DISK:
-                unseal(sealed, entry.key, self._block_bytes)
+                unseal(sealed, entry.key, self.block_bytes)
         except (OSError, BadBlockError):
             tier.remove(entry.key)
             self._settle(entry)

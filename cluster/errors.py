@@ -87,6 +87,10 @@ class HopelessError(UnavailableError):
     default_headers: ClassVar = {"x-should-retry": "false"}  # which OpenAI's clients obey
 
 
+class FailedError(HopelessError):
+    status = 500
+
+
 def builtin_for(status: int) -> type[Exception]:
     if status in (401, 403):
         return PermissionError

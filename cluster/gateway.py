@@ -20,7 +20,7 @@ from cluster.jobs.workflows import WorkflowBody
 from cluster.protocol.handle import HandleBody
 from cluster.protocol.messages import parse_prompt
 from cluster.protocol.options import CacheOptions, Namespace, Options, Queries
-from cluster.protocol.results import CompletionDelta, Prewarmed, Result, join, result_of
+from cluster.protocol.results import CompletionDelta, Prewarmed, Result, result_of
 from cluster.requests.request import GenerationRequest
 from cluster.services import Services
 from cluster.status import PoolState, Status
@@ -47,17 +47,17 @@ class Gateway:
     async def generate(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Result:
         """Complete a string, a list of token ids or a list of chat messages."""
         with builtin_errors():
-            call = self._call(prompt, tenant, options, streamed=False)
-            choices = join([delta async for delta in self._services.generator.deltas(call)])
+            request = self._request(prompt, tenant, options)
+            choices = await self._services.generator.whole(request)
         return result_of(choices)
 
     async def stream(
         self, prompt: object, tenant: str = DEFAULT, **options: object
     ) -> AsyncIterator[CompletionDelta]:
-        """Like `generate`, piece by piece. Call it through `handle.options(stream=True)`."""
+        """Like `generate`, delta by delta. Call it through `handle.options(stream=True)`."""
         with builtin_errors():
-            call = self._call(prompt, tenant, options, streamed=True)
-            async with aclosing(self._services.generator.deltas(call)) as deltas:
+            request = self._request(prompt, tenant, options)
+            async with aclosing(self._services.generator.generate(request)) as deltas:
                 async for delta in deltas:
                     yield delta
 
@@ -120,8 +120,8 @@ class Gateway:
         """Compute and cache a prompt without generating."""
         with builtin_errors():
             caller, asked = self._services.registry.active(tenant), CacheOptions.parse(options)
-            call = GenerationRequest.to_prewarm(caller, "handle", parse_prompt(prompt), asked)
-            return await self._services.generator.prewarm(call)
+            request = GenerationRequest.to_prewarm(caller, "handle", parse_prompt(prompt), asked)
+            return await self._services.generator.prewarm(request)
 
     async def read_cache(self, tokens: object, tenant: str = DEFAULT, **options: object) -> Prefix:
         """Experimental. The longest cached prefix of `tokens`, with a payload for each block."""
@@ -161,10 +161,8 @@ class Gateway:
         self._services.generator.check_model(caller, asked.model)
         return caller
 
-    def _call(
-        self, prompt: object, tenant: str, options: dict[str, object], *, streamed: bool
+    def _request(
+        self, prompt: object, tenant: str, options: dict[str, object]
     ) -> GenerationRequest:
         caller = self._services.registry.active(tenant)
-        return GenerationRequest(
-            caller, "handle", [parse_prompt(prompt)], Options.parse(options), streamed
-        )
+        return GenerationRequest(caller, "handle", [parse_prompt(prompt)], Options.parse(options))

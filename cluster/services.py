@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from actors.config import ModelSource
 from actors.protocol import SHARED
+from actors.replica.client import PoolClients
 from cache.directory import Directory
 from cache.load_reports import LoadReports
 from cluster.cache_api.explain import Explainer
@@ -23,7 +24,7 @@ from cluster.pools.load_exchange import exchange_load
 from cluster.requests.admission import Admission
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
-from cluster.requests.placer import Placer
+from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
 from cluster.status import Inspector, PoolState, Status
 from cluster.telemetry.history import History
@@ -45,9 +46,9 @@ class Services:
         self.settings, self._name = settings, secrets.token_hex(8)
         self.registry = Registry(redis, prefix, records, settings.default_fields())
         self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread, self._vet)
-        self.fleet = Fleet(source, self.registry, settings.chat_template)
-        self.meter = Meter(redis, prefix)
-        limiter = Limiter(redis, prefix, gateways)
+        self.fleet = Fleet(source, self.registry, settings.chat_template, PoolClients)
+        self.meter = Meter(redis, prefix, gateways)
+        self._limiter = limiter = Limiter(redis, prefix, gateways)
         self.history = History(redis, prefix)
         self.admission = Admission(limiter, self.meter, gateways, Observer(self.history))
         placer = Placer(self.fleet, Directory(redis, prefix), settings.routing)
@@ -59,7 +60,7 @@ class Services:
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
         self._inspector = Inspector(settings, self.fleet, redis)
         self._reports, self._demand = LoadReports(redis, prefix), Demand(redis, prefix)
-        self._hardware = ray_serve.hardware(settings.engine)
+        self._hardware = ray_serve.hardware(settings.engine.settings)
         self._autoscaled: dict[str, int] = {}
         self.follow_pools()
         self._chores = start_chores(
@@ -69,7 +70,7 @@ class Services:
             (self._refresh_hardware, 5),
             (self._notice_draining, 1),
             (limiter.renew_leases, LEASE_SECONDS / 5),
-            (self.meter.flush, 1),
+            (self.meter.flush_soon, 0),
             (self.history.flush, 1),
             *self.jobs.chores(),
             *([(self._exchange_load, 0.25)] if gateways > 1 else []),
@@ -108,6 +109,7 @@ class Services:
 
     async def _refresh_pools(self) -> None:
         self.follow_pools()
+        self._limiter.keep_only(self.registry.tenants)
 
     async def _exchange_demand(self) -> None:
         tenants = self.admission.take_active() | self.fleet.take_waiting()
@@ -119,7 +121,7 @@ class Services:
         await exchange_load(self.fleet, self._reports, self._name)
 
     async def _refresh_hardware(self) -> None:
-        self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine)
+        self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine.settings)
 
     async def _notice_draining(self) -> None:
         """New jobs are then left to the successors, whose config they may need."""

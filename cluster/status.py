@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from redis.asyncio import Redis
 
 from actors.protocol import POOL_APP_PREFIX, ReplicaInfo, base_of, prefill_of
-from actors.replica.pinning import DEPLOYMENT
+from actors.replica.client import DEPLOYMENT
 from cache.connection import REDIS_ERRORS
 from cluster.config import APP_NAME, Settings
 from cluster.control import embedded_redis, ray_serve
@@ -72,8 +72,7 @@ class Inspector:
         return [self._replica(infos[id], member) for id, member in members.items() if id in infos]
 
     def _replica(self, info: ReplicaInfo, member: Member) -> dict[str, Any]:
-        engine, load = self._settings.engine, info.load
-        pool = member.pool.name
+        settings, load, pool = info.model.settings, info.load, member.pool.name
         split = "decode" if self._fleet.targets.get(prefill_of(pool)) else "both"
         return {
             "id": info.id,
@@ -84,16 +83,13 @@ class Inspector:
             "waiting": load.waiting,
             "routed": member.inflight.requests,
             "blocks": {
-                "total": info.model.kv_blocks,
+                "total": settings.kv_blocks,
                 "held": load.held_blocks,
                 "cached": load.cached_blocks,
             },
             "tiers": info.tiers,
-            "adapters": {"total": info.model.max_adapters, "loaded": info.adapters},
-            "settings": {
-                name: {"value": getattr(info.model, name, value), "from": engine.origin(name)}
-                for name, value in engine
-            },
+            "adapters": {"total": settings.max_adapters, "loaded": info.adapters},
+            "settings": self._settings.engine.explained(settings),
         }
 
     async def _redis_status(self, deployments: Deployments) -> dict[str, Any]:

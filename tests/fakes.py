@@ -1,14 +1,16 @@
 """A scheduler with no model behind it."""
 
 import math
+import pickle
 import zlib
 from itertools import count
 
+from actors.config import EngineSettings, ModelInfo
 from actors.engine.pacing import Pacer
-from actors.engine.plan import StepResult
-from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.engine.plan import RequestResult, StepFuture, StepResult
 from actors.protocol import EngineRequest
-from cache.blocks import BlockPool
+from actors.worker.batch import PersistentBatch
+from benchmarks.scheduling import bare_scheduler, step
 from cache.keys import block_keys, root_key
 
 
@@ -27,25 +29,47 @@ class PagedEcho:
     """Stores each position's whole prefix as its KV, so any mix-up of blocks is caught."""
 
     def __init__(self, block_size=16):
-        self.size, self.pages, self.computed = block_size, {}, 0
+        self.size, self.pages, self.computed, self.batch = block_size, {}, 0, PersistentBatch()
 
-    def run(self, plan):
-        for chunk in (chunk for chunk in plan.chunks if chunk.copied is not None):
+    def submit(self, plan):
+        plan = pickle.loads(pickle.dumps(plan))  # as another process would get it
+        chunks = self.batch.update(plan)
+        for _, source, target in plan.kv_operations:
             for offset in range(self.size):
-                self.pages[self._slot(chunk, chunk.start)[0], offset] = self.pages[
-                    chunk.copied, offset
-                ]
-        for chunk in plan.chunks:
+                self.pages[target, offset] = self.pages[source, offset]
+        self.batch.append(results := self.step(chunks))
+        return StepFuture(lambda: StepResult(results))
+
+    def step(self, chunks):
+        for chunk in chunks:
             self.computed += chunk.stop - chunk.start
             for position in range(chunk.start, chunk.stop):
                 self.pages[self._slot(chunk, position)] = chunk.tokens[: position + 1]
-        for chunk in plan.chunks:
+        for chunk in chunks:
             for position in range(chunk.stop):
                 assert self.pages[self._slot(chunk, position)] == chunk.tokens[: position + 1]
-        return StepResult([next_token(chunk.tokens) for chunk in plan.chunks if chunk.samples])
+        return {
+            chunk.request_id: RequestResult(next_token(chunk.tokens) if chunk.samples else None)
+            for chunk in chunks
+        }
 
     def _slot(self, chunk, position):
         return chunk.blocks[position // self.size], position % self.size
+
+
+class Greedy:
+    """A real runner, whose last logits are kept."""
+
+    def __init__(self, runner):
+        self.runner = runner
+
+    def submit(self, plan):
+        chunks, _ = self.runner.apply(plan)
+        self.logits = self.runner.logits(chunks) if chunks else []
+        tokens = (int(row.argmax()) for row in self.logits)
+        results = {c.request_id: RequestResult(next(tokens) if c.samples else None) for c in chunks}
+        self.runner.batch.append(results)
+        return StepFuture(lambda: StepResult(results))
 
 
 class Unpaced(Pacer):
@@ -53,11 +77,9 @@ class Unpaced(Pacer):
 
 
 def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, clock=float, **more):
-    scheduler = Scheduler(
-        BlockPool(blocks, count().__next__),
-        SchedulerConfig(block_size, 4096, budget, slots, **more),
-        clock,
-    )
+    limits = {"max_step_tokens": budget, "max_running": slots, "max_model_len": 4096}
+    scheduler = bare_scheduler(clock, kv_blocks=blocks, block_size=block_size, **limits | more)
+    scheduler.pool._clock = count().__next__
     if shares:  # Without them it keeps any tenant's blocks.
         scheduler.set_shares(shares)
     if "max_step_ms" not in more:
@@ -65,20 +87,20 @@ def make_scheduler(blocks=64, block_size=16, budget=64, slots=64, shares=None, c
     return scheduler
 
 
-def make_order(name, prompt, max_tokens=4, tenant="acme", block_size=16, model="model", **more):
+def make_request(name, prompt, max_tokens=4, tenant="acme", block_size=16, model="model", **more):
     root = root_key(fingerprint=model, tenant=tenant, generation="1")
     keys = block_keys(root, prompt, block_size)
     return EngineRequest(name, tenant, list(prompt), root, keys, max_tokens, **more)
 
 
-def step(scheduler, runner):
-    plan = scheduler.schedule()
-    return scheduler.commit(plan, runner.run(plan) if plan.chunks else StepResult())
+def make_model(vocab_size, eos_ids=(), sampling_defaults=None, kv_blocks=999, max_model_len=8192):
+    settings = EngineSettings(kv_blocks=kv_blocks, max_model_len=max_model_len)
+    return ModelInfo("model", vocab_size, frozenset(eos_ids), sampling_defaults or {}, settings)
 
 
-def run_all(scheduler, runner, *orders):
-    """Run `orders` together until nothing is left, and return their requests."""
-    requests = [scheduler.add(order) for order in orders]
+def run_all(scheduler, runner, *asked):
+    """Run the requests together until nothing is left, and return their states."""
+    requests = [scheduler.add(each) for each in asked]
     for _ in range(5000):
         if not scheduler.requests:
             return requests
@@ -87,4 +109,4 @@ def run_all(scheduler, runner, *orders):
 
 
 def output_of(request):
-    return request.tokens[len(request.order.prompt) :]
+    return request.tokens[len(request.prompt) :]

@@ -85,8 +85,8 @@ class AdapterFiles:
                 raise AdapterError(f"{foreign}, or adapts what can't be adapted here: {name}")
             if pair.shape != model.linears[name]:
                 raise AdapterError(f"{foreign}: {name} is {pair.shape}, not {model.linears[name]}")
-            if pair.rank > model.max_adapter_rank:
-                limit = f"engine.max_adapter_rank of {model.max_adapter_rank}"
+            if pair.rank > model.settings.max_adapter_rank:
+                limit = f"engine.max_adapter_rank of {model.settings.max_adapter_rank}"
                 raise AdapterError(f"its rank of {pair.rank} is over the {limit}")
         targets = self._settings.get("target_modules")
         chosen = any(self._settings.get(key) is not None for key in _LAYER_CHOICES)

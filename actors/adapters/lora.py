@@ -1,7 +1,7 @@
 """The arithmetic of adapters: each adds a low-rank product to its own requests' rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -11,13 +11,20 @@ from safetensors.torch import load
 from torch import Tensor
 
 from actors.adapters.files import AdapterError, AdapterFiles
-from actors.engine.plan import Chunk
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
 
 # By projection: `[in, rank]`, and `[rank, out]` with the scale multiplied in.
 Weights: TypeAlias = dict[str, tuple[Tensor, Tensor]]
 Rows: TypeAlias = NDArray[np.int64]
+
+
+class LoRASlot(NamedTuple):
+    """An adapter, and the slot on the device where it is or is to be put."""
+
+    slot: int
+    digest: str
+    weights: Weights  # on the host
 
 
 def read_weights(files: AdapterFiles, dtype: str) -> Weights:
@@ -70,7 +77,7 @@ class DeviceAdapters:
         for slot, lora_slot in lora_slots.items():
             if slot not in self._slots or self._slots[slot][0] != lora_slot.digest:
                 self._slots.pop(slot, None)  # first, so that both are never on the device
-                self._slots[slot] = lora_slot.digest, self._copy(cast(Weights, lora_slot.weights))
+                self._slots[slot] = lora_slot.digest, self._copy(lora_slot.weights)
         slots = [chunk.lora_slot.slot if chunk.lora_slot else -1 for chunk in chunks]
         owners = np.repeat(slots, np.diff(batch.query_start_loc))
         groups = [(self._slots[slot][1], np.flatnonzero(owners == slot)) for slot in lora_slots]

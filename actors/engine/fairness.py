@@ -32,17 +32,18 @@ class FairShare:
         self._queues: dict[tuple[int, str], list[RequestState]] = {}  # by tier and tenant
 
     def rank(self, request: RequestState) -> Rank:
-        turn = self._turn((request.order.service_tier, request.order.tenant))
+        turn = self._turn((request.service_tier, request.tenant))
         return *turn, not request.decoding, *_place(request)
 
     def enqueue(self, request: RequestState) -> None:
-        order = request.order
         if request.deadline is None:
-            request.deadline = self._computed[order.tenant] + COLD_DELAY * request.uncached
-        insort(self._queues.setdefault((order.service_tier, order.tenant), []), request, key=_place)
+            request.deadline = self._computed[request.tenant] + COLD_DELAY * request.uncached
+        insort(
+            self._queues.setdefault((request.service_tier, request.tenant), []), request, key=_place
+        )
 
     def dequeue(self, request: RequestState) -> None:
-        name = request.order.service_tier, request.order.tenant
+        name = request.service_tier, request.tenant
         queue = self._queues[name]
         del queue[bisect_left(queue, _place(request), key=_place)]
         if not queue:
@@ -51,7 +52,7 @@ class FairShare:
     def waiting(self, skip: Collection[str]) -> Iterator[RequestState]:
         for name in sorted(self._queues, key=self._turn):
             for request in self._queues[name]:
-                if request.order.tenant in skip:
+                if request.tenant in skip:
                     break
                 yield request
 
@@ -66,22 +67,22 @@ class FairShare:
 
         Neither can come back by displacing `request`, so no two preempt each other in turn.
         """
-        tenant, weight = request.order.tenant, self._weight
-        if candidates and candidates[-1].order.service_tier > request.order.service_tier:
+        tenant, weight = request.tenant, self._weight
+        if candidates and candidates[-1].service_tier > request.service_tier:
             return candidates[-1]
         usage: Counter[str] = Counter()
         for other in running:
-            usage[other.order.tenant] += size(other)
+            usage[other.tenant] += size(other)
 
         def left_with(victim: RequestState) -> float:
-            return (usage[victim.order.tenant] - size(victim)) / weight(victim.order.tenant)
+            return (usage[victim.tenant] - size(victim)) / weight(victim.tenant)
 
         ours = (usage[tenant] + size(request)) / weight(tenant)
         richer = [victim for victim in reversed(candidates) if left_with(victim) >= ours]
         return max(richer, key=left_with, default=None)
 
     def left_wanting(self, running: Iterable[RequestState], blocked: Collection[str]) -> None:
-        wanting = [(request.order.service_tier, request.order.tenant) for request in running]
+        wanting = [(request.service_tier, request.tenant) for request in running]
         wanting += [(tier, tenant) for tier, tenant in self._queues if tenant not in blocked]
         # A lower tier that isn't being served says nothing about how far service has come.
         self._laggard = min(map(self._turn, wanting))[1] if wanting else None
@@ -103,6 +104,10 @@ class FairShare:
             for tenant in {*self._remote, *computed}
             if (owed := self._remote.get(tenant, 0) * REMOTE_MEMORY + computed.get(tenant, 0)) >= 1
         }
+
+    def forget(self, tenant: str) -> None:
+        for each in self._levels, self._computed, self._remote:
+            each.pop(tenant, None)
 
     def _level(self, tenant: str) -> float:
         floor = self._clock - HEAD_START / self._weight(tenant)

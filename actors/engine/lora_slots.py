@@ -2,7 +2,6 @@
 
 from collections import Counter, OrderedDict
 
-from actors.engine.plan import LoRASlot
 from actors.engine.request import RequestState
 
 
@@ -21,24 +20,24 @@ class LoRASlots:
         return len(self._slots)
 
     def size(self, request: RequestState) -> int:
-        return int(request.order.adapter is not None)
+        return int(request.adapter is not None)
 
-    def acquire(self, request: RequestState) -> bool:
-        if request.lora_slot or not request.order.adapter:
+    def allocate_slots(self, request: RequestState) -> bool:
+        if request.lora_slot is not None or not request.adapter:
             return True
-        digest = request.order.adapter.digest
+        digest = request.adapter.digest
         if digest not in self._slots:
             if (slot := self._vacant()) is None:
                 return False
             self._slots[digest] = slot
         self._users[digest] += 1
-        request.lora_slot = LoRASlot(self._slots[digest], digest, request.equipment.weights)
+        request.lora_slot = self._slots[digest]
         return True
 
-    def release(self, request: RequestState) -> None:
-        if request.lora_slot:
-            self._users -= Counter([request.lora_slot.digest])
-            self._slots.move_to_end(request.lora_slot.digest)
+    def free(self, request: RequestState) -> None:
+        if request.adapter and request.lora_slot is not None:
+            self._users -= Counter([request.adapter.digest])
+            self._slots.move_to_end(request.adapter.digest)
             request.lora_slot = None
 
     def _vacant(self) -> int | None:

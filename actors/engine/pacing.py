@@ -27,13 +27,13 @@ class Pacer:
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
-        tokens = sum(chunk.stop - chunk.start for chunk in plan.chunks)
+        tokens = plan.tokens
         if tokens >= FULL_STEP_TOKENS:
             spent = 1 / self.tokens_per_second or seconds / tokens
             self.tokens_per_second = 1 / (spent + 0.1 * (seconds / tokens - spent))
         if tokens <= MIN_TOKENS:
             self._fastest = min(self._fastest or seconds, seconds)
-        work = sum(self.work(chunk.start, chunk.stop) for chunk in plan.chunks)
+        work = sum(self.work(chunk.start, chunk.stop) for chunk in plan.scheduled)
         # Where just reading the weights nears the limit, smaller steps would only be wasteful.
         limit = max(self._step_seconds, 2 * self._fastest)
         if work >= self._budget / 2 or (seconds > limit and tokens >= FULL_STEP_TOKENS):

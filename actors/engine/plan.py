@@ -1,86 +1,106 @@
-"""The contract between the scheduler, which plans a step, and the runner, which runs it."""
+"""The contract between the scheduler, which plans a step, and the runner, which runs it.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+A plan is plain data, and says only what changed. Between steps the runner keeps each running
+request's tokens and block table, and adds the tokens that it samples by itself.
+"""
 
-from actors.protocol import SamplingParams, TokenLogprobs
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from actors.protocol import EngineError, EngineRequest, SamplingParams, TokenLogprobs
 
-class GrammarMatcher(Protocol):
-    """One request's grammar."""
-
-    error: str  # set once it can't go on
-
-    def allowed(self, output: Sequence[int]) -> bytes:
-        """A bit for each token that may follow `output`, which only ever grows."""
-
-
-@dataclass(frozen=True, slots=True)
-class LoRASlot:
-    """An adapter, and the slot on the device where it is or is to be put."""
-
-    slot: int
-    digest: str
-    weights: object  # on the host
+if TYPE_CHECKING:
+    from actors.engine.kv_cache_manager import KVCacheGroup
 
 
-@dataclass(frozen=True, slots=True)
-class Shift:
-    """Cached blocks whose KV is to be moved to other positions."""
+class NewRequest(NamedTuple):
+    """One that starts, or resumes after it was preempted."""
 
-    blocks: Sequence[int]
-    position: int  # of their first token, where it was computed
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """One request's part of a step: compute the KV of `tokens[start:stop]`.
-
-    `tokens` (prompt, then output so far) and `blocks` are the request's own lists. They hold still
-    until the step is committed, and the runner only reads them. Position `p` lives in block
-    `blocks[p // block_size]`, and positions before `start` are already there. `blocks` is the same
-    list for as long as the request runs, and a new one after a preemption.
-    """
-
-    request_id: str
-    tokens: Sequence[int]
+    id: str
+    tokens: list[int]  # the prompt, and the output so far
     prompt_length: int
+    sampling: SamplingParams
+    lora_slot: int | None = None
+
+
+class ScheduledRequest(NamedTuple):
+    """Compute the KV of positions `start` to `stop`. At its last token, sample the next."""
+
+    id: str
     start: int
     stop: int
-    blocks: Sequence[int]
-    sampling: SamplingParams
-    shift: Shift | None = None  # fills the positions just before `start`, before any chunk runs
+    kept_blocks: int  # Its block table is that many of those that it had, and then `new_blocks`.
+    new_blocks: list[int]
     scored: range = range(0)  # the positions whose logits score the prompt's next token
-    matcher: GrammarMatcher | None = None
-    lora_slot: LoRASlot | None = None
-    copied: int | None = None  # a block to copy over the one of `start`, before any chunk runs
     continues: bool = False  # whether its length limit leaves room for a step after this one
 
-    @property
-    def samples(self) -> bool:
-        """Whether the chunk reaches the request's last token, and so yields the next one."""
-        return self.stop == len(self.tokens)
 
-    @property
-    def wanted(self) -> list[int]:
-        """The positions whose logits are needed."""
-        return [*self.scored, self.stop - 1] if self.samples else [*self.scored]
+class CopyBlock(NamedTuple):
+    request_id: str
+    source: int
+    target: int
 
 
-@dataclass(frozen=True, slots=True)
+class ShiftBlocks(NamedTuple):
+    """Copy cached KV to other positions of a request."""
+
+    request_id: str
+    blocks: list[int]
+    source: int  # the position of their first token, where it was computed
+    target: int
+
+
+class ReadBlocks(NamedTuple):
+    """Their KV goes to the result's `payloads`."""
+
+    blocks: Sequence[int]
+
+
+class WriteBlocks(NamedTuple):
+    blocks: Sequence[int]
+    payloads: Sequence[bytes | memoryview]
+
+
+KVOperation = CopyBlock | ShiftBlocks | ReadBlocks | WriteBlocks
+
+
+@dataclass(slots=True)
 class StepPlan:
-    """Decodes and prefill chunks in any order, at most one per request."""
+    """Applied in the order of its fields, and after every plan that was submitted before it."""
 
-    chunks: Sequence[Chunk]
+    finished: list[str] = field(default_factory=list)
+    preempted: list[str] = field(default_factory=list)
+    new: list[NewRequest] = field(default_factory=list)
+    kv_operations: list[KVOperation] = field(default_factory=list)
+    scheduled: list[ScheduledRequest] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(each.stop - each.start for each in self.scheduled)
+
+
+class RequestResult(NamedTuple):
+    token: int | None = None
+    logprobs: Sequence[TokenLogprobs] = ()  # of its scored positions, and then of `token`
+    error: EngineError | None = None
 
 
 class StepResult(NamedTuple):
-    tokens: Sequence[int] = ()  # one for each chunk that samples, in plan order
-    # By request: of its `scored` positions, and then of its sampled token.
-    scores: Mapping[str, list[TokenLogprobs]] = {}
+    results: Mapping[str, RequestResult] = {}  # for each scheduled request
+    payloads: Sequence[memoryview] = ()
+
+
+class StepFuture(NamedTuple):
+    result: Callable[[], StepResult]  # waits for the device
 
 
 class Runner(Protocol):
-    def run(self, plan: StepPlan) -> StepResult:
-        """Compute every chunk. After a `MemoryError`, the same chunks may be asked for again."""
+    kv_cache_groups: "list[KVCacheGroup]"
+
+    def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
+        """Compile its grammar and read its adapter, off the step loop. Kept until it finishes."""
+
+    def submit(self, plan: StepPlan) -> StepFuture:
+        """After a `MemoryError` the same tokens may be scheduled again. Any other is the end."""

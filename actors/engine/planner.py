@@ -1,4 +1,4 @@
-"""Plans one step: who runs, who starts and who is preempted, under one budget for all their tokens."""
+"""Plans one step: who runs, starts and is preempted, under one budget for all their tokens."""
 
 import heapq
 from collections.abc import Callable
@@ -6,13 +6,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import takewhile
 
+from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.pacing import MIN_TOKENS, Pacer
-from actors.engine.plan import Chunk, StepPlan
+from actors.engine.plan import NewRequest, ScheduledRequest, StepPlan
 from actors.engine.policy import Policy
 from actors.engine.request import RequestState
-from actors.engine.resources import Holdings, KVCacheManager, Resource
-from actors.engine.reuse import ChunkReuse
-from actors.engine.tails import Tails
+from actors.engine.resources import Holdings, Resource
 from cache.keys import BlockHash
 
 SCORED_ROWS = 256  # in a step: each is as many floats as the vocabulary has tokens
@@ -29,17 +28,16 @@ class Parts:
     blocks: KVCacheManager
     policy: Policy
     pacer: Pacer
-    reuse: ChunkReuse
-    tails: Tails
     may_preempt: bool
+    requeue: Callable[[RequestState], None]
     fetch: Fetch  # what a request that has just started should wait for, if anything
 
 
 class Planner:
     """Good for one step. Requests in a step under way are neither planned nor preempted."""
 
-    def __init__(self, parts: Parts) -> None:
-        holdings, policy = parts.holdings, parts.policy
+    def __init__(self, parts: Parts, plan: StepPlan) -> None:
+        self._plan, holdings, policy = plan, parts.holdings, parts.policy
         self._parts, self._blocks = parts, parts.blocks
         self._holdings, self._policy = holdings, policy
         self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
@@ -56,8 +54,8 @@ class Planner:
         for request in holdings.running:
             self._announce(request)
 
-    def plan(self, tokens: int) -> StepPlan:
-        policy, work, chunks = self._policy, self._parts.pacer.budget, list[Chunk]()
+    def fill(self, tokens: int) -> None:
+        policy, work, chunks = self._policy, self._parts.pacer.budget, self._plan.scheduled
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
             if tokens < 1 or work < 1:
@@ -77,41 +75,50 @@ class Planner:
         for request in self._admitted:
             policy.dequeue(request)
         for request in self.preempted:
-            policy.enqueue(request)
+            self._parts.requeue(request)
         running = (r for r in self._holdings.running if not r.waiting_for_kv)
         unsated = (r for r in running if r.computed + r.in_flight < len(r.tokens))
         policy.left_wanting(unsated, self._blocked)
-        return StepPlan(chunks)
 
-    def _take(self, request: RequestState, tokens: int, work: float, least: int) -> Chunk:
-        shift = self._parts.reuse.skip(request)
-        copied, start = self._parts.tails.skip(request), request.computed
+    def _take(
+        self, request: RequestState, tokens: int, work: float, least: int
+    ) -> ScheduledRequest:
+        if request.synced is None:
+            known = list(request.tokens), len(request.prompt), request.sampling, request.lora_slot
+            self._plan.new.append(NewRequest(request.id, *known))
+        self._plan.kv_operations += self._blocks.skip(request)
+        start, unscored = request.computed, len(request.unscored)
         stop = request.runs[0].position if request.runs else len(request.tokens)
         affordable = max(least, work / self._parts.pacer.work(start, start + 1))
-        if len(request.unscored) > self._scorable:
+        if unscored > self._scorable:
             stop = request.scored + self._scorable
         request.in_flight = int(min(stop - start, tokens, affordable))
-        chunk = request.chunk(shift, copied)
-        self._scorable -= len(chunk.scored)
-        return chunk
+        stop, kept, request.synced = (
+            start + request.in_flight,
+            request.synced or 0,
+            len(request.blocks),
+        )
+        scored = range(request.scored, min(stop, request.scored + unscored))
+        self._scorable -= len(scored)
+        blocks = request.blocks[kept:]
+        return ScheduledRequest(request.id, start, stop, kept, blocks, scored, request.continues)
 
     def _must_wait_to_score(self, request: RequestState) -> bool:
         if waits := bool(request.unscored) and not self._scorable:
-            self._blocked.add(request.order.tenant)
+            self._blocked.add(request.tenant)
         return waits
 
     def _admit(self, request: RequestState) -> bool:
-        order = request.order
-        if not self._admitting or order.tenant in self._blocked:
+        if not self._admitting or request.tenant in self._blocked:
             return False
-        tier = order.service_tier
+        tier = request.service_tier
         if self._coming.get(self._blocks.next_key(request), tier + 1) <= tier:
             return False  # Another request is computing its next block, which will then be free.
         if any(resource.size(request) for resource in self._exhausted):
-            self._blocked.add(order.tenant)
+            self._blocked.add(request.tenant)
             return False
         self._reclaim_share(request)
-        while short := self._holdings.acquire(request):
+        while short := self._holdings.allocate_slots(request):
             if not self._displace(request, short):
                 self._close(request, short)
                 return False
@@ -124,7 +131,9 @@ class Planner:
     def _keep(self, request: RequestState) -> bool:
         """Make room for a running request to grow, by preempting the last in rank: maybe itself."""
         self._reclaim_share(request)
-        while request in self._holdings.running and (short := self._holdings.acquire(request)):
+        while request in self._holdings.running and (
+            short := self._holdings.allocate_slots(request)
+        ):
             self._preempt(self._victims(request, short)[-1])
             self._close(request, short)
         return request in self._holdings.running
@@ -136,7 +145,7 @@ class Planner:
 
     def _displace(self, request: RequestState, short: Resource, *, lent: bool = False) -> bool:
         candidates = self._victims(request, short) if self._parts.may_preempt else []
-        candidates = [c for c in candidates if not lent or c.order.tenant != request.order.tenant]
+        candidates = [c for c in candidates if not lent or c.tenant != request.tenant]
         if short.optional:
             return self._free_adapter_slot(request, candidates)
         victim = self._policy.displace(request, candidates, self._holdings.running, short.size)
@@ -148,8 +157,8 @@ class Planner:
         """A slot is free only once all its users are preempted, so their first stands for them."""
         users: dict[int, list[RequestState]] = {}
         for other in sorted(self._holdings.running, key=self._policy.rank):
-            if other.lora_slot:
-                users.setdefault(other.lora_slot.slot, []).append(other)
+            if other.lora_slot is not None:
+                users.setdefault(other.lora_slot, []).append(other)
         groups, preemptible = {group[0]: group for group in users.values()}, set(candidates)
         whole = [first for first, group in groups.items() if preemptible.issuperset(group)]
         victim = self._policy.displace(request, whole, groups, lambda _: 1)
@@ -158,31 +167,30 @@ class Planner:
         return victim is not None
 
     def _victims(self, request: RequestState, short: Resource) -> list[RequestState]:
-        tenant, rank = request.order.tenant, self._policy.rank
+        tenant, rank = request.tenant, self._policy.rank
         own = rank(request)
         return [
             other
             for other in self._unplanned
             if not other.in_flight
             and rank(other) >= own
-            and (other.order.tenant == tenant or not short.per_tenant)
+            and (other.tenant == tenant or not short.per_tenant)
         ]
 
     def _preempt(self, request: RequestState) -> None:
-        self._holdings.release(request)
+        self._holdings.free(request)
         self._unplanned.remove(request)
-        request.runs = request.runs and []  # They were found for where it then stood.
         self.preempted.append(request)
 
     def _close(self, request: RequestState, short: Resource) -> None:
         if short.optional:
             self._exhausted.add(short)
         if short.per_tenant or short.optional:
-            self._blocked.add(request.order.tenant)
+            self._blocked.add(request.tenant)
         else:
             self._admitting = False
 
     def _announce(self, request: RequestState) -> None:
         if request.publishes and (key := self._blocks.next_key(request)):
-            tier = request.order.service_tier
+            tier = request.service_tier
             self._coming[key] = min(tier, self._coming.get(key, tier))

@@ -43,6 +43,9 @@ class Policy(Protocol):
     def charge_remote(self, computed: Mapping[str, int]) -> None:
         """Each tenant's tokens on the pool's other replicas, since the last call."""
 
+    def forget(self, tenant: str) -> None:
+        """It is no longer a tenant here, and has no request."""
+
 
 class FirstComeFirstServed:
     """Ignores tenants and tiers. The oldest request is never preempted for another."""
@@ -60,7 +63,7 @@ class FirstComeFirstServed:
         self._queue.remove(request)
 
     def waiting(self, skip: Collection[str]) -> Iterator[RequestState]:
-        return (request for request in self._queue if request.order.tenant not in skip)
+        return (request for request in self._queue if request.tenant not in skip)
 
     def displace(self, request: RequestState, *_: object, **__: object) -> None:
         return None
@@ -72,4 +75,7 @@ class FirstComeFirstServed:
         pass
 
     def charge_remote(self, computed: Mapping[str, int]) -> None:
+        pass
+
+    def forget(self, tenant: str) -> None:
         pass

@@ -1,12 +1,10 @@
-"""A request as the engine sees it: what was asked, how far it is, and what it reports."""
+"""A request as the engine sees it: what was asked, and how far it is."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from actors.engine.plan import Chunk, GrammarMatcher, LoRASlot, Shift
-from actors.protocol import EngineRequest, FinishReason, TokenLogprobs
+from actors.protocol import EngineError, EngineOutput, EngineRequest, FinishReason
 from cache.blocks import BlockTable
 from cache.keys import BlockHash
 
@@ -18,54 +16,38 @@ class Run(NamedTuple):
     keys: list[BlockHash]
 
 
-class Equipment(NamedTuple):
-    """What a replica builds for an order before the step loop sees it."""
+@dataclass(eq=False, kw_only=True)
+class RequestState(EngineRequest):
+    """`computed` catches up with `tokens`, which then grows by one. `keys` grows with it."""
 
-    matcher: GrammarMatcher | None = None
-    weights: object = None  # of its adapter
-
-
-class Update(NamedTuple):
-    """What became of a request in one step."""
-
-    request_id: str
-    token: int | None
-    finish_reason: FinishReason | None
-    cached_tokens: int
-    scores: Sequence[TokenLogprobs] = ()  # of prompt tokens, in order, and then of `token`
-
-
-@dataclass(eq=False, slots=True)
-class RequestState:
-    """An order in progress. `computed` catches up with `tokens`, which then grows by one."""
-
-    order: EngineRequest
     arrival: int  # counts up
     arrived_at: float
     longest: int  # tokens, at which it ends
-    equipment: Equipment = field(default_factory=Equipment)
     tokens: list[int] = field(init=False)
-    keys: list[BlockHash] = field(init=False)
     cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
     cached_before: int = field(init=False)  # the same, when it was last preempted
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
+    preparing: bool = False  # It isn't queued until its grammar and its adapter are ready.
     started: bool = False
     fetched: list[str] = field(default_factory=list)  # for each block that was, where from
     runs: list[Run] | None = None  # for chunk reuse, once it has been looked for
     publishes: bool = True  # until its tenant's cache is purged
     blocks: BlockTable = field(default_factory=list)
-    lora_slot: LoRASlot | None = None
+    published: int = 0  # leading blocks
+    synced: int | None = None  # leading blocks that the runner knows; None if not the request
+    lora_slot: int | None = None
     computed: int = 0
+    reached: int = 0  # the most that `computed` has been after a step
     scored: int = 0  # positions of the prompt
     in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
     kv_loading: Future[None] | None = None  # the request isn't scheduled until this is done
     finish_reason: FinishReason | None = None
+    error: EngineError | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = [*self.order.prompt, *self.order.output]
-        self.keys = list(self.order.keys)
-        self.cached_tokens = self.cached_before = len(self.order.prompt)
+        self.tokens, self.keys = [*self.prompt, *self.output], list(self.keys)
+        self.cached_tokens = self.cached_before = len(self.prompt)
 
     def start_from(self, position: int) -> None:
         """Its blocks already hold this many tokens."""
@@ -73,7 +55,7 @@ class RequestState:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.order.prompt)
+        return len(self.tokens) - len(self.prompt)
 
     @property
     def continues(self) -> bool:
@@ -82,7 +64,7 @@ class RequestState:
 
     @property
     def unscored(self) -> range:
-        return range(self.scored, len(self.order.prompt) - 1 if self.order.scores_prompt else 0)
+        return range(self.scored, len(self.prompt) - 1 if self.scores_prompt else 0)
 
     @property
     def reusable(self) -> int:
@@ -97,21 +79,8 @@ class RequestState:
     def decoding(self) -> bool:
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
-    def chunk(self, shift: Shift | None, copied: int | None) -> Chunk:
-        """Its tokens in flight."""
-        order, stop = self.order, self.computed + self.in_flight
-        return Chunk(
-            order.id,
-            self.tokens,
-            len(order.prompt),
-            self.computed,
-            stop,
-            self.blocks,
-            order.sampling,
-            shift,
-            range(self.scored, min(stop, self.unscored.stop)),
-            self.equipment.matcher,
-            self.lora_slot,
-            copied,
-            self.continues,
-        )
+    def standing(self) -> EngineOutput:
+        """An output without tokens."""
+        reached = min(self.reached, len(self.prompt))
+        cached, reason = min(self.cached_tokens, reached), self.finish_reason
+        return EngineOutput(self.id, (), reason, cached, reached - cached, (), self.error)

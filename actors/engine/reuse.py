@@ -1,38 +1,34 @@
-"""Chunk reuse: runs of a prompt that are cached at other positions, after other text.
-
-Their KV is copied and its keys are turned to the new positions. That only approximates computing
-them, so from the first such run on, a request's blocks get keys that no prompt hashes to.
-"""
+"""Two ways to copy cached KV where a request can't share its blocks."""
 
 import secrets
-from collections import OrderedDict
 
-from actors.engine.plan import Shift
+from actors.engine.plan import CopyBlock, ShiftBlocks
 from actors.engine.request import RequestState, Run
 from cache.blocks import BlockPool
 from cache.keys import KEY_BYTES, BlockHash, block_keys, key_of
+from cache.latest import Latest
+
+REMEMBERED = 16_384  # prompts
 
 
 class ChunkReuse:
+    """Runs of a prompt that are cached at other positions, after other text.
+
+    Their KV is copied and its keys are turned to the new positions. That only approximates
+    computing them, so from there on a request's blocks get keys that no prompt hashes to.
+    """
+
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool, self._size = pool, block_size
-        self._by_content: OrderedDict[BlockHash, BlockHash] = (
-            OrderedDict()
-        )  # the latest of equal blocks
+        self._by_content = Latest[BlockHash, BlockHash](2 * pool.total)  # the last of equal blocks
 
-    def index(self, request: RequestState, start: int, stop: int) -> None:
-        """Remember the blocks that were published for `tokens[start:stop]`."""
-        size = self._size
-        for index in range(start // size, stop // size):
-            content = key_of(request.order.root, request.tokens[index * size : (index + 1) * size])
-            self._by_content[content] = request.keys[index]
-            self._by_content.move_to_end(content)
-        while len(self._by_content) > 2 * self._pool.total:
-            self._by_content.popitem(last=False)
+    def index(self, request: RequestState, block: int) -> None:
+        tokens = request.tokens[block * self._size : (block + 1) * self._size]
+        self._by_content.put(key_of(request.root, tokens), request.keys[block])
 
     def _find(self, request: RequestState) -> list[Run]:
         """The runs in what is left of the prompt. A token is computed after each."""
-        size, root, prompt = self._size, request.order.root, request.order.prompt[:-1]
+        size, root, prompt = self._size, request.root, request.prompt[:-1]
         position, runs = request.computed, []
         while position + size <= len(prompt):
             key, keys = self._by_content.get(key_of(root, prompt[position : position + size])), []
@@ -40,22 +36,20 @@ class ChunkReuse:
                 keys.append(key)
                 following = position + len(keys) * size
                 key = next(iter(block_keys(key, prompt[following : following + size], size)), None)
-            if len(keys) * size >= request.order.cache_reuse:
+            if len(keys) * size >= request.cache_reuse:
                 runs.append(Run(position, keys))
                 position += len(keys) * size
             position += 1
         return runs
 
-    def skip(self, request: RequestState) -> Shift | None:
+    def skip(self, request: RequestState) -> ShiftBlocks | None:
         """If the request has reached a run that is still cached, count it as computed."""
         if request.runs is None:
-            request.runs = (
-                self._find(request) if request.order.cache_reuse and request.publishes else []
-            )
+            request.runs = self._find(request) if request.cache_reuse and request.publishes else []
         if not request.runs or request.runs[0].position != request.computed:
             return None
         blocks = self._pool.match(request.runs.pop(0).keys)
-        if (length := len(blocks) * self._size) < request.order.cache_reuse:
+        if (length := len(blocks) * self._size) < request.cache_reuse:
             return None
         # The chain forks here, to where no prompt's keys can follow.
         kept = request.keys[: request.computed // self._size]
@@ -63,4 +57,35 @@ class ChunkReuse:
         request.keys = kept + block_keys(secrets.token_bytes(KEY_BYTES), rest, self._size)
         request.computed += length
         request.cached_tokens += length
-        return Shift(blocks, self._pool.entry(blocks[0]).depth * self._size)
+        source = self._pool.entry(blocks[0]).depth * self._size
+        return ShiftBlocks(request.id, blocks, source, request.computed - length)
+
+
+class Tails:
+    """Spares a repeated prompt its last block, if the prompt or its output had filled that."""
+
+    def __init__(self, pool: BlockPool, block_size: int) -> None:
+        self._pool, self._size = pool, block_size
+        self._blocks = Latest[BlockHash, BlockHash](REMEMBERED)
+
+    def remember(self, request: RequestState) -> None:
+        if (index := self._index(request)) and index < len(request.keys):
+            self._blocks.put(self._tail(request, index), request.keys[index])
+
+    def skip(self, request: RequestState) -> CopyBlock | None:
+        """If a cached block has all that is left but the last token, count that as computed."""
+        index, last = self._index(request), len(request.prompt) - 1
+        if not 0 < index * self._size == request.computed < last == request.reusable:
+            return None
+        if request.cached_tokens != request.computed:
+            return None  # Cached tokens are counted from the prompt's start, without a gap.
+        for block in self._pool.match([self._blocks.get(self._tail(request, index), b"")]):
+            request.start_from(last)
+            return CopyBlock(request.id, block, request.blocks[index])
+        return None
+
+    def _index(self, request: RequestState) -> int:
+        return (len(request.prompt) - 1) // self._size
+
+    def _tail(self, request: RequestState, index: int) -> BlockHash:
+        return key_of(request.keys[index - 1], request.prompt[index * self._size : -1])

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from actors.config import UnsupportedModelError
-from actors.engine.plan import Chunk
-from actors.kernels.interface import AnyKernels, ForwardBatch
+from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.reference import ReferenceKernels
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages

@@ -8,11 +8,41 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from actors.engine.plan import Chunk
+from actors.protocol import SamplingParams
 
 Array = TypeVar("Array")  # the back end's own array type, indexable as numpy's are
 Weight = TypeVar("Weight")  # a matrix and its bias, stored as the back end likes
 Step = TypeVar("Step")  # a `ForwardBatch`, in the form that the back end's kernels read
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One request's part of a step: compute the KV of `tokens[start:stop]`.
+
+    Position `p` lives in block `blocks[p // block_size]`, and those before `start` are there.
+    """
+
+    request_id: str
+    tokens: Sequence[int]  # the prompt, and then the output so far
+    prompt_length: int
+    start: int
+    stop: int
+    blocks: Sequence[int]
+    sampling: SamplingParams
+    scored: range = range(0)  # the positions whose logits score the prompt's next token
+    matcher: Any = None  # a `GrammarMatcher`
+    lora_slot: Any = None  # a `LoRASlot`
+    continues: bool = False  # whether its length limit leaves room for a step after this one
+
+    @property
+    def samples(self) -> bool:
+        """Whether the chunk reaches the request's last token, and so yields the next one."""
+        return self.stop == len(self.tokens)
+
+    @property
+    def wanted(self) -> list[int]:
+        """The positions whose logits are needed."""
+        return [*self.scored, self.stop - 1] if self.samples else [*self.scored]
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,8 +12,8 @@ from concurrent.futures import Future
 from itertools import islice, repeat
 from typing import NamedTuple
 
+from actors.engine.core import Engine
 from actors.engine.request import RequestState
-from actors.engine.scheduler import Scheduler
 from actors.kv_transfer.offloader import KVOffloader
 from actors.kv_transfer.remote import TRANSFER_ERRORS
 from actors.protocol import Peer
@@ -55,27 +55,28 @@ class Leg(NamedTuple):
 
 class KVLoader:
     def __init__(
-        self, scheduler: Scheduler, offloader: KVOffloader, reach: Callable[[Peer], Holder]
+        self, engine: Engine, offloader: KVOffloader, reach: Callable[[Peer], Holder]
     ) -> None:
-        self._scheduler, self._offloader, self._reach = scheduler, offloader, reach
+        self._engine, self._offloader, self._reach = engine, offloader, reach
+        self._scheduler, engine.scheduler.fetch = engine.scheduler, self.fetch
         self._loop = asyncio.get_running_loop()
         self._rates: dict[object, Rate] = defaultdict(Rate)  # by tier, and for peers
         self._turns = asyncio.Semaphore(CONCURRENT_FETCHES)
 
     def fetch(self, request: RequestState) -> Future[None] | None:
         """On the engine's thread, once a request has its blocks: what it should wait for."""
-        if not request.publishes or not (request.order.peer or self._offloader.tiers.lower):
+        if not request.publishes or not (request.peer or self._offloader.tiers.lower):
             return None
-        keys = self._scheduler.blocks.reusable_keys(request)
-        start = request.computed // self._scheduler.limits.block_size
+        keys = self._scheduler.kv.reusable_keys(request)
+        start = request.computed // self._scheduler.config.block_size
         if not (legs := self._legs(request, keys, start)):
             return None
         future = asyncio.run_coroutine_threadsafe(self._run(request, keys, start, legs), self._loop)
-        future.add_done_callback(lambda _: self._offloader.engine.wake())
+        future.add_done_callback(lambda _: self._engine.wake())
         return future
 
     def _legs(self, request: RequestState, keys: list[BlockHash], start: int) -> list[Leg]:
-        peer, legs = request.order.peer, []
+        peer, legs = request.peer, []
         tiers = self._offloader.tiers_of(keys[start:])
         if tiers and (rate := self._rates[max(tiers)]).beats(len(tiers), self._compute(len(tiers))):
             start += len(tiers)
@@ -90,21 +91,21 @@ class KVLoader:
 
     def _compute(self, blocks: int) -> float:
         """Seconds. Until the speed has been measured, fetching is taken to win."""
-        tokens = blocks * self._scheduler.limits.block_size
+        tokens = blocks * self._scheduler.config.block_size
         return tokens / self._scheduler.pacer.tokens_per_second or math.inf
 
     async def _run(
         self, request: RequestState, keys: list[BlockHash], held: int, legs: list[Leg]
     ) -> None:
         # The steps that the engine runs meanwhile are no cost of fetching.
-        offloader, clock = self._offloader, self._offloader.engine.idle_clock
+        offloader, clock = self._offloader, self._engine.idle_clock
         for leg in legs:
             first, began = held, None
             try:
                 async with asyncio.timeout(leg.timeout), self._turns:
                     began, wanted = clock(), keys[: leg.stop]
                     while held < leg.stop and (sealed := await leg.source.export(wanted, held)):
-                        if not await offloader.fill(request, keys, held, sealed, leg.came_back):
+                        if not await offloader.fill(request, held, sealed, leg.came_back):
                             return  # It was preempted or cancelled.
                         held += len(sealed)
                         request.fetched += islice(leg.names, len(sealed))

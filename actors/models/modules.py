@@ -13,9 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from actors.adapters.lora import Lora
 from actors.config import UnsupportedModelError
-from actors.engine.plan import Chunk
 from actors.kernels.check import relative_error
-from actors.kernels.interface import AnyKernels, ForwardBatch
+from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.transfer import send
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape

@@ -1,127 +1,113 @@
-"""The orders that a replica has in hand, from a gateway's call to its last message."""
+"""An engine with its tiers, as the event loop sees it."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator
-from functools import partial
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
-from actors.engine.core import Engine, Report
-from actors.engine.request import Equipment, Update
+from actors.engine.core import Engine
+from actors.engine.plan import Runner
 from actors.engine.scheduler import Scheduler
-from actors.protocol import HEARTBEAT_SECONDS, EngineOutput, EngineRequest, Load, Running, call_of
-from actors.replica.outbox import Outbox
+from actors.kv_transfer.loader import KVLoader
+from actors.kv_transfer.offloader import KVOffloader
+from actors.protocol import (
+    EngineError,
+    EngineOutput,
+    EngineRequest,
+    Fork,
+    Peer,
+    Reading,
+    Running,
+    parent_of,
+)
 from actors.replica.recent import RecentPrompts
-from actors.worker.preprocessor import RequestPreprocessor
-
-_MESSAGES_PER_SECOND = 50  # over all of a replica's streams
-_LONGEST_BUNDLE_SECONDS = 0.5  # which makes for more messages, past 25 streams
-_LAZY_BUNDLE_SECONDS = 2.0  # only so that work that is later cancelled gets counted
-_RECEIPT_SECONDS = 0.1  # for a message to leave the process
+from cache.chains import Holder
+from cache.keys import BlockHash
+from cache.tiers import DEVICE, TIER_NAMES, Listing, Tiers
 
 
-class _Unready(NamedTuple):
-    """An order whose grammar or adapter is still being prepared."""
-
-    order: EngineRequest
-    arrived_at: float
-    equipping: asyncio.Future[Equipment]
+class _Open(NamedTuple):
+    request: EngineRequest
+    on_output: Callable[[EngineOutput], None]
+    generated: list[int]
 
 
 class AsyncEngine:
-    """Lives on the event loop."""
-
-    engine: Engine  # set once it exists, as it needs `receive` to start
+    """`add` and `abort` are as `EngineClient`'s."""
 
     def __init__(
-        self, replica: str, scheduler: Scheduler, preprocessor: RequestPreprocessor
+        self,
+        id: str,
+        scheduler: Scheduler,
+        runner: Runner,
+        tiers: Tiers,
+        reach: Callable[[Peer], Holder],
+        announce: Callable[[list[Listing]], None],
+        stuck_seconds: float,
     ) -> None:
-        self.load, self.recent = Load(), RecentPrompts()
-        self._replica, self._scheduler, self._preprocessor = replica, scheduler, preprocessor
-        self._outboxes: dict[str, Outbox] = {}
-        self._unready: dict[str, _Unready] = {}
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        self._id, self._scheduler, self._recent = id, scheduler, RecentPrompts()
+        self._open: dict[str, _Open] = {}
+        self.core = Engine(scheduler, runner, lambda new: soon(self._receive, new), stuck_seconds)
+        self.offloader = KVOffloader(self.core, tiers, lambda new: soon(announce, new))
+        KVLoader(self.core, self.offloader, reach)
 
-    async def run(self, order: EngineRequest, eager: bool) -> AsyncGenerator[EngineOutput]:
-        """Run `order` until it ends or the caller leaves.
+    def add(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> None:
+        self._open[request.id] = _Open(request, on_output, [])
+        self.core.add(request)
 
-        Unless `eager`, nobody is waiting for the tokens between the first and the last.
-        """
-        heartbeat, equipment, output = (
-            EngineOutput(self._replica, [], None, None),
-            None,
-            list[int](),
-        )
-        if order.suspect:  # If we die now, the gateway knows that it got this far.
-            yield heartbeat
-            await asyncio.sleep(_RECEIPT_SECONDS)
-        if order.grammar or order.adapter:
-            equipping = asyncio.ensure_future(self._preprocessor.equip(order))
-            self._unready[order.id] = _Unready(order, time.monotonic(), equipping)
-            try:
-                while (await asyncio.wait([equipping], timeout=HEARTBEAT_SECONDS))[1]:
-                    yield heartbeat  # An adapter may be downloading.
-            finally:
-                del self._unready[order.id]
-                equipping.cancel()
-            if equipping.cancelled():
-                yield heartbeat._replace(finish_reason="cancelled")
-                return
-            equipment = equipping.result()
-        self.engine.submit(order, equipment)
-        interval = self._bundle_seconds if eager else lambda: _LAZY_BUNDLE_SECONDS
-        outbox = self._outboxes[order.id] = Outbox(self._replica, interval)
-        expiry = asyncio.create_task(self._expire(order, outbox))
-        try:
-            async for message in outbox.messages():
-                output += message.tokens
-                yield message
-        finally:
-            expiry.cancel()
-            del self._outboxes[order.id]
-            self.engine.cancel(order.id)
-            if output and (share := self._scheduler.pool.shares.get(order.tenant)) and share.cap:
-                self.recent.add(order, output)
+    def abort(self, request_id: str) -> None:
+        self.core.abort(request_id)
 
-    def receive(self, report: Report) -> None:
-        self.load = report.load
-        for update in report.updates:
-            if outbox := self._outboxes.get(update.request_id):
-                outbox.put(update)
-
-    def listed(self) -> list[Running]:
+    async def running(self) -> list[Running]:
         """Without waiting for the step under way, which may be the operator's very concern."""
-        running, unready = self._scheduler.running, self._unready.values()
+        scheduler = self._scheduler
         return [
-            self._row(request.order, request.arrived_at, request.generated, request in running)
-            for request in self._scheduler.requests.copy().values()
-        ] + [self._row(order, since, len(order.output), False) for order, since, _ in unready]
+            Running(
+                id=parent_of(request.id),
+                tenant=request.tenant,
+                replica=self._id,
+                state="running" if request in scheduler.running else "waiting",
+                seconds=round(scheduler.clock() - request.arrived_at, 3),
+                prompt_tokens=len(request.prompt),
+                completion_tokens=request.generated,
+            )
+            for request in scheduler.requests.copy().values()
+        ]
 
-    def cancel(self, call_id: str) -> bool:
-        """End all the choices of a call. Returns whether any was here."""
-        ids = [id for id in self._outboxes if call_of(id) == call_id]
+    async def cancel(self, parent: str) -> bool:
+        """End all the choices of a caller's request. Returns whether any was here."""
+        ids = [id for id in self._open if parent_of(id) == parent]
         for id in ids:
-            self._outboxes[id].put(Update(id, None, "cancelled", 0))
-        unready = [each for id, each in self._unready.items() if call_of(id) == call_id]
-        stopped = [each.equipping.cancel() for each in unready]
-        return bool(ids) or any(stopped)
+            self.core.abort(id, EngineError("request", "cancelled"))
+        return bool(ids)
 
-    def _row(
-        self, order: EngineRequest, arrived_at: float, generated: int, running: bool
-    ) -> Running:
-        return Running(
-            id=call_of(order.id),
-            tenant=order.tenant,
-            replica=self._replica,
-            state="running" if running else "waiting",
-            seconds=round(time.monotonic() - arrived_at, 3),
-            prompt_tokens=len(order.prompt),
-            completion_tokens=generated,
-        )
+    async def fork(self, root: BlockHash, prompt: list[int]) -> Fork:
+        self._recent.keep(self._scheduler.pool.shares.copy())
+        return self._recent.fork(root, prompt)
 
-    async def _expire(self, order: EngineRequest, outbox: Outbox) -> None:
-        await asyncio.sleep(order.queue_seconds)
-        if await asyncio.wrap_future(self.engine.ask(partial(self._scheduler.expire, order.id))):
-            outbox.put(Update(order.id, None, "expired", 0))
+    async def read_metrics(self) -> Reading:
+        self._recent.keep(self._scheduler.pool.shares.copy())
+        return await asyncio.wrap_future(self.core.ask(self._reading))
 
-    def _bundle_seconds(self) -> float:
-        return min(self.load.running / _MESSAGES_PER_SECOND, _LONGEST_BUNDLE_SECONDS)
+    def _reading(self) -> Reading:
+        scheduler, pool, lower = self._scheduler, self._scheduler.pool, self.offloader.tiers.lower
+        running = Counter(request.tenant for request in scheduler.running)
+        waiting = Counter(request.tenant for request in scheduler.requests.values()) - running
+        tenants = {t: (running[t], waiting[t], pool.accounts.usage(t)) for t in pool.shares}
+        sizes = {TIER_NAMES[DEVICE]: (pool.total - pool.free, pool.total)}
+        sizes |= {TIER_NAMES[tier.number]: (len(tier.entries), tier.total) for tier in lower}
+        reading = Reading(tenants, sizes, pool.held, scheduler.hits, scheduler.preemptions)
+        scheduler.hits, scheduler.preemptions = Counter(), Counter()
+        return reading
+
+    def _receive(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            request, on_output, generated = self._open[output.request_id]
+            generated += output.token_ids
+            on_output(output)
+            if output.finish_reason:
+                del self._open[request.id]
+                share = self._scheduler.pool.shares.get(request.tenant)
+                if generated and share and share.cap:
+                    self._recent.add(request, generated)

@@ -6,59 +6,56 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import ray
 from ray import serve
 
 from actors.config import EngineSettings, ModelSource, export_tokenizer
-from actors.engine.core import Engine
-from actors.engine.plan import Runner
-from actors.engine.scheduler import Scheduler, SchedulerConfig
+from actors.engine.kv_cache_manager import KVCacheManager
+from actors.engine.scheduler import Scheduler
 from actors.kv_transfer.handover import hand_over, warm_up
-from actors.kv_transfer.loader import KVLoader
-from actors.kv_transfer.offloader import Copier, KVOffloader
-from actors.kv_transfer.remote import PoolCalls, Remote
+from actors.kv_transfer.remote import Remote
 from actors.protocol import (
+    KV_METHODS,
     POOL_APP_PREFIX,
     PROTOCOL_VERSION,
+    RPC_METHODS,
     SHARED,
+    EngineError,
     EngineOutput,
     EngineRequest,
-    Fork,
     Peer,
     Reading,
     ReplicaInfo,
-    Running,
-    WrongReplicaError,
+    ReplicaLostError,
     base_of,
 )
 from actors.replica.async_engine import AsyncEngine
-from actors.replica.gauges import read_gauges
+from actors.replica.client import PoolClients
+from actors.replica.outbox import Outbox
 from actors.replica.peers import keep_in_touch
-from actors.worker.preprocessor import RequestPreprocessor
-from cache.blocks import BlockPool
 from cache.connection import RedisAddress
 from cache.directory import Directory, Publisher
-from cache.keys import BlockHash
 from cache.load_reports import LoadReports
 from cache.stores import DiskStore, MemoryStore, Store
 from cache.tiers import DISK, HOST, TIER_NAMES, Tiers
 
 logger = logging.getLogger("ray.serve")
-T = TypeVar("T")
+
 _RAY_NICENESS = 15
 _READING_SECONDS = 2.0
+_MESSAGES_PER_SECOND = 50  # over all of a replica's streams
+_LONGEST_BUNDLE_SECONDS = 0.5  # which makes for more messages, past 25 streams
+_RECEIPT_SECONDS = 0.1  # for a message to leave the process
 
 
 class Surroundings(NamedTuple):
     """What a replica needs of the cluster."""
 
-    calls_to: Callable[[str], PoolCalls]  # by pool
     share_of_cores: Callable[[], int]
     meter_of: Callable[[str], Callable[[Reading], None]]  # by pool
 
@@ -72,96 +69,70 @@ class Replica:
         disk_root: Path | None,
         around: Surroundings,
     ) -> None:
-        context, loop = serve.get_replica_context(), asyncio.get_running_loop()
+        from actors.worker.loading import load  # imports torch, which our deployer never needs
+
+        context = serve.get_replica_context()
         self._id, self._source = context.replica_id.unique_id, source
-        self._pool = context.app_name.removeprefix(POOL_APP_PREFIX)
-        self._calls_to = cache(around.calls_to)
+        self._pool, self._clients = (
+            context.app_name.removeprefix(POOL_APP_PREFIX),
+            cache(PoolClients),
+        )
         for pool in self._pool, SHARED:
-            self._calls_to(pool)  # It learns the pool's replicas while the model loads.
-        if settings.threads is None:
-            settings = replace(settings, threads=await asyncio.to_thread(around.share_of_cores))
+            self._clients(pool)  # It learns the pool's replicas while the model loads.
+        threads = settings.threads or await asyncio.to_thread(around.share_of_cores)
+        folder = await asyncio.to_thread(source.fetch)
         gc.disable()  # Loading makes millions of objects that stay, and would scan them all often.
-        runner, copier = await asyncio.to_thread(self._load_model, settings)
+        self._tokenizer = await asyncio.to_thread(export_tokenizer, folder)
+        runner, self._model = await asyncio.to_thread(
+            load, folder, replace(settings, threads=threads)
+        )
         gc.freeze()
         gc.enable()
-        tiers = await asyncio.to_thread(self._open_tiers, settings, disk_root, copier.block_bytes)
-
-        def on_loop(receive: Callable[[T], None]) -> Callable[[T], object]:
-            return lambda news: loop.call_soon_threadsafe(receive, news)
-
-        client, model = redis.connect(), self._model
+        settings, client = self._model.settings, redis.connect()
+        tiers = await asyncio.to_thread(self._open_tiers, settings, disk_root)
         self._publisher = Publisher(Directory(client, redis.prefix), self._id)
-        self._scheduler = scheduler = Scheduler(
-            BlockPool(model.kv_blocks), SchedulerConfig.of(model)
-        )
-        self._offloader = offloader = KVOffloader(
-            scheduler, copier, tiers, on_loop(self._publisher.record)
-        )
-        self._orders = AsyncEngine(self._id, scheduler, self._preprocessor)
-        scheduler.fetch = KVLoader(scheduler, offloader, self._reach).fetch
-        report = on_loop(self._orders.receive)
-        self._engine = Engine(scheduler, runner, report, offloader.drain, settings.step_timeout)
-        offloader.engine = self._orders.engine = self._engine
-        if model.device == "cpu":
-            self._engine.ask(_yield_to_others)
-
+        kv = KVCacheManager(runner.kv_cache_groups, settings)
+        scheduler = Scheduler(settings, kv, self._model.double_cost_context)
+        outlets = self._reach, self._publisher.record, settings.step_timeout
+        self._engine = engine = AsyncEngine(self._id, scheduler, runner, tiers, *outlets)
+        if settings.device == "cpu":
+            engine.core.ask(_yield_to_others)
         tenant = None if base_of(self._pool) == SHARED else base_of(self._pool)
-        donors = self._others(self._pool) + (self._others(SHARED) if tenant else [])
-        await warm_up(offloader, donors, tenant, model.kv_blocks)
-        reports = LoadReports(client, redis.prefix)
-        peers = keep_in_touch(self._engine, scheduler, reports, self._pool, self._id)
+        donors = await self._others(self._pool) + (await self._others(SHARED) if tenant else [])
+        await warm_up(engine.offloader, donors, tenant, settings.kv_blocks)
+        peers = keep_in_touch(engine.core, LoadReports(client, redis.prefix), self._pool, self._id)
         chores = self._publisher.run(), peers, self._take_readings(around.meter_of(self._pool))
         self._tasks = list(map(asyncio.create_task, chores))
 
-    async def offloader(self, replica: str, fingerprint: str, method: str, *args: object) -> object:
-        """The other end of `Remote`."""
-        self._expect(fingerprint)
-        if replica != self._id:
-            raise WrongReplicaError(f"this is replica {self._id}")
-        return await getattr(self._offloader, method)(*args)
-
-    async def protocol_version(self) -> int:
-        return PROTOCOL_VERSION
-
-    async def describe(self) -> ReplicaInfo:
-        node, load = ray.get_runtime_context().get_node_id(), self._orders.load
-        tiers = {
-            TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
-            for tier in self._offloader.tiers.lower
-        }
-        adapters = self._scheduler.adapters.loaded
-        return ReplicaInfo(
-            self._id, node, os.getpid(), self._source, self._model, load, tiers, adapters
-        )
-
-    async def tokenizer(self, fingerprint: str) -> dict[str, bytes]:
-        self._expect(fingerprint)
-        return self._tokenizer
+    async def rpc(self, address: tuple[int, str], method: str, *args: object) -> object:
+        if address != (PROTOCOL_VERSION, self._id) or method not in (*RPC_METHODS, *KV_METHODS):
+            raise ReplicaLostError(f"this is replica {self._id}, of version {PROTOCOL_VERSION}")
+        owner = self._engine.offloader if method in KV_METHODS else self._engine
+        return await (getattr(self, f"_{method}_rpc", None) or getattr(owner, method))(*args)
 
     async def generate(
-        self, fingerprint: str, order: EngineRequest, eager: bool
+        self, address: tuple[int, str], request: EngineRequest
     ) -> AsyncIterator[EngineOutput]:
-        self._expect(fingerprint)
-        if order.peer:
-            self._calls_to(order.peer.pool)  # here, since a handle belongs to the event loop
-        async with aclosing(self._orders.run(order, eager)) as messages:
-            async for message in messages:
-                yield message
-
-    async def running(self) -> list[Running]:
-        return self._orders.listed()
-
-    async def cancel(self, call_id: str) -> bool:
-        return self._orders.cancel(call_id)
-
-    async def fork(self, root: BlockHash, prompt: list[int]) -> Fork:
-        self._orders.recent.keep(self._scheduler.pool.shares.copy())
-        return self._orders.recent.fork(root, prompt)
+        if address != (PROTOCOL_VERSION, self._id):
+            yield EngineOutput.failure(request.id, EngineError("replica", "refused", "it has left"))
+            return
+        if request.peer:
+            self._clients(request.peer.pool)  # here, since a handle belongs to the event loop
+        if request.suspect:  # If we die now, the gateway knows that it got this far.
+            yield EngineOutput(request.id)
+            await asyncio.sleep(_RECEIPT_SECONDS)
+        outbox, output = Outbox(request.id, self._bundle_seconds), EngineOutput(request.id)
+        self._engine.add(request, outbox.put)
+        try:
+            while not output.finish_reason:
+                yield (output := await outbox.take())
+        finally:
+            self._engine.abort(request.id)
 
     async def check_health(self) -> None:
         try:
-            self._engine.check_health()
-            self._offloader.check_health()
+            self._engine.core.check_health()
+            self._engine.offloader.check_health()
             for task in self._tasks:
                 if task.done():
                     task.result()
@@ -172,32 +143,33 @@ class Replica:
 
     async def __del__(self) -> None:
         if hasattr(self, "_tasks"):  # Serve also calls this after a failed start.
-            tasks, self._tasks = self._tasks, []
-            heirs = self._others(self._pool) or self._others(SHARED)
-            await asyncio.gather(
-                self._offloader.persist(), hand_over(self._offloader, heirs, self._model.kv_blocks)
-            )
+            tasks, self._tasks, offloader = self._tasks, [], self._engine.offloader
+            heirs = await self._others(self._pool) or await self._others(SHARED)
+            blocks = self._model.settings.kv_blocks
+            await asyncio.gather(offloader.persist(), hand_over(offloader, heirs, blocks))
             for task in tasks:
                 task.cancel()
-            await asyncio.to_thread(self._engine.stop)
+            await asyncio.to_thread(self._engine.core.stop)
             await self._publisher.withdraw()
             if self._disk:
                 self._disk.close()
 
-    def _load_model(self, settings: EngineSettings) -> tuple[Runner, Copier]:
-        # These import torch, which the process that deploys us never needs.
-        from actors.worker.loading import load
-        from cache.copier import PageCopier
+    async def _describe_rpc(self) -> ReplicaInfo:
+        node, core = ray.get_runtime_context().get_node_id(), self._engine.core
+        tiers = {
+            TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
+            for tier in self._engine.offloader.tiers.lower
+        }
+        state = core.load, tiers, core.scheduler.adapters.loaded
+        return ReplicaInfo(self._id, node, os.getpid(), self._source, self._model, *state)
 
-        folder = self._source.fetch()
-        self._tokenizer = export_tokenizer(folder)
-        runner, self._model = load(folder, settings)
-        self._preprocessor = RequestPreprocessor(
-            self._model, self._tokenizer, settings.adapter_cache
-        )
-        return runner, PageCopier(runner.pages)
+    async def _tokenizer_rpc(self) -> dict[str, bytes]:
+        return self._tokenizer
 
-    def _open_tiers(self, settings: EngineSettings, root: Path | None, block_bytes: int) -> Tiers:
+    async def _abort_rpc(self, request_id: str) -> None:
+        self._engine.abort(request_id)
+
+    def _open_tiers(self, settings: EngineSettings, root: Path | None) -> Tiers:
         try:
             self._disk = DiskStore(root, self._pool) if root else None
         except OSError as error:
@@ -208,27 +180,28 @@ class Replica:
             stores[HOST] = MemoryStore(), settings.host_cache
         if self._disk:
             stores[DISK] = self._disk, settings.disk_cache
-        return Tiers(block_bytes, stores)
+        return Tiers(settings.kv_cache // settings.kv_blocks, stores)
 
-    def _others(self, pool: str) -> list[Remote]:
-        calls = self._calls_to(pool)
+    async def _others(self, pool: str) -> list[Remote]:
+        """Those that answer, and with whose KV ours is interchangeable."""
+        clients = list(map(self._clients(pool).client, self._clients(pool).live() - {self._id}))
+        asked = [asyncio.wait_for(client.rpc("describe"), 5) for client in clients]
+        infos = zip(clients, await asyncio.gather(*asked, return_exceptions=True), strict=True)
+        ours = self._model.fingerprint
         return [
-            Remote(calls, other, self._model.fingerprint) for other in calls.live() - {self._id}
+            Remote(c) for c, i in infos if type(i) is ReplicaInfo and i.model.fingerprint == ours
         ]
 
     def _reach(self, peer: Peer) -> Remote:
-        return Remote(self._calls_to(peer.pool), peer.replica, self._model.fingerprint)
+        return Remote(self._clients(peer.pool).client(peer.replica))
+
+    def _bundle_seconds(self) -> float:
+        return min(self._engine.core.load.running / _MESSAGES_PER_SECOND, _LONGEST_BUNDLE_SECONDS)
 
     async def _take_readings(self, meter: Callable[[Reading], None]) -> None:
-        read = partial(read_gauges, self._scheduler, self._offloader.tiers)
         while True:
-            meter(await asyncio.wrap_future(self._engine.ask(read)))
-            self._orders.recent.keep(self._scheduler.pool.shares.copy())
+            meter(await self._engine.read_metrics())
             await asyncio.sleep(_READING_SECONDS)
-
-    def _expect(self, fingerprint: str) -> None:
-        if fingerprint != self._model.fingerprint:
-            raise WrongReplicaError(f"replica {self._id} serves another model")
 
 
 def _yield_to_others() -> None:

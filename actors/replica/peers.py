@@ -32,7 +32,7 @@ class Tally:
 
 
 class Correspondent:
-    """Charges a scheduler for the others' work, and writes its post. On the engine's thread."""
+    """Charges a scheduler for the others' work, and writes its report. On the engine's thread."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -44,14 +44,12 @@ class Correspondent:
         speed, total = scheduler.pacer.tokens_per_second, scheduler.computed.total()
         (then, before), self._last = self._last, (now, total)
         utilization = max(
-            (total - before) / max(now - then, 1e-3) / speed,
-            len(scheduler.running) / scheduler.limits.max_running,
+            max(0, total - before) / max(now - then, 1e-3) / speed,
+            len(scheduler.running) / scheduler.config.max_running,
         )
         # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
         urgent = [
-            r
-            for r in scheduler.requests.values()
-            if r.order.service_tier != FLEX and not r.generated
+            r for r in scheduler.requests.values() if r.service_tier != FLEX and not r.generated
         ]
         waiting = [r for r in urgent if not r.started]
         queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
@@ -59,10 +57,8 @@ class Correspondent:
         return LoadReport(dict(scheduler.computed), len(scheduler.requests), wait, utilization)
 
 
-async def keep_in_touch(
-    engine: Engine, scheduler: Scheduler, reports: LoadReports, pool: str, replica: str
-) -> None:
-    correspondent, tally, remote = Correspondent(scheduler), Tally(replica), Counter[str]()
+async def keep_in_touch(engine: Engine, reports: LoadReports, pool: str, replica: str) -> None:
+    correspondent, tally, remote = Correspondent(engine.scheduler), Tally(replica), Counter[str]()
     while True:
         report = await asyncio.wrap_future(engine.ask(partial(correspondent.exchange, remote)))
         remote = Counter()

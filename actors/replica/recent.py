@@ -27,9 +27,9 @@ class RecentPrompts:
         self._seen: deque[Seen] = deque()
         self._tokens = 0
 
-    def add(self, order: EngineRequest, output: Sequence[int]) -> None:
-        tokens = np.array([*order.prompt, *order.output, *output], np.uint32)
-        self._seen.append(Seen(order.tenant, order.generation, order.root, tokens))
+    def add(self, request: EngineRequest, output: Sequence[int]) -> None:
+        tokens = np.array([*request.prompt, *request.output, *output], np.uint32)
+        self._seen.append(Seen(request.tenant, request.generation, request.root, tokens))
         self._tokens += len(tokens)
         while len(self._seen) > MOST_SEQUENCES or self._tokens > MOST_TOKENS:
             self._tokens -= len(self._seen.popleft().tokens)

@@ -18,9 +18,9 @@ CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
 
 
 def kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on_gpu: bool) -> int:
-    if settings.kv_blocks is not None:
+    if settings.kv_blocks:
         size = settings.kv_blocks * block_bytes
-    elif settings.kv_cache is not None:
+    elif settings.kv_cache:
         size = settings.kv_cache
     elif on_gpu:
         spare = _spare_gpu_memory(settings.gpu_fraction) - adapter_bytes

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # Fuel rather than time: it bounds compiling and each mask, and the same grammar always passes.
 LIMITS = LLParserLimits(verbose_errors=False)
-# A mask holds up its whole step, so a guide has a budget of processor time.
+# A mask holds up its whole step, so a matcher has a budget of processor time.
 FIRST_SECONDS, TOKEN_SECONDS = 0.25, 0.008
 
 
@@ -26,9 +26,9 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiled = lru_cache(64)(self._compile)
 
-    def matcher(self, grammar: str) -> "LlguidanceMatcher":
+    def matcher(self, grammar: str) -> "GrammarMatcher":
         with self._lock:  # so that a burst of one grammar compiles it once
-            return LlguidanceMatcher(self._compiled(grammar).deep_copy())
+            return GrammarMatcher(self._compiled(grammar).deep_copy())
 
     def _compile(self, grammar: str) -> LLMatcher:
         text, vocab_size, eos_ids = self._arguments
@@ -45,11 +45,11 @@ class Grammars:
         return matcher
 
 
-class LlguidanceMatcher:
-    """Implements `GrammarMatcher`."""
+class GrammarMatcher:
+    """One request's grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
-        self.error = ""
+        self.error = ""  # set once it can't go on
         self._matcher, self._consumed = matcher, 0
         self._seconds_left = FIRST_SECONDS
 
@@ -59,6 +59,7 @@ class LlguidanceMatcher:
             self._consumed = len(output)
 
     def allowed(self, output: Sequence[int]) -> bytes:
+        """A bit for each token that may follow `output`, which only ever grows."""
         began = time.thread_time()
         self.follow(output)
         mask = self._matcher.compute_bitmask()

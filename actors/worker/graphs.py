@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from actors.engine.plan import Chunk
 from actors.kernels.check import TOLERANCES, relative_error
 from actors.kernels.cuda.static import StaticDecodes
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.models.llama import Llama
 from actors.protocol import SamplingParams
 
@@ -73,7 +72,7 @@ class DecodeGraphs:
         return len(chunks) <= self.sizes[-1] and all(
             chunk.start + 1 == chunk.stop <= self._longest
             and chunk.samples
-            and not (chunk.scored or chunk.lora_slot or chunk.shift)
+            and not (chunk.scored or chunk.lora_slot)
             for chunk in chunks
         )
 

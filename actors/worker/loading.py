@@ -1,15 +1,17 @@
 """From a model's folder and the engine's settings to a runner that is ready to serve."""
 
 import hashlib
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from actors.config import EngineSettings, ModelInfo, UnsupportedModelError
-from actors.engine.plan import Chunk, StepPlan
+from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError, export_tokenizer
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
+from actors.kernels.interface import Chunk
 from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
@@ -17,17 +19,16 @@ from actors.models.llama import Llama
 from actors.protocol import SamplingParams
 from actors.worker.capacity import kv_blocks, usable_cores
 from actors.worker.model_runner import ModelRunner
+from actors.worker.preprocessor import RequestPreprocessor
 from cache.pages import PageShape, allocate_pages
 
 if TYPE_CHECKING:
     from actors.worker.graphs import DecodeGraphs
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-MAX_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-MAX_STEP_MS = {"cpu": 150, "cuda": 100}
-MAX_RUNNING = {"cpu": 64, "cuda": 256}
-
-T = TypeVar("T")
+ON_CPU: dict[str, Any] = {"device": "cpu", "kernels": "cpu", "dtype": "float32"}
+ON_CPU |= {"max_step_tokens": 512, "max_running": 64, "max_step_ms": 150}
+ON_GPU: dict[str, Any] = {"device": "cuda", "kernels": "cuda"}
+ON_GPU |= {"max_step_tokens": 8192, "max_running": 256, "max_step_ms": 100}
 
 
 def load(folder: Path, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
@@ -41,38 +42,29 @@ def load(folder: Path, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo
         raise UnsupportedModelError(f"no memory for the model and its KV cache: {error}") from error
 
 
-def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
-    device = _device(settings.device)
+def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
+    settings = _resolve(asked, checkpoint)
+    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
     on_gpu = device.type == "cuda"
-    dtype = _dtype(settings.dtype, checkpoint.dtype if on_gpu else torch.float32)
-    backend = _given(
-        settings.kernels, device.type if on_gpu or dtype == torch.float32 else "reference"
-    )
-    threads = _given(settings.threads, usable_cores())
-    max_model_len = _max_model_len(settings.max_model_len, checkpoint.context_length)
-    max_step_tokens = _given(settings.max_step_tokens, MAX_STEP_TOKENS[device.type])
-    max_running = _given(settings.max_running, MAX_RUNNING[device.type])
 
-    kernels = load_kernels(backend, device, dtype)
-    kernels.use_threads(threads)
+    kernels = load_kernels(settings.kernels, device, dtype)
+    kernels.use_threads(settings.threads)
     model = build_model(checkpoint, kernels)
     layers, heads, kv_heads, head_dim = model.shape
     shape = PageShape(layers, kv_heads, settings.block_size, head_dim, dtype)
-    if backend != "reference":
+    if settings.kernels != "reference":
         check_kernels(kernels, shape, heads, checkpoint.dtype)
 
     # Graphs are tied to their pages, so a trial set takes up their memory while the cache is sized.
-    graphed = settings.cuda_graphs and on_gpu and backend == "cuda"
-    limits = min(max_running, max_step_tokens), max_model_len
-    trial = _graphs(model, allocate_pages(shape, 1, device), *limits) if graphed else None
-
+    graphed = settings.cuda_graphs and on_gpu and settings.kernels == "cuda"
+    trial = _graphs(model, allocate_pages(shape, 1, device), settings) if graphed else None
     # On a GPU the largest step shows how much memory the cache must leave free.
-    rows, requests = (max_step_tokens, max_running) if on_gpu else (8, 2)
+    rows, requests = (settings.max_step_tokens, settings.max_running) if on_gpu else (8, 2)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    scratch = ModelRunner(model, kernels, allocate_pages(shape, 1, device), threads)
-    for plan in _warm_up_plans(rows, requests, max_model_len):
-        scratch.run(plan)
+    scratch = ModelRunner(model, kernels, allocate_pages(shape, 1, device), settings.threads)
+    for chunks in _warm_up_steps(rows, requests, settings.max_model_len):
+        scratch.step(chunks)
     del scratch
 
     per_rank = sum(map(sum, model.linears.values())) * dtype.itemsize
@@ -83,72 +75,50 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[ModelRunner
     if on_gpu:
         torch.cuda.empty_cache()
     pages = allocate_pages(shape, blocks, device)
-    graphs = _graphs(model, pages, *limits) if graphed else None
+    graphs = _graphs(model, pages, settings) if graphed else None
 
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
+    size = blocks * shape.block_bytes
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         vocab_size=checkpoint.config.vocab_size,
         eos_ids=checkpoint.eos_ids,
         sampling_defaults=checkpoint.sampling_defaults,
-        device=device.type,
-        kernels=backend,
-        dtype=str(dtype).removeprefix("torch."),
-        threads=threads,
-        block_size=settings.block_size,
-        kv_blocks=blocks,
-        kv_cache=blocks * shape.block_bytes,
-        max_model_len=max_model_len,
-        max_step_tokens=max_step_tokens,
-        max_running=max_running,
-        max_step_ms=_given(settings.max_step_ms, MAX_STEP_MS[device.type]),
+        settings=replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs)),
         double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
         can_shift=model.rope is not None,
-        cuda_graphs=graphs is not None,
-        scheduling=settings.scheduling,
-        capacity_policy=settings.capacity_policy,
-        max_adapters=settings.max_adapters,
-        max_adapter_rank=settings.max_adapter_rank,
         linears=dict(model.linears),
     )
-    return ModelRunner(model, kernels, pages, threads, graphs), info
+    runner = ModelRunner(model, kernels, pages, settings.threads, graphs)
+    runner.preprocessor = RequestPreprocessor(info, partial(export_tokenizer, checkpoint.folder))
+    return runner, info
 
 
-def _graphs(model: Model, pages: torch.Tensor, rows: int, longest: int) -> "DecodeGraphs | None":
-    from actors.worker.graphs import capture_graphs
-
-    return capture_graphs(model, pages, rows, longest) if isinstance(model, Llama) else None
-
-
-def _given(value: T | None, default: T) -> T:
-    return default if value is None else value
-
-
-def _device(name: str | None) -> torch.device:
-    name = _given(name, "cuda" if torch.cuda.is_available() else "cpu")
-    if name not in ("cpu", "cuda"):
-        raise UnsupportedModelError(f"unknown device {name!r}: choose from cpu, cuda")
-    if name == "cuda" and not torch.cuda.is_available():
+def _resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
+    """All that is on auto, but for the cache's size."""
+    if asked.device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedModelError("the device is cuda, but torch finds no GPU on this node")
-    return torch.device(name)
-
-
-def _dtype(name: str | None, default: torch.dtype) -> torch.dtype:
-    if name is not None and name not in DTYPES:
-        raise UnsupportedModelError(f"unknown dtype {name!r}: choose from {', '.join(DTYPES)}")
-    return default if name is None else DTYPES[name]
-
-
-def _max_model_len(asked: int | None, limit: int | None) -> int:
-    length = _given(asked, limit)
-    if length is None:
+    on_gpu, limit = asked.device != "cpu" and torch.cuda.is_available(), checkpoint.context_length
+    if not (length := asked.max_model_len or limit):
         raise UnsupportedModelError("the model's config has no context length: set max_model_len")
-    if limit is not None and length > limit:
+    if limit and length > limit:
         raise UnsupportedModelError(f"max_model_len is {length}, over the model's {limit}")
-    return length
+    usual = ON_GPU | {"dtype": str(checkpoint.dtype).removeprefix("torch.")} if on_gpu else ON_CPU
+    usual = usual | {"threads": usable_cores(), "max_model_len": length}
+    if not on_gpu and asked.dtype not in ("auto", "float32"):
+        usual["kernels"] = "reference"
+    auto: dict[str, Any] = {k: v for k, v in usual.items() if getattr(asked, k) in (AUTO, "auto")}
+    return replace(asked, **auto)
 
 
-def _warm_up_plans(rows: int, requests: int, longest: int) -> list[StepPlan]:
+def _graphs(model: Model, pages: torch.Tensor, settings: EngineSettings) -> "DecodeGraphs | None":
+    from actors.worker.graphs import capture_graphs  # imports Triton
+
+    limits = min(settings.max_running, settings.max_step_tokens), settings.max_model_len
+    return capture_graphs(model, pages, *limits) if isinstance(model, Llama) else None
+
+
+def _warm_up_steps(rows: int, requests: int, longest: int) -> list[list[Chunk]]:
     """A step that fills these limits, then a lone decode. All their KV lands in block 0."""
     sampling = SamplingParams(top_p=0.9, repetition_penalty=1.1)
 
@@ -161,4 +131,4 @@ def _warm_up_plans(rows: int, requests: int, longest: int) -> list[StepPlan]:
         chunks.append(chunk(0, length))
         rows -= length
     length = min(2, longest)
-    return [StepPlan(chunks), StepPlan([chunk(length - 1, length)])]
+    return [chunks, [chunk(length - 1, length)]]

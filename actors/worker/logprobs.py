@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from actors.engine.plan import Chunk
+from actors.kernels.interface import Chunk
 from actors.kernels.transfer import send_index
 from actors.protocol import TokenLogprobs
 

@@ -1,27 +1,47 @@
 """Runs a step's plan on the model."""
 
+import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 
 import torch
 
 from actors.adapters.lora import DeviceAdapters
-from actors.engine.plan import Chunk, StepPlan, StepResult
-from actors.kernels.interface import AnyKernels, ForwardBatch
+from actors.engine.kv_cache_manager import FullAttention, KVCacheGroup
+from actors.engine.plan import (
+    CopyBlock,
+    ReadBlocks,
+    RequestResult,
+    ShiftBlocks,
+    StepFuture,
+    StepPlan,
+    StepResult,
+    WriteBlocks,
+)
+from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.transfer import receive
 from actors.models.interface import Model
+from actors.protocol import EngineError, EngineRequest, SamplingParams
+from actors.worker.batch import PersistentBatch
 from actors.worker.logprobs import LogprobReader
 from actors.worker.lookahead import Decoder, Lookahead
+from actors.worker.preprocessor import RequestPreprocessor
 from actors.worker.sampling import sample
 from actors.worker.shifting import shift_kv
+from cache.copier import PageCopier
 from cache.pages import memory_errors
+
+logger = logging.getLogger("ray.serve")
+
+TOO_COMPLEX = EngineError("request", "grammar", "it is too complex to enforce on this output")
 
 
 class ModelRunner:
-    """Implements `Runner`, and owns the KV pages. Call it from one thread at a time.
+    """Implements `Runner`, and owns the KV pages. Call it from one thread at a time."""
 
-    Token ids and block numbers are trusted to be in range.
-    """
+    preprocessor: RequestPreprocessor  # set once the model is loaded
 
     def __init__(
         self,
@@ -32,49 +52,94 @@ class ModelRunner:
         graphs: Decoder | None = None,
     ) -> None:
         self.pages = pages  # as `cache.pages.allocate_pages` describes
-        self._model = model
-        self._graphs = graphs
+        self.kv_cache_groups = [KVCacheGroup(range(len(pages)), FullAttention(pages.shape[-2]))]
+        self.batch, self.copier = PersistentBatch(), PageCopier(pages)
+        self._model, self._kernels, self._graphs, self._threads = model, kernels, graphs, threads
         self._ahead = Lookahead(graphs, pages.shape[-2]) if graphs else None
-        self._kernels = kernels
         self._layers = [kernels.array(layer) for layer in pages]
+        self._spare_block = [kernels.array(torch.zeros_like(layer[:1])) for layer in pages]
         self._adapters = DeviceAdapters(kernels.device)
-        self._threads = threads
         self._caller: threading.Thread | None = None
 
+    def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
+        keep = partial(self.batch.prepared.__setitem__, request.id)
+        return self.preprocessor.prepare(request, keep)
+
+    @memory_errors()
+    def submit(self, plan: StepPlan) -> StepFuture:
+        chunks, reads = self.apply(plan)
+        results = self._isolating_errors(chunks) if chunks else {}
+        self.batch.append(results)
+        return StepFuture(lambda: StepResult(results, [row for read in reads for row in read()]))
+
     @torch.inference_mode()
-    def logits(self, plan: StepPlan) -> torch.Tensor:
+    def apply(self, plan: StepPlan) -> tuple[list[Chunk], list[Callable[[], list[memoryview]]]]:
+        """Do all that precedes the forward pass. Returns its chunks, and what is being read."""
+        chunks, reads = self.batch.update(plan), []
+        for operation in plan.kv_operations:
+            match operation:
+                case CopyBlock(_, source, target):
+                    self.pages[:, target] = self.pages[:, source]
+                case ShiftBlocks(id) if self._model.rope:
+                    layout, table = self._kernels.layout, self.batch.chunks[id].blocks
+                    shift_kv(self.pages, layout, table, operation, self._model.rope.turn)
+                case ReadBlocks(blocks):
+                    reads.append(self.copier.read(blocks))
+                case WriteBlocks(blocks, payloads):
+                    self.copier.write(blocks, payloads)
+        return chunks, reads
+
+    @memory_errors()
+    @torch.inference_mode()
+    def step(self, chunks: Sequence[Chunk]) -> dict[str, RequestResult]:
+        """Compute and sample. It changes only the chunks' own KV, and so can be repeated."""
+        reader = LogprobReader(self.logits(chunks), chunks)
+        sampling = [chunk for chunk in chunks if chunk.samples]
+        arrival = receive(drawn := sample(reader.to_sample, sampling))
+        # Logprobs are read after the tokens, and so would wait for the step that was started early.
+        if self._ahead and all(chunk.sampling.logprobs is None for chunk in chunks):
+            self._ahead.launch(chunks, drawn)
+        logprobs = reader.scores(tokens := arrival())
+        results, left = {}, iter(tokens)
+        for chunk in chunks:
+            token, id = next(left) if chunk.samples else None, chunk.request_id
+            error = TOO_COMPLEX if chunk.matcher and chunk.matcher.error else None
+            results[id] = RequestResult(token, logprobs.get(id, ()), error)
+        return results
+
+    @torch.inference_mode()
+    def logits(self, chunks: Sequence[Chunk]) -> torch.Tensor:
         """Compute every chunk. Returns float32 `[wanted positions, vocab]`, on the device."""
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
-        if self._ahead:
-            return self._ahead.logits(plan.chunks, self._compute)
-        return self._compute(plan.chunks)
-
-    @memory_errors()
-    @torch.inference_mode()
-    def run(self, plan: StepPlan) -> StepResult:
-        if not plan.chunks:
-            return StepResult()
-        scorer = LogprobReader(self.logits(plan), plan.chunks)
-        drawn = sample(scorer.to_sample, [chunk for chunk in plan.chunks if chunk.samples])
-        arrival = receive(drawn)
-        # Scores are read after the tokens, and so would wait for the step that was started early.
-        if self._ahead and all(chunk.sampling.logprobs is None for chunk in plan.chunks):
-            self._ahead.launch(plan.chunks, drawn)
-        tokens = arrival()
-        return StepResult(tokens, scorer.scores(tokens))
+        return self._ahead.logits(chunks, self._compute) if self._ahead else self._compute(chunks)
 
     def _compute(self, chunks: Sequence[Chunk]) -> torch.Tensor:
-        size = self.pages.shape[-2]
-        for chunk in chunks:
-            if chunk.copied is not None:
-                self.pages[:, chunk.blocks[chunk.start // size]] = self.pages[:, chunk.copied]
-            if chunk.shift and self._model.rope:
-                layout, turn = self._kernels.layout, self._model.rope.turn
-                shift_kv(self.pages, layout, chunk, chunk.shift, turn)
-        batch = ForwardBatch.pack(chunks, size)
+        batch = ForwardBatch.pack(chunks, self.pages.shape[-2])
         if self._graphs and self._graphs.covers(chunks):
             return self._graphs.forward(batch)
         lora = self._adapters.for_step(chunks, batch)
         return self._model.forward(batch, self._layers, lora).float()
+
+    def _isolating_errors(self, chunks: Sequence[Chunk]) -> dict[str, RequestResult]:
+        """Halve a step that fails, until the requests that cause it are alone."""
+        try:
+            return self.step(chunks)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self._check_device()
+            if len(chunks) == 1:
+                logger.exception("Request %s failed.", id := chunks[0].request_id)
+                failure = EngineError("request", "failed", type(error).__name__)
+                return {id: RequestResult(error=failure)}
+        half = len(chunks) // 2
+        return self._isolating_errors(chunks[:half]) | self._isolating_errors(chunks[half:])
+
+    @torch.inference_mode()
+    def _check_device(self) -> None:
+        """Raise unless a step that is nobody's still runs."""
+        probe = [Chunk("probe", [0], 1, 0, 1, [0], SamplingParams())]
+        logits = self._model.forward(ForwardBatch.pack(probe, 1), self._spare_block)
+        sample(logits.float(), probe).tolist()

@@ -1,73 +1,98 @@
-"""Builds what an order needs beside its tokens, off the step loop: its guide and its adapter."""
+"""Builds what a request needs beside its tokens, off the step loop: its grammar and its adapter."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
-
-from cachetools import LRUCache
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from actors.adapters.files import AdapterError, AdapterFiles, fetch
+from actors.adapters.lora import Weights, read_weights
 from actors.config import ModelInfo
-from actors.engine.plan import GrammarMatcher
-from actors.engine.request import Equipment
-from actors.protocol import Adapter, EngineRequest, UnfitRequestError
-from actors.worker.grammar import GrammarError, Grammars
+from actors.protocol import Adapter, EngineError, EngineRequest
 
 if TYPE_CHECKING:
-    from actors.adapters.lora import Weights
+    from actors.worker.grammar import GrammarMatcher, Grammars
+
+logger = logging.getLogger("ray.serve")
+
+
+class Prepared(NamedTuple):
+    matcher: "GrammarMatcher | None" = None
+    digest: str = ""  # of its adapter, as are the weights
+    weights: Weights = {}  # noqa: RUF012
 
 
 class RequestPreprocessor:
-    def __init__(self, model: ModelInfo, tokenizer: dict[str, bytes], adapter_bytes: int) -> None:
-        self._model = model
-        self._grammars = Grammars(tokenizer["tokenizer.json"], model.vocab_size, model.eos_ids)
-        self._on_host: LRUCache[str, Weights] = LRUCache(adapter_bytes, _size)
+    def __init__(self, model: ModelInfo, tokenizer: Callable[[], dict[str, bytes]]) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._on_host = OrderedDict[str, Weights]()  # least recently used first
         # A thread each, so that neither can take the engine's cores or hold up the other.
         self._compiler, self._loader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._loading: dict[str, asyncio.Future[Weights]] = {}
 
-    async def equip(self, order: EngineRequest) -> Equipment:
-        run = asyncio.get_running_loop().run_in_executor
-        try:
-            return Equipment(
-                await run(self._compiler, self._matcher, order) if order.grammar else None,
-                await self._weights(order.adapter) if order.adapter else None,
-            )
-        except GrammarError as error:
-            raise UnfitRequestError("grammar", str(error)) from None
-        except AdapterError as error:
-            raise UnfitRequestError("adapter", str(error)) from None
+    def prepare(
+        self, request: EngineRequest, keep: Callable[[Prepared], None]
+    ) -> Future[EngineError | None]:
+        digest, done = (
+            request.adapter.digest if request.adapter else "",
+            Future[EngineError | None](),
+        )
 
-    def _matcher(self, order: EngineRequest) -> GrammarMatcher:
-        matcher = self._grammars.matcher(order.grammar)
-        matcher.follow(order.output)
+        def finish(weights: Future[Weights]) -> None:
+            try:
+                keep(Prepared(self._matcher(request), digest, weights.result()))
+                done.set_result(None)
+            except AdapterError as error:
+                done.set_result(EngineError("request", "adapter", str(error)))
+            except ValueError as error:
+                done.set_result(EngineError("request", "grammar", str(error)))
+            except Exception as error:
+                logger.exception("Request %s can't be prepared.", request.id)
+                done.set_result(EngineError("request", "failed", type(error).__name__))
+
+        if not (known := self._on_host.get(digest)) and request.adapter:
+            weights = self._loader.submit(self._load, request.adapter)
+        else:
+            (weights := Future[Weights]()).set_result(known or {})
+            self._loader.submit(self._keep, digest, weights.result())
+        weights.add_done_callback(
+            (lambda done: self._compiler.submit(finish, done)) if request.grammar else finish
+        )
+        return done
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from actors.worker.grammar import Grammars  # A bare GPU machine has no llguidance.
+
+        model = self._model
+        return Grammars(self._tokenizer()["tokenizer.json"], model.vocab_size, model.eos_ids)
+
+    def _matcher(self, request: EngineRequest) -> "GrammarMatcher | None":
+        if not request.grammar:
+            return None
+        matcher = self._grammars.matcher(request.grammar)
+        matcher.follow(request.output)
         return matcher
 
-    async def _weights(self, adapter: Adapter) -> "Weights":
-        digest = adapter.digest
-        if digest in self._on_host:
-            return self._on_host[digest]
-        if digest not in self._loading:
-            run = asyncio.get_running_loop().run_in_executor
-            self._loading[digest] = run(self._loader, self._load, adapter)
-            self._loading[digest].add_done_callback(lambda _: self._loading.pop(digest))
-        weights = await asyncio.shield(self._loading[digest])
-        if _size(weights) <= self._on_host.maxsize:
+    def _load(self, adapter: Adapter) -> Weights:
+        if not (weights := self._on_host.get(adapter.digest)):
+            files = AdapterFiles(fetch(adapter.source)[0])
+            files.check_fit(self._model)
+            weights = read_weights(files, self._model.settings.dtype)
+            # Compared after reading, so that these are certainly the weights in the cache key.
+            if files.digest() != adapter.digest:
+                raise AdapterError("its files changed during the request, or differ between nodes")
+        self._keep(adapter.digest, weights)
+        return weights
+
+    def _keep(self, digest: str, weights: Weights) -> None:
+        known, room = self._on_host.pop(digest, None), self._model.settings.adapter_cache
+        if known or 0 < _size(weights) <= room:
             self._on_host[digest] = weights
-        return weights
-
-    def _load(self, adapter: Adapter) -> "Weights":
-        from actors.adapters.lora import read_weights
-
-        folder, _ = fetch(adapter.source)
-        files = AdapterFiles(folder)
-        files.check_fit(self._model)
-        weights = read_weights(files, self._model.dtype)
-        # Compared after reading, so that these weights are certainly the ones in the cache key.
-        if files.digest() != adapter.digest:
-            raise AdapterError("its files changed during the request, or differ between nodes")
-        return weights
+        while not known and sum(map(_size, self._on_host.values())) > room:
+            self._on_host.popitem(last=False)
 
 
-def _size(weights: "Weights") -> int:
+def _size(weights: Weights) -> int:
     return sum(down.nbytes + up.nbytes for down, up in weights.values())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.engine.plan import Chunk
+from actors.kernels.interface import Chunk
 from actors.kernels.transfer import send, send_index, send_list
 from actors.protocol import SamplingParams
 

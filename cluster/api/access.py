@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from cluster.api.bodies import limited
 from cluster.api.envelope import error_response
 from cluster.api.routes import dashboard
-from cluster.config.keys import hash_key, is_among, key_id
+from cluster.config.keys import hash_key, key_id
 from cluster.config.tenants import DEFAULT
 from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
 from cluster.services import Services
@@ -57,16 +57,14 @@ class Gate:
             return admin
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         key_hash = hash_key(key.strip() if scheme.lower() == "bearer" else "")
-        if is_among(key_hash, [admin_key]):
+        if key_hash == admin_key:  # Hashes are compared, so the time taken tells nothing of a key.
             return admin
-        tenants = self._services.registry.tenants.values()
-        owners = [t.name for t in tenants if is_among(key_hash, t.settings.api_keys)]
-        if len(owners) != 1:
+        if not (owner := self._services.registry.key_owners.get(key_hash)):
             message = "send a valid key as `Authorization: Bearer KEY`"
             raise UnauthorizedError(message, code="invalid_api_key")
-        if named not in (None, owners[0]):
+        if named not in (None, owner):
             raise ForbiddenError("only the admin key may act as another tenant", param="X-Tenant")
-        return Caller(owners[0], False, key_id(key_hash))
+        return Caller(owner, False, key_id(key_hash))
 
 
 def route_path(scope: Scope) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from actors.protocol import Fork
 from actors.replica.recent import SHOWN_TOKENS
 from cluster.pools.fleet import Fleet
-from cluster.requests.placer import Placer
+from cluster.requests.placement import Placer
 from cluster.requests.preprocessing import make_choices
 from cluster.requests.request import GenerationRequest
 from cluster.text.tokenizer import ServedModel
@@ -19,14 +19,14 @@ class Explainer:
         self._fleet, self._placer = fleet, placer
 
     async def explain(
-        self, call: GenerationRequest, model: ServedModel, *, reveal: bool
+        self, request: GenerationRequest, model: ServedModel, *, reveal: bool
     ) -> dict[str, Any]:
         """With `reveal`, it quotes how an earlier prompt went on."""
-        order = (await asyncio.to_thread(make_choices, call, model))[0].order
-        survey = await self._placer.survey(order, model.info)
-        costs, choice = self._placer.rehearse(survey)
+        asked = (await asyncio.to_thread(make_choices, request, model))[0].engine_request
+        survey = await self._placer.survey(asked, model.info)
+        costs, choice = self._placer.router.rehearse(survey.routed, survey.candidates(survey.pool))
         cached = max(each.cached_tokens for each in costs)
-        forks = await self._fleet.ask(survey.members.values(), "fork", order.root, order.prompt)
+        forks = await self._fleet.ask(survey.members.values(), "fork", asked.root, asked.prompt)
         fork = max([Fork(cached, []), *forks], key=lambda each: (each.token, len(each.instead)))
         candidates = [
             {
@@ -40,12 +40,12 @@ class Explainer:
             for each, parts in costs.items()
         ]
         return {
-            "prompt_tokens": len(order.prompt),
+            "prompt_tokens": len(asked.prompt),
             "cached_tokens": choice.cached_tokens,
             "pool": survey.pool,
             "replica": choice.id,
             "candidates": candidates,
-            "divergence": _divergence(model, order.prompt, fork, cached, reveal),
+            "divergence": _divergence(model, asked.prompt, fork, cached, reveal),
         }
 
 
@@ -53,7 +53,7 @@ def _divergence(
     model: ServedModel, prompt: list[int], fork: Fork, cached: int, reveal: bool
 ) -> dict[str, Any] | None:
     at, decode = fork.token, model.tokenizer.decode
-    if min(at, len(prompt) - 1) >= cached + model.info.block_size:
+    if min(at, len(prompt) - 1) >= cached + model.settings.block_size:
         at, cause = cached, "evicted"
     elif at >= len(prompt):
         return None

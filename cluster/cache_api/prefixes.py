@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple, TypedDict, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypedDict
 
-from actors.kv_transfer.remote import TRANSFER_ERRORS, Remote
+from actors.kv_transfer.remote import TRANSFER_ERRORS
 from cache.chains import Chain
 from cache.keys import NO_PARENT, BlockHash, block_keys, root_key
 from cache.sealing import BadBlockError, seal, unseal
@@ -16,12 +16,10 @@ from cluster.errors import RequestError, UnavailableError
 from cluster.pools.fleet import Fleet, Member
 from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Namespace
-from cluster.requests.preprocessing import adapter_of, tenant_root
-from cluster.requests.prompts import tokenize
+from cluster.requests.preprocessing import adapter_of, tenant_root, tokenize
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel
 
-T = TypeVar("T")
 WRITE_BYTES = 64 << 20  # in one call to a replica
 
 
@@ -58,8 +56,8 @@ class CacheApi:
         self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
     ) -> list[Found]:
         model, hashed = await self._hash(tenant, prompts, asked)
-        chains, size = [each.keys for each in hashed], model.info.block_size
-        located = await self._ask_all(tenant, model, lambda remote: remote.locate(chains))
+        chains, size = [each.keys for each in hashed], model.settings.block_size
+        located = await self._ask_all(tenant, model, "locate", chains)
         answers = []
         for index, (tokens, *_) in enumerate(hashed):
             holdings = [_holding(id, tiers[index], size) for id, tiers in located.items()]
@@ -73,21 +71,21 @@ class CacheApi:
 
     async def tree(self, tenant: Tenant) -> list[Node]:
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
-        entries = await self._ask_all(tenant, model, lambda remote: remote.entries(tenant.name))
-        return await asyncio.to_thread(build_tree, entries, model.info.block_size)
+        entries = await self._ask_all(tenant, model, "entries", tenant.name)
+        return await asyncio.to_thread(build_tree, entries, model.settings.block_size)
 
     async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
         model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
-        portable = block_keys(root, tokens, model.info.block_size)
+        portable = block_keys(root, tokens, model.settings.block_size)
         sealed: list[bytes] = []
         if holder := await self._warmest(
             tenant, model, keys, self._fleet.holders(tenant.name, model.info)
         ):
             with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
-                while batch := await holder.remote.export(keys, len(sealed)):
+                while batch := await holder.client.rpc("export", keys, len(sealed)):
                     sealed += batch
         payloads = await asyncio.to_thread(_reseal, model, sealed, keys, portable)
-        return Prefix(tokens=tokens[: len(sealed) * model.info.block_size], payloads=payloads)
+        return Prefix(tokens=tokens[: len(sealed) * model.settings.block_size], payloads=payloads)
 
     async def write(
         self, tenant: Tenant, prompt: Prompt, payloads: object, asked: Namespace
@@ -95,7 +93,7 @@ class CacheApi:
         if prompt == [] == payloads:  # what `read` gives on a miss
             return _holding("", [], 0)
         model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
-        portable = block_keys(root, tokens, model.info.block_size)
+        portable = block_keys(root, tokens, model.settings.block_size)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
         if len(payloads) > len(keys):
@@ -109,11 +107,11 @@ class CacheApi:
         step = max(1, WRITE_BYTES // _block_bytes(model))
         try:
             for start in range(0, len(sealed), step):
-                held = await target.remote.insert(chain, start, sealed[start : start + step])
+                held = await target.client.rpc("insert", chain, start, sealed[start : start + step])
         except TRANSFER_ERRORS as error:
             raise UnavailableError(f"the replica didn't take the blocks: {error}") from None
         target.inflight.remember(keys[:held], time.monotonic())
-        return _holding(target.info.id, [0] * held, model.info.block_size)
+        return _holding(target.info.id, [0] * held, model.settings.block_size)
 
     async def _hash(
         self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
@@ -129,29 +127,29 @@ class CacheApi:
         )
 
         def hash_one(prompt: Prompt) -> Hashed:
-            tokens = tokenize(model, prompt, asked, info.max_model_len + 1, tenant, root)
-            return Hashed(tokens, block_keys(root, tokens, info.block_size), portable)
+            tokens = tokenize(model, prompt, asked, info.settings.max_model_len + 1, tenant, root)
+            return Hashed(tokens, block_keys(root, tokens, info.settings.block_size), portable)
 
         return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))
 
     async def _warmest(
         self, tenant: Tenant, model: ServedModel, keys: list[BlockHash], among: dict[str, Member]
     ) -> Member | None:
-        located = await self._ask_all(tenant, model, lambda remote: remote.locate([keys]))
+        located = await self._ask_all(tenant, model, "locate", [keys])
         ranks = {
             id: (len(located[id][0]), -among[id].inflight.requests) for id in located.keys() & among
         }
         return among[max(ranks, key=ranks.__getitem__)] if ranks else None
 
     async def _ask_all(
-        self, tenant: Tenant, model: ServedModel, ask: Callable[[Remote], Awaitable[T]]
-    ) -> dict[str, T]:
+        self, tenant: Tenant, model: ServedModel, method: str, *args: object
+    ) -> dict[str, Any]:
         """The answers of the replicas that give one."""
-        answers: dict[str, T] = {}
+        answers: dict[str, Any] = {}
 
         async def ask_one(member: Member) -> None:
             with contextlib.suppress(*TRANSFER_ERRORS):
-                answers[member.info.id] = await ask(member.remote)
+                answers[member.info.id] = await member.client.rpc(method, *args)
 
         await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.info).values()))
         return answers
@@ -163,7 +161,7 @@ def _holding(replica: str, tiers: list[int], block_size: int) -> Holding:
 
 
 def _block_bytes(model: ServedModel) -> int:
-    return model.info.kv_cache // model.info.kv_blocks
+    return model.settings.kv_cache // model.settings.kv_blocks
 
 
 def _reseal(

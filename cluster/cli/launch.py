@@ -60,7 +60,7 @@ def _check_machine(config: Config, metrics_port: int | None) -> None:
     http, settings = config.serve.http_options, config.settings
     _check_port(http.host, http.port, "--port or http_options")
     if not settings.redis_url:
-        embedded_redis.lock_state(settings.state_dir).close()
+        embedded_redis.lock_state(settings.state_dir).release()
     if metrics_port:
         _wait_for_metrics_port(metrics_port)
 

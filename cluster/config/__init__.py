@@ -3,27 +3,30 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from jinja2 import Environment, TemplateSyntaxError
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
-from actors.config import EngineSettings, ModelSource, is_path
+from actors.config import EngineSettings as EngineSettings
+from actors.config import ModelSource, is_path
 from cache.connection import RedisAddress
+from cluster.config.engine import Auto, EngineConfig
 from cluster.config.jobs import JobsConfig
 from cluster.config.keys import hash_configured_key
 from cluster.config.tenants import (
     UNSERVABLE,
     Count,
     Replicas,
-    ReuseLength,
     TenantName,
     TenantSettings,
     TenantTerms,
 )
+from cluster.config.tenants import ReuseLength as ReuseLength
 from cluster.config.workflows import Workflow, WorkflowName
 from cluster.routing.profiles import Profile
-from cluster.validation import Duration, Integer, Listed, Model, Name, Number, Positive, field_error
+from cluster.validation import Duration, Integer, Listed, Model, Name, Positive, field_error
+from cluster.validation import Number as Number
 
 APP_NAME = "warmfront"
 SHIPPED = Path(__file__).parents[2] / "configs"
@@ -69,58 +72,6 @@ def _template_text(template: str) -> str:
 
 FromEnvironment = BeforeValidator(_from_environment)
 ConfiguredKey = Annotated[str, FromEnvironment, AfterValidator(hash_configured_key)]
-Auto = BeforeValidator(lambda value: None if value == "auto" else value)
-Size = Annotated[ByteSize, Field(gt=0)]
-
-
-class EngineConfig(Model):
-    """None means auto: the replica resolves it on its own node."""
-
-    device: Annotated[Literal["cpu", "cuda"] | None, Auto] = None
-    kernels: Annotated[Literal["reference", "cpu", "cuda"] | None, Auto] = None
-    dtype: Annotated[Literal["float32", "float16", "bfloat16"] | None, Auto] = None
-    threads: Annotated[Positive | None, Auto] = None
-    block_size: Annotated[Positive, Field(le=1024)] = EngineSettings.block_size
-    kv_blocks: Annotated[Positive | None, Auto] = None
-    kv_cache: Annotated[Size | None, Auto] = None
-    host_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(0)
-    disk_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(0)
-    cache_reuse: ReuseLength = 0
-    gpu_fraction: Annotated[Number, Field(ge=0.01, le=1)] = EngineSettings.gpu_fraction
-    max_model_len: Annotated[Annotated[Positive, Field(ge=2)] | None, Auto] = None
-    max_step_tokens: Annotated[Positive | None, Auto] = None
-    max_running: Annotated[Positive | None, Auto] = None
-    max_step_ms: Annotated[Annotated[Number, Field(gt=0)] | None, Auto] = None
-    step_timeout: Annotated[Duration, Field(ge=1, le=86_400)] = EngineSettings.step_timeout
-    scheduling: Literal["fair", "fcfs"] = "fair"
-    capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
-    cuda_graphs: StrictBool = EngineSettings.cuda_graphs
-    max_adapters: Annotated[Positive, Field(le=1024)] = EngineSettings.max_adapters
-    max_adapter_rank: Annotated[Positive, Field(le=4096)] = EngineSettings.max_adapter_rank
-    adapter_cache: Annotated[ByteSize, Field(ge=0)] = ByteSize(EngineSettings.adapter_cache)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _llama_cpps_name(cls, data: object) -> object:
-        if not isinstance(data, dict) or "n_cache_reuse" not in data:
-            return data
-        if "cache_reuse" in data:
-            raise field_error("n_cache_reuse", "is another name for cache_reuse; set only one")
-        return {"cache_reuse" if k == "n_cache_reuse" else k: v for k, v in data.items()}
-
-    @model_validator(mode="after")
-    def _one_cache_size(self) -> Self:
-        if self.kv_blocks and self.kv_cache:
-            raise field_error("kv_cache", "set either this or kv_blocks, not both")
-        return self
-
-    def settings(self, device: str) -> EngineSettings:
-        return EngineSettings(**self.model_dump(exclude={"device", "cache_reuse"}), device=device)
-
-    def origin(self, name: str) -> str:
-        if getattr(self, name) is None:
-            return "auto"
-        return "config" if name in self.model_fields_set else "default"
 
 
 class RoutingConfig(Model):

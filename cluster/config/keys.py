@@ -1,9 +1,7 @@
 """API keys. Only their hashes are ever stored."""
 
 import re
-from collections.abc import Iterable
 from hashlib import sha256
-from hmac import compare_digest
 
 
 def hash_key(key: str) -> str:
@@ -21,11 +19,6 @@ def hash_configured_key(value: str) -> str:
     if not re.fullmatch("[!-~]{1,1024}", value):
         raise ValueError("a key should be 1 to 1024 ASCII characters, with no spaces")
     return hash_key(value)
-
-
-def is_among(key_hash: str, hashes: Iterable[str]) -> bool:
-    """Compares with every hash, each in constant time."""
-    return sum(compare_digest(key_hash, other) for other in hashes) > 0
 
 
 def key_id(key_hash: str) -> str:

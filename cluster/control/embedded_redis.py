@@ -2,24 +2,24 @@
 
 import asyncio
 import contextlib
-import fcntl
 import shutil
 import subprocess
 from hashlib import sha256
 from pathlib import Path
-from typing import IO
 
 import ray
+from filelock import BaseFileLock, FileLock, Timeout
 from ray import serve
 from redis.asyncio import Redis
 
 from cache.connection import REDIS_ERRORS, RedisAddress
 from cluster.config import Settings
 from cluster.control import ray_serve
+from cluster.control.release import RELEASE
 
 APP = "warmfront-redis"
 DEPLOYMENT = "EmbeddedRedis"
-GATEWAY = "gateway"  # the name of its connections
+GATEWAY = f"gateway-{RELEASE}"  # the name of its connections
 LINGER_SECONDS = 20
 INSTALL_HINT = (
     "neither redis-server nor valkey-server is on PATH: install one (apt install redis-server, "
@@ -31,14 +31,12 @@ def find_binary() -> str | None:
     return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
-def lock_state(state_dir: Path) -> IO[str]:
-    """Claim `state_dir` until the returned file is closed."""
+def lock_state(state_dir: Path, patience: float = 0) -> BaseFileLock:
+    """Claim `state_dir` until the lock is released."""
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = (state_dir / "lock").open("a")
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
+        (lock := FileLock(state_dir / "lock", thread_local=False)).acquire(patience)
+    except Timeout:
         raise OSError(f"state_dir {state_dir} is in use by another Warmfront") from None
     return lock
 
@@ -66,7 +64,9 @@ class EmbeddedRedis:
     async def __init__(self, state_dir: Path, socket: Path) -> None:  # type: ignore[misc]
         if not (binary := find_binary()):
             raise OSError(INSTALL_HINT)
-        self._lock, self._socket = lock_state(state_dir), socket
+        # In an upgrade, the server that this one replaces still has the lock.
+        self._lock = await asyncio.to_thread(lock_state, state_dir, 2 * LINGER_SECONDS)
+        self._socket = socket
         data = state_dir / "redis"
         for folder in data, socket.parent:
             folder.mkdir(exist_ok=True)
@@ -97,7 +97,7 @@ class EmbeddedRedis:
             self._process.terminate()  # It writes its log to disk first.
             await asyncio.to_thread(self._process.wait)
             shutil.rmtree(self._socket.parent, ignore_errors=True)
-            self._lock.close()
+            self._lock.release()
 
     async def _outlive_gateways(self) -> None:
         """Serve stops us with the gateways, which have usage to write until they have drained."""

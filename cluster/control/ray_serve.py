@@ -4,6 +4,7 @@ This is the only module that uses Serve's private client.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -13,9 +14,8 @@ from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from actors.config import ModelSource
+from actors.config import EngineSettings, ModelSource
 from actors.protocol import POOL_APP_PREFIX
-from cluster.config import EngineConfig
 from cluster.control.sizing import Hardware
 
 _STAMP, _MODEL = "WARMFRONT_SETTINGS", "WARMFRONT_MODEL"
@@ -108,11 +108,13 @@ def is_draining() -> bool:
     """Whether the replica that asks is being stopped. Serve tells it only afterwards."""
     own, controller = serve.get_replica_context(), _client()._controller
     asked = controller.get_deployment_details.remote(own.app_name, own.deployment)
-    states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
-    return states.get(own.replica_id.unique_id) == "STOPPING"
+    with suppress(KeyError):  # while the application is being built or deleted
+        states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
+        return bool(states[own.replica_id.unique_id] == "STOPPING")
+    return False
 
 
-def hardware(engine: EngineConfig) -> Hardware:
+def hardware(engine: EngineSettings) -> Hardware:
     """Asks Ray, since the asking process itself sees no GPU."""
     return Hardware.of(engine, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 

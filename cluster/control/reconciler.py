@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 
@@ -11,9 +12,9 @@ from ray.autoscaler.sdk import request_resources
 
 from actors.config import ModelSource
 from actors.protocol import POOL_APP_PREFIX
+from actors.replica.client import DEPLOYMENT
 from actors.replica.deployment import Replica, Surroundings
 from actors.replica.pin_router import PinRouter
-from actors.replica.pinning import DEPLOYMENT, PinnedCalls
 from cluster.config import Settings
 from cluster.config.tenants import Autoscale
 from cluster.control import embedded_redis, ray_serve
@@ -26,7 +27,7 @@ logger = logging.getLogger("ray.serve")
 NOTICE_SECONDS = 2.0  # for gateways to stop using a pool, before it is deleted
 RETRY_SECONDS = 30.0
 SURGE_PERCENT = 20  # rounded up
-SURROUNDINGS = Surroundings(PinnedCalls, ray_serve.share_of_cores, ReplicaMetrics)
+SURROUNDINGS = Surroundings(ray_serve.share_of_cores, ReplicaMetrics)
 
 
 class Reconciler:
@@ -53,7 +54,7 @@ class Reconciler:
         gateways = deployed.get((self._app, "Gateway"))
         self._gateways_starting = bool(gateways and gateways.starting)
         self._reconcile_redis(deployed.get((embedded_redis.APP, embedded_redis.DEPLOYMENT)))
-        hardware = ray_serve.hardware(self._settings.engine)
+        hardware = ray_serve.hardware(self._settings.engine.settings)
         targets = pool_targets(ranges, autoscaled or {}, hardware)
         pools = {
             app.removeprefix(POOL_APP_PREFIX): state
@@ -119,7 +120,7 @@ class Reconciler:
             ray_serve.delete(app)
         if not target:
             return
-        engine = self._settings.engine.settings(hardware.device)
+        engine = replace(self._settings.engine.settings, device=hardware.device)
         disk_root = self._settings.disk_root if engine.disk_cache else None
         arguments, drain = (engine, self._address, disk_root), self._settings.drain_timeout
         stamp = _stamp(self._source, arguments, self._address.url, drain)

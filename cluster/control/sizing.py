@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from actors.config import EngineSettings
 from actors.protocol import SHARED, prefill_of
-from cluster.config import EngineConfig
 from cluster.config.tenants import Autoscale, as_range
 from cluster.tenants.registry import Registry
 
@@ -14,14 +15,15 @@ CPU_SHARED_REPLICAS = 2
 
 @dataclass(frozen=True)
 class Hardware:
-    device: str
+    device: Literal["cpu", "cuda"]
     needs: Mapping[str, float]  # Ray resources per replica
     room: int  # replicas, over all pools
     nodes: int = 1
 
     @classmethod
-    def of(cls, engine: EngineConfig, nodes: Sequence[Mapping[str, float]]) -> "Hardware":
-        device = engine.device or ("cuda" if any(node.get("GPU") for node in nodes) else "cpu")
+    def of(cls, engine: EngineSettings, nodes: Sequence[Mapping[str, float]]) -> "Hardware":
+        found: Literal["cpu", "cuda"] = "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
+        device = found if engine.device == "auto" else engine.device
         needs = {"CPU": CPUS_PER_REPLICA}
         room = [int(node.get("CPU", 0) / CPUS_PER_REPLICA) for node in nodes]
         if device == "cuda":

@@ -5,10 +5,11 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from hashlib import sha256
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import AsyncFileLock
 
@@ -23,10 +24,20 @@ from cluster.jobs.journal import Journal, patiently
 from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
 from cluster.protocol import BODIES
+from cluster.requests.request import GenerationRequest
 from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
 REPORT_SECONDS = 0.5
+
+
+Aside = Callable[..., Awaitable[Any]]
+
+
+class _Files(NamedTuple):
+    aside: Aside  # runs a function on the files' thread
+    input: BinaryIO
+    results: Results
 
 
 class BatchRunner:
@@ -46,18 +57,25 @@ class BatchRunner:
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
-        folder = self._files.folder(job.owner) / job.id
-        if not (folder / "input").exists():
-            raise ServerError("the batch's input is gone: do all gateways share state_dir/files?")
-        # A gateway that has lost the batch may still be writing, for a moment.
-        async with AsyncFileLock(folder / "lock"):
-            with (folder / "input").open("rb") as input:
-                lines = await asyncio.to_thread(index_lines, input, job.body["endpoint"])
-                if not lines:
-                    raise RequestError("the input file has no lines", code="empty_file")
-                results = await asyncio.to_thread(Results, folder)
-                state = await self._work(journal, input, lines, results)
-            made = await asyncio.to_thread(self._publish, job, results)
+        # One thread does all the file work in turn, so none is left once the lock is let go.
+        with ThreadPoolExecutor(1) as thread:
+            aside: Aside = partial(asyncio.get_running_loop().run_in_executor, thread)
+            folder = await aside(self._files.folder, job.owner) / job.id
+            try:
+                input = await aside((folder / "input").open, "rb")
+            except FileNotFoundError:
+                problem = "the batch's input is gone: do all gateways share state_dir/files?"
+                raise ServerError(problem) from None
+            # A gateway that has lost the batch may still be writing, for a moment.
+            async with AsyncFileLock(folder / "lock"):
+                try:
+                    if not (lines := await aside(index_lines, input, job.body["endpoint"])):
+                        raise RequestError("the input file has no lines", code="empty_file")
+                    results = await aside(Results, folder)
+                    state = await self._work(journal, _Files(aside, input, results), lines)
+                    made = await aside(self._publish, job, results)
+                finally:
+                    await aside(input.close)
         return Outcome(200, state | results.shown(len(lines)) | made)
 
     def salvage(self, job: Job, failure: Outcome) -> Outcome:
@@ -68,15 +86,11 @@ class BatchRunner:
             state |= results.shown(len(results.done)) | self._publish(job, results)
         return Outcome(200, state | {"errors": {"object": "list", "data": [failure.body["error"]]}})
 
-    async def _work(
-        self, journal: Journal, input: BinaryIO, lines: list[Line], results: Results
-    ) -> Json:
-        job, notes = journal.job, await journal.notes()
+    async def _work(self, journal: Journal, files: _Files, lines: list[Line]) -> Json:
+        job, results, notes = journal.job, files.results, await journal.notes()
         began = json.loads(notes.get("progress", "{}")).get("in_progress_at", int(time.time()))
         left = iter([line for line in lines if line.number not in results.done])
-        hands = [
-            self._run_lines(job, input, left, results) for _ in range(self._window(job.tenant))
-        ]
+        hands = [self._run_lines(job, files, left) for _ in range(self._window(job.tenant))]
         tasks, done = list(map(asyncio.create_task, hands)), len(results.done)
         try:
             while "cancelling_at" not in notes and time.time() < job.shown["expires_at"]:
@@ -92,27 +106,24 @@ class BatchRunner:
                 notes = await journal.notes()
         finally:
             await stop(tasks)
-        return {"in_progress_at": began} | _ending(notes, lines, results)
+        return {"in_progress_at": began} | dict(await files.aside(_ending, notes, lines, results))
 
-    async def _run_lines(
-        self, job: Job, input: BinaryIO, left: Iterator[Line], results: Results
-    ) -> None:
+    async def _run_lines(self, job: Job, files: _Files, left: Iterator[Line]) -> None:
         for line in left:
             try:
-                outcome = await self._answer(job, input, line)
+                outcome = await self._answer(job, files, line)
             except RequestError as error:
                 outcome = Outcome.of(error)
             except Exception:
                 logger.exception("Line %d of %s failed.", line.number, job.id)
                 outcome = Outcome.of(InternalError())
-            results.add(line, outcome)
-            await asyncio.sleep(0)  # A run of bad lines never waits for anything else.
+            await files.aside(files.results.add, line, outcome)
 
-    async def _answer(self, job: Job, input: BinaryIO, line: Line) -> Outcome:
+    async def _answer(self, job: Job, files: _Files, line: Line) -> Outcome:
         if line.problem:
             raise RequestError(line.problem, code="invalid_line")
         route, tenant = job.body["endpoint"], self._generator.tenant_of(job)
-        fields = body_of(input, line) | {"service_tier": "flex"}
+        fields = await files.aside(body_of, files.input, line) | {"service_tier": "flex"}
         for field in "stream", "background":
             if fields.get(field):
                 raise RequestError("is not for a batch", param=field)
@@ -120,7 +131,7 @@ class BatchRunner:
             fields = await patiently(partial(with_history, self._service, tenant, fields))
             fields |= {"store": False}
         body = BODIES[route].parse(fields)
-        return await self._generator.answer(job, body, body.call(tenant, job.key))
+        return await self._generator.answer(job, body, GenerationRequest.of(body, tenant, job.key))
 
     def _publish(self, job: Job, results: Results) -> Json:
         """Safe to repeat, should this gateway die before the outcome is stored."""

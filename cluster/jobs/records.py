@@ -38,8 +38,8 @@ class Job(Stored):
     def streamed(self) -> bool:
         return bool(self.body.get("stream"))
 
-    def own(self, call: GenerationRequest) -> GenerationRequest:
-        return replace(call, id=self.id, created=self.created, seed=self.seed)
+    def own(self, request: GenerationRequest) -> GenerationRequest:
+        return replace(request, id=self.id, created=self.created, seed=self.seed)
 
 
 @dataclass(frozen=True)

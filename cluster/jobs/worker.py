@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
@@ -43,7 +44,7 @@ class Worker:
         self._store, self._queue, self._settings, self._work = store, queue, settings, work
         self._running: dict[Lane, dict[bytes, asyncio.Task[None]]] = defaultdict(dict)
         self._wanted = asyncio.Event()
-        self._one_suspect: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
+        self._one_suspect = WeakValueDictionary[str, asyncio.Lock]()  # by tenant
         self._looked = self._claim_from = time.monotonic()
         self.taking, self._closing = True, False
 
@@ -60,6 +61,8 @@ class Worker:
         if now - self._looked > OUTAGE_SECONDS:  # The others couldn't renew their claims either.
             self._claim_from = now + OUTAGE_SECONDS
         self._looked, abandoned = now, now >= self._claim_from
+        for lane in [each for each in self._running.keys() - {*lanes} if not self._running[each]]:
+            del self._running[lane]
         for lane in lanes if self.taking else ():
             running = self._running[lane]
             if (room := self._work.capacity(lane) - len(running)) > 0:
@@ -112,7 +115,8 @@ class Worker:
             return Outcome.of(ServerError(f"the job's gateway died during each of {tries} tries"))
         # Suspects take turns, or the one that kills gateways would use up the others' tries too.
         suspect = tries >= SUSPECT_AFTER and journal.job.route != BATCHES
-        async with self._one_suspect[journal.job.tenant] if suspect else contextlib.nullcontext():
+        turn = self._one_suspect.setdefault(journal.job.tenant, asyncio.Lock())
+        async with turn if suspect else contextlib.nullcontext():
             try:
                 await journal.note("tries", tries + 1)
                 return await self._work.perform(journal)

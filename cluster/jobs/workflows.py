@@ -59,7 +59,7 @@ class Workflows:
 
     async def run(self, name: object, body: WorkflowBody, tenant: Tenant, key: str) -> Json:
         workflow, window = self.check(name, body), self._window(tenant.name)
-        return await _Run(workflow, body, tenant, key, self._generator.deltas, window).result()
+        return await _Run(workflow, body, tenant, key, self._generator.generate, window).result()
 
     async def run_job(self, journal: Journal) -> Outcome:
         job, body = journal.job, WorkflowBody.parse(journal.job.body)
@@ -129,8 +129,8 @@ class _Run:
         if step.messages:
             turns = ((turn.role, Template(turn.content)) for turn in step.messages)
             prompt = parse_prompt([{"role": r, "content": t.substitute(texts)} for r, t in turns])
-        call = GenerationRequest(self._tenant, self._key, [prompt], options, False)
-        (answer,) = join([delta async for delta in self._deltas(call)])
+        request = GenerationRequest(self._tenant, self._key, [prompt], options)
+        (answer,) = join([delta async for delta in self._deltas(request)])
         usage = {"prompt_tokens": answer["prompt_tokens"], "cached_tokens": answer["cached_tokens"]}
         usage["completion_tokens"] = len(answer["token_ids"])
         structured = options.response_format.enforced is not None

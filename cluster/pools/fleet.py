@@ -5,21 +5,19 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from actors.config import ModelInfo, ModelSource
-from actors.kv_transfer.remote import Remote
 from actors.protocol import (
-    PROTOCOL_VERSION,
     SHARED,
+    EngineClient,
     ReplicaInfo,
     ReplicaLostError,
-    WrongReplicaError,
+    base_of,
     prefill_of,
 )
-from actors.replica.pinning import PinnedCalls
 from cache.shares import Share
 from cluster.control.sizing import pool_ranges
 from cluster.errors import UnavailableError
@@ -29,33 +27,40 @@ from cluster.text.tokenizer import ServedModel, Tokenizer
 
 logger = logging.getLogger("ray.serve")
 
-STEP_SECONDS = 30.0  # for a call that a replica answers between two steps
 ANSWER_SECONDS = 5.0
 
 
 @dataclass
 class Member:
-    """A replica that has answered, and has not failed since."""
+    """A replica that has answered."""
 
     info: ReplicaInfo
     model: ServedModel
     inflight: InflightTracker
     pool: "Pool"
+    client: EngineClient
     shares: dict[str, Share]  # as it was last told them
 
-    @property
-    def remote(self) -> Remote:
-        return Remote(self.pool.calls, self.info.id, self.info.model.fingerprint, STEP_SECONDS)
+
+class Clients(Protocol):
+    """One pool's."""
+
+    def live(self) -> set[str]: ...
+
+    def client(self, replica: str) -> EngineClient: ...
 
 
 class Pool:
-    def __init__(self, name: str) -> None:
-        self.name, self.calls = name, PinnedCalls(name)
+    def __init__(self, name: str, clients: Clients) -> None:
+        self.name, self.clients = name, clients
+        self.met: dict[str, Member] = {}  # distrusted ones too, whose requests may still be running
         self._members: dict[str, Member] = {}
 
     def members(self) -> dict[str, Member]:
-        live = self.calls.live()
-        self._members = {id: member for id, member in self._members.items() if id in live}
+        live = self.clients.live()
+        if not live.issuperset(self.met):
+            self.met = {id: member for id, member in self.met.items() if id in live}
+            self._members = {id: member for id, member in self._members.items() if id in live}
         return self._members
 
     def model(self) -> ServedModel:
@@ -65,7 +70,7 @@ class Pool:
         return max(models, key=lambda model: counts[model.info.fingerprint])
 
     def add(self, member: Member) -> None:
-        self._members[member.info.id] = member
+        self._members[member.info.id] = self.met[member.info.id] = member
 
     def trusts(self, replica: str) -> bool:
         return replica in self._members
@@ -76,7 +81,14 @@ class Pool:
 
 
 class Fleet:
-    def __init__(self, source: ModelSource, registry: Registry, chat_template: str | None) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        registry: Registry,
+        chat_template: str | None,
+        connect: Callable[[str], Clients],
+    ) -> None:
+        self._connect = connect
         self.targets: dict[str, int] = {}
         self.pools: dict[str, Pool] = {}
         self._source, self._registry, self._chat_template = source, registry, chat_template
@@ -90,12 +102,14 @@ class Fleet:
         self.targets = targets
         for name in self.pools.keys() - targets.keys():
             self.pools[name].members()  # which forgets those that have left
+            if not self.pools[name].met and base_of(name) not in (SHARED, *self._registry.tenants):
+                del self.pools[name]
         for name in targets:
             if name not in self.pools:
-                self.pools[name] = Pool(name)
+                self.pools[name] = Pool(name, self._connect(name))
             pool, shares = self.pools[name], self._registry.shares(name)
             members = pool.members()
-            for replica in pool.calls.live() - self._errands.keys():
+            for replica in pool.clients.live() - self._errands.keys():
                 if replica not in members or members[replica].shares != shares:
                     self._errands[replica] = asyncio.create_task(self._attend(pool, replica))
 
@@ -160,18 +174,20 @@ class Fleet:
 
     async def ask(self, members: Iterable[Member], method: str, *args: object) -> list[Any]:
         """The answers of the replicas that give one in time."""
-        answers = await asyncio.gather(*(_ask(m.pool, m.info.id, method, *args) for m in members))
+        answers = await asyncio.gather(*(_ask(m.client, method, *args) for m in members))
         return [answer for answer in answers if answer is not None]
 
     async def _attend(self, pool: Pool, replica: str) -> None:
         try:
             member = pool.members().get(replica) or await self._meet(pool, replica)
             while member and member.shares != (shares := self._registry.shares(pool.name)):
-                await member.remote.set_shares(shares)
+                await member.client.rpc("set_shares", shares)
                 member.shares = shares
             if member:
                 pool.add(member)
-        except (ReplicaLostError, WrongReplicaError):
+            else:
+                await asyncio.sleep(0.5)
+        except ReplicaLostError:
             pass
         except Exception:
             logger.exception("Can't use replica %s.", replica)
@@ -180,29 +196,24 @@ class Fleet:
             del self._errands[replica]
 
     async def _meet(self, pool: Pool, replica: str) -> Member | None:
-        if await _ask(pool, replica, "protocol_version") != PROTOCOL_VERSION:
-            await asyncio.sleep(1)  # It is of another release, and about to be replaced.
+        """One that speaks another version doesn't answer, and the old model's linger a moment."""
+        info: ReplicaInfo | None = await _ask(client := pool.clients.client(replica), "describe")
+        if not info or info.source != self._source:
             return None
-        info: ReplicaInfo | None = await _ask(pool, replica, "describe")
-        # Another may answer in its place, and the old model's replicas linger for a moment.
-        if not info or info.id != replica or info.source != self._source:
-            return None
-        model = ServedModel(info.model, await self._tokenizer(pool.calls, info))
-        inflight = InflightTracker(replica, info.model.kv_blocks, info.model.max_adapters)
-        return Member(info, model, inflight, pool, {})
-
-    async def _tokenizer(self, calls: PinnedCalls, info: ReplicaInfo) -> Tokenizer:
-        fingerprint = info.model.fingerprint
+        if known := pool.met.get(replica):
+            return known
+        fingerprint, settings = info.model.fingerprint, info.model.settings
         async with self._loading:
             if fingerprint not in self._tokenizers:
-                files = await calls.call(info.id, "tokenizer", fingerprint, timeout=30)
-                self._tokenizers[fingerprint] = await asyncio.to_thread(
-                    Tokenizer, files, self._chat_template
-                )
-        return self._tokenizers[fingerprint]
+                files = await client.rpc("tokenizer"), self._chat_template
+                self._tokenizers[fingerprint] = await asyncio.to_thread(Tokenizer, *files)
+        model = ServedModel(info.model, self._tokenizers[fingerprint])
+        inflight = InflightTracker(replica, settings.kv_blocks, settings.max_adapters)
+        return Member(info, model, inflight, pool, client, {})
 
 
-async def _ask(pool: Pool, replica: str, method: str, *args: object) -> Any:
+async def _ask(client: EngineClient, method: str, *args: object) -> Any:
     """None if it doesn't answer in time."""
-    with contextlib.suppress(ReplicaLostError):
-        return await pool.calls.call(replica, method, *args, timeout=ANSWER_SECONDS)
+    with contextlib.suppress(ReplicaLostError, TimeoutError):
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return await client.rpc(method, *args)

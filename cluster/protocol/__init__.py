@@ -1,4 +1,4 @@
-"""The ways to ask for a generation: each body becomes a call, and words its answer."""
+"""What callers send and get: OpenAI's bodies and answers, and their options, messages and tools."""
 
 from cluster.protocol.base import Body
 from cluster.protocol.completions import ChatBody, CompletionBody

@@ -1,15 +1,16 @@
-"""What the dialects share."""
+"""What the bodies of all routes share: each is a generation's options, and words its answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from typing import ClassVar
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
+from itertools import chain
+from typing import ClassVar, NamedTuple, Protocol
 
 from pydantic import Field, StrictBool
 
+from cluster.errors import RequestError
+from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Options
 from cluster.protocol.results import CompletionDelta
-from cluster.requests.request import GenerationRequest
-from cluster.tenants.records import Tenant
 from cluster.validation import Json, Model
 
 
@@ -19,14 +20,31 @@ class StreamOptions(Model):
     include_obfuscation: StrictBool = False  # pads events, and changes no output
 
 
+class Head(NamedTuple):
+    """What an answer says of its request."""
+
+    id: str
+    created: int
+    model: str
+    service_tier: str
+
+
+class EventWriter(Protocol):
+    """Words one stream. The same head and deltas always give the same events."""
+
+    def opening(self) -> Iterable[Json]: ...
+
+    def add(self, delta: CompletionDelta) -> Iterable[Json]: ...
+
+    def closing(self, error: RequestError | None = None) -> Iterable[Json]: ...
+
+
 class Body(Options, ABC):
     @abstractmethod
-    def call(self, tenant: Tenant, key: str) -> GenerationRequest: ...
+    def prompts(self) -> Sequence[Prompt]: ...
 
     @abstractmethod
-    def whole(
-        self, call: GenerationRequest, model: str, choices: Sequence[CompletionDelta]
-    ) -> Json: ...
+    def whole(self, head: Head, choices: Sequence[CompletionDelta]) -> Json: ...
 
 
 class StreamedBody(Body):
@@ -36,7 +54,20 @@ class StreamedBody(Body):
     ENDS_WITH_DONE: ClassVar = True
 
     @abstractmethod
-    def events(
-        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
-    ) -> AsyncIterator[Json]:
-        """The same call and pieces always give the same events."""
+    def writer(self, head: Head) -> EventWriter: ...
+
+
+async def events_of(
+    writer: EventWriter, first: Iterable[CompletionDelta], rest: AsyncIterable[CompletionDelta]
+) -> AsyncGenerator[Json]:
+    failure = None
+    for event in chain(writer.opening(), chain.from_iterable(map(writer.add, first))):
+        yield event
+    try:
+        async for delta in rest:
+            for event in writer.add(delta):
+                yield event
+    except RequestError as error:
+        failure = error
+    for event in writer.closing(failure):
+        yield event

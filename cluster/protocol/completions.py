@@ -1,21 +1,18 @@
 """Completions and chat completions."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from cluster.protocol.base import StreamedBody
-from cluster.protocol.messages import Chat, Messages
+from cluster.errors import RequestError
+from cluster.protocol.base import Head, StreamedBody
+from cluster.protocol.messages import Chat, Messages, Prompt
 from cluster.protocol.options import MAX_CHOICES
 from cluster.protocol.results import CompletionDelta, Tally
-from cluster.requests.request import GenerationRequest
-from cluster.tenants.records import Tenant
 from cluster.text.logprobs import Logprob
 from cluster.validation import Json
-
-COMPLETION_MAX_TOKENS = 16
 
 
 class ChoicesBody(StreamedBody):
@@ -26,45 +23,42 @@ class ChoicesBody(StreamedBody):
     @abstractmethod
     def content(self, delta: CompletionDelta) -> Json: ...
 
-    def whole(
-        self, call: GenerationRequest, model: str, choices: Sequence[CompletionDelta]
-    ) -> Json:
+    def whole(self, head: Head, choices: Sequence[CompletionDelta]) -> Json:
         worded = [_choice(each["index"], self.content(each), each) for each in choices]
-        return self._head(call, model) | {
-            "choices": worded,
-            "usage": _usage(Tally(self.n, choices)),
-        }
+        return self.frame(head) | {"choices": worded, "usage": _usage(Tally(self.n, choices))}
 
-    async def events(
-        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
-    ) -> AsyncIterator[Json]:
-        head, tally, asked = self._head(call, model), Tally(self.n), self.stream_options
-        head |= {"usage": None} if asked.include_usage else {}
-        for index in range(self.n) if self.OPENING else ():
-            # OpenAI's stream helper needs the choices to begin in order.
-            yield head | {"choices": [_choice(index, self.OPENING or {})]}
-        async for delta in deltas:
-            tally.add(delta)
-            usage = {"usage": _usage(tally)} if asked.continuous_usage_stats else {}
-            if any(
-                map(delta.get, ("text", "finish_reason", "reasoning", "tool_calls", "logprobs"))
-            ):
-                yield (
-                    head
-                    | {"choices": [_choice(delta["index"], self.content(delta), delta)]}
-                    | usage
-                )
-        if asked.include_usage:
-            yield head | {"choices": [], "usage": _usage(tally)}
+    def writer(self, head: Head) -> "ChunkWriter":
+        return ChunkWriter(self, head)
 
-    def _head(self, call: GenerationRequest, model: str) -> Json:
-        return {
-            "id": f"{self.ID_PREFIX}-{call.id}",
-            "object": self.OBJECTS[self.stream],
-            "created": call.created,
-            "model": model,
-            "service_tier": call.service_tier,
-        }
+    def frame(self, head: Head) -> Json:
+        named = {"id": f"{self.ID_PREFIX}-{head.id}", "object": self.OBJECTS[self.stream]}
+        return head._asdict() | named
+
+
+class ChunkWriter:
+    """Implements `EventWriter`."""
+
+    def __init__(self, body: ChoicesBody, head: Head) -> None:
+        self._body, self._asked, self._tally = body, body.stream_options, Tally(body.n)
+        self._frame = body.frame(head) | ({"usage": None} if self._asked.include_usage else {})
+
+    def opening(self) -> Iterator[Json]:
+        """OpenAI's stream helper needs the choices to begin in order."""
+        for index in range(self._body.n) if self._body.OPENING else ():
+            yield self._frame | {"choices": [_choice(index, self._body.OPENING or {})]}
+
+    def add(self, delta: CompletionDelta) -> Iterator[Json]:
+        self._tally.add(delta)
+        if any(map(delta.get, ("text", "finish_reason", "reasoning", "tool_calls", "logprobs"))):
+            usage = {"usage": _usage(self._tally)} if self._asked.continuous_usage_stats else {}
+            choice = _choice(delta["index"], self._body.content(delta), delta)
+            yield self._frame | {"choices": [choice], **usage}
+
+    def closing(self, error: RequestError | None = None) -> Iterator[Json]:
+        if error:
+            raise error
+        if self._asked.include_usage:
+            yield self._frame | {"choices": [], "usage": _usage(self._tally)}
 
 
 def _as_batch(prompt: object) -> list[object]:
@@ -87,9 +81,10 @@ class CompletionBody(ChoicesBody):
 
     ID_PREFIX = "cmpl"
     OBJECTS = "text_completion", "text_completion"
+    DEFAULT_MAX_TOKENS = 16
 
-    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
-        return GenerationRequest(tenant, key, self.prompt, self, self.stream, COMPLETION_MAX_TOKENS)
+    def prompts(self) -> Sequence[Prompt]:
+        return self.prompt
 
     def content(self, delta: CompletionDelta) -> Json:
         if (entries := delta.get("logprobs")) is None:
@@ -119,8 +114,8 @@ class ChatBody(ChoicesBody):
     OBJECTS = "chat.completion", "chat.completion.chunk"
     OPENING: ClassVar = {"delta": {"role": "assistant", "content": ""}}
 
-    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
-        return GenerationRequest(tenant, key, [Chat(messages=self.messages)], self, self.stream)
+    def prompts(self) -> Sequence[Prompt]:
+        return [Chat.model_construct(messages=self.messages)]
 
     def content(self, delta: CompletionDelta) -> Json:
         said: Json = {"content": delta["text"]}

@@ -129,6 +129,8 @@ class Options(CacheOptions):
     top_logprobs: Alternatives = 0
     echo: StrictBool = False
 
+    DEFAULT_MAX_TOKENS: ClassVar[int | None] = None  # None: the rest of the context
+    FIELDS: ClassVar[dict[str, str]] = {}  # options that a route names otherwise
     # OpenAI's fields that can't change the output.
     IGNORED: ClassVar = {"user", "safety_identifier", "metadata", "prediction"}
     # Those that can, with the values at which they don't.

@@ -1,29 +1,22 @@
 """The Responses API."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from cluster.errors import RequestError
-from cluster.protocol.base import StreamedBody
-from cluster.protocol.messages import Chat, Message, Messages
+from cluster.protocol.base import Head, StreamedBody
+from cluster.protocol.messages import Chat, Message, Messages, Prompt
 from cluster.protocol.response_input import messages_of, nested
 from cluster.protocol.response_output import Items
 from cluster.protocol.results import CompletionDelta, Tally
 from cluster.protocol.tools import ResponseFormat, Tools
-from cluster.requests.request import GenerationRequest
-from cluster.tenants.records import Tenant
 from cluster.validation import Json, Model, Positive, Text, field_error
 
 LOGPROBS = "message.output_text.logprobs"
-# By the names that the rest of the gateway knows them by.
-FIELDS = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-}
 Metadata = Annotated[
     dict[Annotated[Text, Field(max_length=64)], Annotated[Text, Field(max_length=512)]],
     Field(max_length=16),
@@ -61,6 +54,11 @@ class ResponsesBody(StreamedBody):
     truncation: Literal["disabled"] = "disabled"
 
     ENDS_WITH_DONE: ClassVar = False
+    FIELDS: ClassVar = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text.format",
+    }
     # `max_tool_calls` is of built-in tools.
     IGNORED: ClassVar = {"user", "safety_identifier", "max_tool_calls"}
     UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
@@ -76,9 +74,16 @@ class ResponsesBody(StreamedBody):
     def _in_chats_terms(cls, data: Any, parse: Any) -> Any:
         if not isinstance(data, dict):
             return parse(data)
-        for key in "n", "echo", "logprobs", "max_completion_tokens", "reasoning_effort", *FIELDS:
+        for key in (
+            "n",
+            "echo",
+            "logprobs",
+            "max_completion_tokens",
+            "reasoning_effort",
+            *cls.FIELDS,
+        ):
             if data.get(key) is not None:
-                hint = f"; use {FIELDS[key]}" if key in FIELDS else ""
+                hint = f"; use {cls.FIELDS[key]}" if key in cls.FIELDS else ""
                 raise field_error(key, f"is not a field of this route{hint}")
         include = data.get("include")
         scored = data.get("top_logprobs") or (isinstance(include, list) and LOGPROBS in include)
@@ -86,80 +91,36 @@ class ResponsesBody(StreamedBody):
         chats = {"max_tokens": body.max_output_tokens, "response_format": body.text.format}
         return body.model_copy(update=chats | {"reasoning_effort": body.reasoning.effort})
 
-    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
+    def prompts(self) -> Sequence[Prompt]:
         first = [Message(role="system", content=self.instructions)] if self.instructions else []
-        chat = Chat.model_construct(messages=[*first, *self.input])
-        return GenerationRequest(tenant, key, [chat], self, self.stream, fields=FIELDS)
+        return [Chat.model_construct(messages=[*first, *self.input])]
 
-    def whole(
-        self, call: GenerationRequest, model: str, choices: Sequence[CompletionDelta]
-    ) -> Json:
-        items = Items(call.id)
-        list(items.add(choices[0]))
-        return self._ended(call, model, items, Tally(1, choices), choices[0])
+    def whole(self, head: Head, choices: Sequence[CompletionDelta]) -> Json:
+        list((writer := self.writer(head)).add(choices[0]))
+        return writer.ended()
 
-    async def events(
-        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
-    ) -> AsyncIterator[Json]:
-        numbers = count()
-        async for event in self._events(call, model, deltas):
-            yield event | {"sequence_number": next(numbers)}
+    def writer(self, head: Head) -> "ResponseWriter":
+        return ResponseWriter(self, head)
 
-    async def _events(
-        self, call: GenerationRequest, model: str, deltas: AsyncIterator[CompletionDelta]
-    ) -> AsyncIterator[Json]:
-        items, tally = Items(call.id), Tally(1)
-        for name in "created", "in_progress":
-            yield {
-                "type": f"response.{name}",
-                "response": self.response(call, model, "in_progress"),
-            }
-        try:
-            async for delta in deltas:
-                tally.add(delta)
-                for event in items.add(delta):
-                    yield event
-            response = self._ended(call, model, items, tally, delta)
-        except RequestError as error:
-            response = self.response(call, model, "failed") | {"output": items.output}
-            response |= failure(error.status, str(error))
-        yield {"type": f"response.{response['status']}", "response": response}
-
-    def response(self, call: GenerationRequest, model: str, status: str) -> Json:
+    def response(self, head: Head, status: str) -> Json:
         """Without its output."""
         format = self.text.format
         schema = format.json_schema.model_dump(by_alias=True) if format.json_schema else {}
         return {
-            "id": f"resp_{call.id}",
+            "id": f"resp_{head.id}",
             "object": "response",
-            "created_at": call.created,
-            "model": model,
+            "created_at": head.created,
+            "model": head.model,
             "status": status,
             "output": [],
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "service_tier": call.service_tier,
+            "service_tier": head.service_tier,
             "tools": [{"type": "function", **tool.function.model_dump()} for tool in self.tools],
             "tool_choice": self._tool_choice(),
             "text": {"format": {"type": format.type, **schema}},
             **self.model_dump(include=_ECHOED),
-        }
-
-    def _ended(
-        self, call: GenerationRequest, model: str, items: Items, tally: Tally, last: CompletionDelta
-    ) -> Json:
-        cut, tokens = last["finish_reason"] == "length", tally.tokens
-        return self.response(call, model, "incomplete" if cut else "completed") | {
-            "output": items.output,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "usage": {
-                "input_tokens": tokens.prompt,
-                "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
-                "output_tokens": tokens.completion,
-                "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
-                "total_tokens": tokens.prompt + tokens.completion,
-            },
         }
 
     def _tool_choice(self) -> Json | str:
@@ -172,6 +133,49 @@ class ResponsesBody(StreamedBody):
             if choice.once
             else {"type": "allowed_tools", "mode": choice.mode, "tools": named}
         )
+
+
+class ResponseWriter:
+    """Implements `EventWriter`."""
+
+    def __init__(self, body: ResponsesBody, head: Head) -> None:
+        self._response, self._numbers, self._cut = partial(body.response, head), count(), False
+        self._items, self._tally = Items(head.id), Tally(1)
+
+    def opening(self) -> Iterator[Json]:
+        names, response = (
+            ("response.created", "response.in_progress"),
+            self._response("in_progress"),
+        )
+        return self._numbered({"type": name, "response": response} for name in names)
+
+    def add(self, delta: CompletionDelta) -> Iterator[Json]:
+        self._tally.add(delta)
+        self._cut = delta["finish_reason"] == "length"
+        return self._numbered(self._items.add(delta))
+
+    def closing(self, error: RequestError | None = None) -> Iterator[Json]:
+        response = self.ended()
+        if error:
+            response |= {"usage": None, **failure(error.status, str(error))}
+        return self._numbered([{"type": f"response.{response['status']}", "response": response}])
+
+    def ended(self) -> Json:
+        cut, tally, tokens = self._cut, self._tally, self._tally.tokens
+        return self._response("incomplete" if cut else "completed") | {
+            "output": self._items.output,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": tokens.prompt,
+                "input_tokens_details": {"cached_tokens": tokens.cached, "cache_write_tokens": 0},
+                "output_tokens": tokens.completion,
+                "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+                "total_tokens": tokens.prompt + tokens.completion,
+            },
+        }
+
+    def _numbered(self, events: Iterable[Json]) -> Iterator[Json]:
+        return (event | {"sequence_number": next(self._numbers)} for event in events)
 
 
 def failure(status: int, message: str) -> Json:

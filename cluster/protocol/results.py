@@ -17,7 +17,7 @@ class Tokens(NamedTuple):
 
 
 class ToolCallDelta(TypedDict):
-    """Some more of a tool call. Its first piece has the id, the type and the function's name."""
+    """Some more of a tool call. Its first delta has the id, the type and the function's name."""
 
     index: int
     id: NotRequired[str]
@@ -26,7 +26,7 @@ class ToolCallDelta(TypedDict):
 
 
 class CompletionDelta(TypedDict):
-    """Some more of one choice. Only its last piece has a `finish_reason`."""
+    """Some more of one choice. Only its last delta has a `finish_reason`."""
 
     index: int
     text: str
@@ -55,7 +55,7 @@ class Prewarmed(TypedDict):
 
 
 def join(deltas: Iterable[CompletionDelta]) -> list[CompletionDelta]:
-    """Each choice as one piece, in order."""
+    """Each choice as one delta, in order."""
     by_choice: dict[int, list[CompletionDelta]] = {}
     for delta in deltas:
         by_choice.setdefault(delta["index"], []).append(delta)
@@ -97,11 +97,13 @@ class Tally:
             self.add(delta)
 
     def add(self, delta: CompletionDelta) -> None:
-        prompt, cached = delta["index"] // self._n, delta["cached_tokens"]
-        least = min(cached, self._prompts.get(prompt, (0, cached))[1])
-        self._prompts[prompt] = delta["prompt_tokens"], least
+        self.add_prompt(delta["index"], delta["prompt_tokens"], delta["cached_tokens"])
         self._completion_tokens += len(delta["token_ids"])
         self.reasoning_tokens += delta.get("reasoning_tokens", 0)
+
+    def add_prompt(self, choice: int, tokens: int, cached: int) -> None:
+        most, least = self._prompts.get(choice // self._n, (tokens, cached))
+        self._prompts[choice // self._n] = max(most, tokens), min(least, cached)
 
     @property
     def tokens(self) -> Tokens:

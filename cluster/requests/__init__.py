@@ -1,1 +1,4 @@
-"""The one path of a request: validate, tokenize and hash, route, stream back."""
+"""The one path of a request, which `generation.py` walks from top to bottom.
+
+In order: `request`, `admission`, `preprocessing`, `sharing`, `dispatch`, `placement`, `choices`.
+"""

@@ -4,15 +4,17 @@ import asyncio
 import math
 import time
 import uuid
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from cache.shares import count_down
 from cluster.config.tenants import ServiceTier
 from cluster.errors import RateLimitError, RequestError
 from cluster.protocol.results import CompletionDelta, Tally
-from cluster.requests.request import SERVICE_TIERS, GenerationRequest
+from cluster.requests.choices import Choice
+from cluster.requests.request import GenerationRequest
 from cluster.telemetry.observer import Observer
 from cluster.telemetry.summary import Summary
 from cluster.tenants.limits import Limiter, Reservation
@@ -51,11 +53,12 @@ class Backlog:
 
 @dataclass(eq=False)
 class Ticket:
-    call: GenerationRequest
+    request: GenerationRequest
     tally: Tally
     backlog: Backlog
     began: float = field(default_factory=time.monotonic)
-    begun: dict[int, float] = field(default_factory=dict)  # choices, and their last piece's time
+    choices: Sequence[Choice] = ()
+    begun: dict[int, float] = field(default_factory=dict)  # choices, and their last delta's time
     reservation: Reservation | None = None
     finished: bool = False
 
@@ -63,10 +66,8 @@ class Ticket:
 class Admission:
     def __init__(self, limiter: Limiter, meter: Meter, gateways: int, observer: Observer) -> None:
         self._limiter, self._meter, self._gateways = limiter, meter, gateways
-        self._observer = observer
-        self._open: dict[str, set[Ticket]] = defaultdict(set)
-        self._backlogs: dict[tuple[str, str], Backlog] = defaultdict(Backlog)  # by tenant and tier
-        self._seen: set[str] = set()
+        self._observer, self._open, self._seen = observer, Counter[str](), set[str]()
+        self._backlogs: dict[str, dict[str, Backlog]] = {}  # by tier, of those with open requests
 
     def screen(self, tenant: Tenant, key: str) -> None:
         """Refuse a request unread, if even one choice of the tenant's highest tier would be."""
@@ -78,53 +79,51 @@ class Admission:
             raise refusal
 
     @asynccontextmanager
-    async def ticket(self, call: GenerationRequest) -> AsyncIterator[Ticket]:
+    async def ticket(self, request: GenerationRequest) -> AsyncIterator[Ticket]:
         """Covers the whole request, and settles it however it ends."""
-        name, summary, refused = call.tenant.name, call.summary, False
-        ticket = Ticket(call, Tally(call.options.n), self._backlogs[name, call.service_tier])
-        summary.id, summary.tenant, summary.key = call.id, name, call.key
-        summary.service_tier, summary.status = call.service_tier, LEFT
-        refusal = self._refusal(call.tenant, call.service_tier, call.choices)
-        self._open[name].add(ticket)
+        name, tier, summary = request.tenant.name, request.service_tier, request.summary
+        summary.id, summary.tenant, summary.key = request.id, name, request.key
+        summary.service_tier, summary.status = tier, LEFT
+        refusal, refused = self._refusal(request.tenant, tier, request.choices), False
+        backlog = self._backlogs.setdefault(name, {}).setdefault(tier, Backlog())
+        ticket = Ticket(request, Tally(request.options.n), backlog)
+        self._open[name] += 1
         self._seen.add(name)
-        ticket.backlog.queued += call.choices
+        backlog.queued += request.choices
         try:
             if refusal:
                 raise refusal
             yield ticket
         except RequestError as error:
-            error.param = call.fields.get(error.param or "", error.param)
-            error.headers, error.logged = call.headers | error.headers, True
-            summary.status, summary.limit, refused = error.status, error.limit, not ticket.begun
+            error.param = request.options.FIELDS.get(error.param or "", error.param)
+            error.headers, error.logged = request.headers | error.headers, True
+            summary.status, summary.limit, refused = error.status, error.limit, True
             raise
         except Exception:
             summary.status = 500
             raise
         finally:
-            self._open[name].remove(ticket)
-            ticket.backlog.leave(call.choices - len(ticket.begun))
-            tokens = ticket.tally.tokens
-            if not refused:
-                self._meter.count(name, call.key, tokens, finished=ticket.finished)
-            summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens = tokens
+            backlog.leave(request.choices - len(ticket.begun))
+            count_down(self._open, name)
+            if name not in self._open:
+                del self._backlogs[name]
             summary.status = 200 if ticket.finished else summary.status
             summary.seconds = time.monotonic() - ticket.began
-            self._observer.ended(summary)
-            await asyncio.shield(self._settle(ticket, tokens.computed))
+            await asyncio.shield(self._settle(ticket, refused))
 
     async def reserve(self, ticket: Ticket, tokens: int) -> None:
-        call = ticket.call
-        ticket.reservation = Reservation(call.id, call.tenant, tokens)
+        request = ticket.request
+        ticket.reservation = Reservation(request.id, request.tenant, tokens)
         # Shielded, so that what Redis grants to a caller who has just left is still given back.
         reserving = asyncio.ensure_future(self._limiter.reserve(ticket.reservation))
         try:
-            call.headers.update(await asyncio.shield(reserving))
+            request.headers.update(await asyncio.shield(reserving))
         except asyncio.CancelledError:
             await asyncio.gather(reserving, return_exceptions=True)
             raise
 
     def record(self, ticket: Ticket, delta: CompletionDelta) -> None:
-        now, summary = time.monotonic(), ticket.call.summary
+        now, summary = time.monotonic(), ticket.request.summary
         if not ticket.begun:
             summary.first_token_seconds = now - ticket.began
             self._observer.first_token(summary)
@@ -137,22 +136,33 @@ class Admission:
 
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""
-        active, self._seen = self._seen, {name for name, held in self._open.items() if held}
+        active, self._seen = self._seen, set(self._open)
         return active
 
     def _refusal(self, tenant: Tenant, tier: ServiceTier, choices: int) -> RateLimitError | None:
         name, terms = tenant.name, tenant.settings
-        queued = sum(self._backlogs[name, each].queued for each in SERVICE_TIERS)
+        backlogs = self._backlogs.get(name, {})
+        queued = sum(backlog.queued for backlog in backlogs.values())
         headers, patience = self._limiter.last_headers(tenant), terms.queue_timeout
         if queued and queued + choices > math.ceil(terms.max_queued / self._gateways):
             message = f"tenant {name!r} is at its max_queued of {terms.max_queued}"
             return RateLimitError("max_queued", message, headers=headers)
-        if (excess := self._backlogs[name, tier].wait() - WAIT_MARGIN * patience) > 0:
+        if tier in backlogs and (excess := backlogs[tier].wait() - WAIT_MARGIN * patience) > 0:
             message = f"the queue of {name!r} is too long for its queue_timeout of {patience:g} s"
             return RateLimitError("queue_timeout", message, excess, headers)
         return None
 
-    async def _settle(self, ticket: Ticket, computed_tokens: int) -> None:
+    async def _settle(self, ticket: Ticket, refused: bool) -> None:
+        request, summary = ticket.request, ticket.request.summary
+        if working := [each.task for each in ticket.choices if each.task and not each.task.done()]:
+            await asyncio.wait(working)
+        for choice in ticket.choices:
+            if choice.reached:  # A prompt that was given up halfway stays cached, so it isn't free.
+                ticket.tally.add_prompt(choice.index, choice.reached, choice.cached)
+        tokens = ticket.tally.tokens
+        if tokens.prompt or not refused:
+            self._meter.count(request.tenant.name, request.key, tokens, finished=ticket.finished)
+        summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens = tokens
+        self._observer.ended(summary)
         if ticket.reservation:
-            settling = self._limiter.settle(ticket.reservation, computed_tokens)
-            await asyncio.gather(settling, self._meter.flush_briefly())
+            await self._limiter.settle(ticket.reservation, tokens.computed)

@@ -1,7 +1,8 @@
-"""One choice of a request: the order that a replica gets, and the pieces that its tokens make."""
+"""One choice of a request: what an engine is asked for, and the deltas that its tokens make."""
 
+import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 from actors.protocol import EngineOutput, EngineRequest, TokenLogprobs
@@ -14,38 +15,48 @@ from cluster.text.tool_calls import CallDelta
 
 @dataclass
 class Choice:
-    call: GenerationRequest
+    request: GenerationRequest
     index: int
-    order: EngineRequest
+    engine_request: EngineRequest
     output: Output
     logprobs: Logprobs | None
     echo: str | None  # the prompt's text, until it has been sent
+    tokens: list[int] = field(default_factory=list)  # so far, on all replicas
+    reached: int = 0  # tokens of the prompt, as are the next
+    cached: int = 0  # on every replica that has worked on it
+    task: asyncio.Task[None] | None = None  # that gets its tokens
 
     def resume(self, earlier: Sequence[CompletionDelta]) -> bool:
-        """Catch up with pieces that were made elsewhere. Returns whether there is more to make."""
+        """Catch up with deltas that were made elsewhere. Returns whether there is more to make."""
         own = [delta for delta in earlier if delta["index"] == self.index]
         if own and not own[-1]["finish_reason"]:
-            tokens = [token for delta in own for token in delta["token_ids"]]
-            self.order, self.echo = replace(self.order, output=tuple(tokens)), None
+            self.tokens = tokens = [token for delta in own for token in delta["token_ids"]]
+            self.echo = None
             self.output.write(tokens, None)
             if self.logprobs:
                 self.logprobs.skip(tokens)
         return not own or not own[-1]["finish_reason"]
 
-    def write(self, message: EngineOutput) -> CompletionDelta:
-        """`message` has at least one token, and the first message all the prompt's scores."""
+    def count(self, output: EngineOutput) -> None:
+        if reached := output.cached_tokens + output.computed_tokens:
+            self.cached = min(output.cached_tokens, self.cached if self.reached else reached)
+            self.reached = max(self.reached, reached)
+
+    def write(self, new: EngineOutput, replica: str) -> CompletionDelta:
+        """`new` has at least one token, and the first all the prompt's logprobs."""
         written = Written(finish_reason="length")
-        if self.call.generates:
-            written = self.output.write(message.tokens, message.finish_reason)
+        if self.request.generates:
+            written = self.output.write(new.token_ids, new.finish_reason)
+        self.tokens += written.tokens
         delta = CompletionDelta(
             index=self.index,
             text=(self.echo or "") + written.text,
             token_ids=written.tokens,
             finish_reason=written.finish_reason,
-            prompt_tokens=len(self.order.prompt),
-            cached_tokens=message.cached_tokens or 0,
-            replica=message.replica,
-            service_tier=self.call.service_tier,
+            prompt_tokens=len(self.engine_request.prompt),
+            cached_tokens=self.cached,
+            replica=replica,
+            service_tier=self.request.service_tier,
         )
         if written.reasoning or written.reasoning_tokens:
             delta["reasoning"] = written.reasoning
@@ -53,8 +64,8 @@ class Choice:
         if written.calls:
             delta["tool_calls"] = self._calls(written.calls)
         if self.logprobs:
-            split = len(message.scores) - len(message.tokens)
-            delta["logprobs"] = self._score(message.scores[:split], message.scores[split:], written)
+            split = len(new.logprobs) - len(new.token_ids)
+            delta["logprobs"] = self._score(new.logprobs[:split], new.logprobs[split:], written)
         self.echo = None
         return delta
 
@@ -64,10 +75,10 @@ class Choice:
         assert self.logprobs
         entries = []
         if self.echo is not None:
-            entries = self.logprobs.of_prompt(self.order.prompt[0], prompt, self.echo)
+            entries = self.logprobs.of_prompt(self.engine_request.prompt[0], prompt, self.echo)
         kept = output[: len(written.tokens)]
-        if self.call.is_chat:  # whose entries are those of the message, which has no end token
-            kept = [score for score in kept if score.token not in self.order.stop_ids]
+        if self.request.is_chat:  # whose entries are those of the message, which has no end token
+            kept = [score for score in kept if score.token not in self.engine_request.stop_ids]
         return entries + self.logprobs.of_output(kept)
 
     def _calls(self, deltas: Sequence[CallDelta]) -> list[ToolCallDelta]:
@@ -76,7 +87,7 @@ class Choice:
             call = calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
             call["function"]["arguments"] += arguments
             if name is not None:
-                unique = sha256(f"{self.order.id} {number}".encode()).hexdigest()[:24]
+                unique = sha256(f"{self.engine_request.id} {number}".encode()).hexdigest()[:24]
                 call["id"], call["type"] = f"call_{unique}", "function"
                 call["function"]["name"] = name
         return list(calls.values())

@@ -1,119 +1,144 @@
-"""Gets one order's tokens from a replica, and from another if that one is lost."""
+"""Gets each choice's tokens from a replica, and from another if that one is lost."""
 
+import asyncio
 import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, replace
 
 from actors.config import ModelInfo
 from actors.protocol import (
+    EngineError,
     EngineOutput,
     EngineRequest,
     Peer,
-    ReplicaLostError,
     TokenLogprobs,
     prefill_of,
 )
-from cluster.errors import HopelessError, ServerError, UnavailableError
+from cluster.errors import (
+    CancelledWorkError,
+    FailedError,
+    HopelessError,
+    RateLimitError,
+    RequestError,
+    UnavailableError,
+)
 from cluster.protocol.results import CompletionDelta
 from cluster.requests.choices import Choice
-from cluster.requests.placement import Placement
-from cluster.requests.placer import Placer, Survey
+from cluster.requests.placement import Placement, Placer, Survey, Take
 
 logger = logging.getLogger("ray.serve")
 
 FATAL_LOSSES = 2  # after which the request itself is taken to be what kills replicas
 ATTEMPTS = 8  # counting those that reached no replica, as when a whole node has died
 
+Emit = Callable[[CompletionDelta | Exception], None]
 
+
+@dataclass
 class Dispatcher:
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
+    placer: Placer
 
-    async def run(self, choice: Choice, model: ModelInfo) -> AsyncGenerator[CompletionDelta]:
-        """Closing this cancels the work."""
-        order, call = choice.order, choice.call
-        eager = call.streamed or bool(call.options.stop)
-        # A prefill replica must be allowed to keep the prompt until it is fetched.
-        may_split = len(order.keys) <= call.tenant.share(own_pool=False).cap * model.kv_blocks
-        tokens, cached = list(order.output), len(order.prompt)
-        summary, losses = call.summary, 0
-        for attempt in range(ATTEMPTS):
-            # Random, since a replica may still have a job's order from a gateway that has died.
-            id = f"{order.id}-{secrets.token_hex(4)}"
-            resumed = replace(order, id=id, output=tuple(tokens), suspect=attempt > 0)
-            if tokens:
-                resumed = replace(resumed, queue_seconds=math.inf, scores_prompt=False)
-            survey = await self._placer.survey(resumed, model)
+    async def generate(
+        self, choices: Sequence[Choice], model: ModelInfo, earlier: Sequence[CompletionDelta]
+    ) -> AsyncGenerator[CompletionDelta]:
+        """What follows the `earlier` deltas, until it is closed or a choice fails."""
+        arrived: asyncio.Queue[CompletionDelta | Exception] = asyncio.Queue()
+
+        async def run(choice: Choice) -> None:
             try:
-                with self._placer.place(resumed, survey, survey.pool) as placement:
-                    summary.pool = survey.pool
-                    summary.routing_seconds = time.monotonic() - survey.began
-                    if (
-                        may_split
-                        and not attempt
-                        and self._placer.splits(resumed, survey, placement)
-                    ):
-                        before, blamed = await self._prefill(resumed, survey, placement)
-                        cached, losses = min(cached, before), losses + blamed
-                    async with aclosing(_with_tokens(placement.messages(eager))) as messages:
-                        async for message in messages:
-                            cached = min(cached, message.cached_tokens or 0)
-                            delta = choice.write(message._replace(cached_tokens=cached))
-                            kept, reason = delta["token_ids"], delta["finish_reason"]
-                            placement.record(EngineOutput(message.replica, kept, cached, reason))
-                            tokens += kept
-                            yield delta
-                            if reason:
-                                return
-            except ReplicaLostError as error:
-                logger.warning("Request %s lost its replica: %s", order.id, error)
-                losses += placement.to_blame
-                if losses >= FATAL_LOSSES:
-                    problem = f"{FATAL_LOSSES} replicas were lost, or failed, during this request"
-                    raise HopelessError(f"{problem}, so it is not tried again") from None
-                summary.resumes += 1
+                await self._run(choice, model, arrived.put_nowait)
+            except Exception as error:
+                arrived.put_nowait(error)
+
+        for choice in choices:
+            choice.task = asyncio.create_task(run(choice)) if choice.resume(earlier) else None
+        try:
+            while not isinstance(delta := await arrived.get(), Exception):
+                yield delta
+            raise delta
+        finally:
+            for task in filter(None, (choice.task for choice in choices)):
+                task.cancel()
+
+    async def _run(self, choice: Choice, model: ModelInfo, emit: Emit) -> None:
+        first, summary, losses = choice.engine_request, choice.request.summary, 0
+        # A prefill replica must be allowed to keep the prompt until it is fetched.
+        room = choice.request.tenant.share(own_pool=False).cap * model.settings.kv_blocks
+        for attempt in range(ATTEMPTS):
+            # Random, since a replica may still have a job's request from a gateway that has died.
+            id = f"{first.id}-{secrets.token_hex(4)}"
+            asked = replace(first, id=id, output=tuple(choice.tokens), suspect=attempt > 0)
+            if choice.tokens:
+                asked.queue_seconds, asked.scores_prompt = math.inf, False
+            survey = await self.placer.survey(asked, model)
+            with self.placer.place(asked, survey, survey.pool) as placement:
+                summary.pool, summary.routing_seconds = survey.pool, time.monotonic() - survey.began
+                if (
+                    not attempt
+                    and len(asked.keys) <= room
+                    and self.placer.splits(survey, placement)
+                ):
+                    losses += await self._prefill(choice, survey, placement)
+                error = await placement.run(choice.count, _writer(choice, placement, emit))
+            if not error:
+                return
+            if error.scope == "request":
+                raise _error_for_caller(error, asked)
+            logger.warning("Request %s lost its replica: %s", first.id, error.message)
+            if (losses := losses + placement.to_blame) >= FATAL_LOSSES:
+                problem = f"{FATAL_LOSSES} replicas were lost, or failed, during this request"
+                raise HopelessError(f"{problem}, so it is not tried again")
+            summary.resumes += 1
         raise UnavailableError(f"the request reached no replica in {ATTEMPTS} tries")
 
-    async def uncached(self, order: EngineRequest, model: ModelInfo) -> int:
-        """The prompt tokens that the warmest replica would have to compute."""
-        survey = await self._placer.survey(order, model)
-        return len(order.prompt) - max(c.cached_tokens for c in survey.candidates(survey.pool))
-
-    async def _prefill(
-        self, order: EngineRequest, survey: Survey, decoder: Placement
-    ) -> tuple[int, bool]:
+    async def _prefill(self, choice: Choice, survey: Survey, decoder: Placement) -> bool:
         """Have a prefill replica compute the prompt, and tell `decoder` to fetch it from there.
 
-        Returns the tokens that were cached before, and whether the order is to blame for a lost
-        replica. If it fails, the decoder computes the prompt itself.
+        If it fails, the decoder computes the prompt. Returns whether that counts as a loss.
         """
-        pool = prefill_of(survey.pool)
-        brief = replace(order, max_tokens=1, output=(), cache_reuse=0, grammar="")
-        decoder.prefilled_elsewhere()
-        try:
-            with self._placer.place(brief, survey, pool) as placement:
-                async with aclosing(placement.messages(eager=False)) as messages:
-                    async for message in messages:
-                        placement.record(message)
-                        if message.finish_reason:
-                            decoder.peer = Peer(pool, message.replica, len(order.keys), True)
-                            return message.cached_tokens or 0, False
-        except (ReplicaLostError, ServerError) as error:
-            logger.warning("Request %s lost its prefill replica: %s", order.id, error)
-            return len(order.prompt), isinstance(error, ReplicaLostError) and placement.to_blame
-        return len(order.prompt), False
+        pool, asked = prefill_of(survey.pool), decoder.request
+        brief = replace(asked, max_tokens=1, output=(), cache_reuse=0, grammar="")
+        decoder.prefilled()
+        with self.placer.place(brief, survey, pool) as placement:
+            error = await placement.run(
+                choice.count, lambda new: (new.token_ids, new.finish_reason)
+            )
+        if not error:
+            asked.peer = Peer(pool, placement.replica, len(asked.keys), True)
+        elif error.code in ("cancelled", "expired"):
+            raise _error_for_caller(error, asked)
+        else:
+            logger.warning("Request %s lost its prefill replica: %s", asked.id, error.message)
+        return placement.to_blame
 
 
-async def _with_tokens(messages: AsyncGenerator[EngineOutput]) -> AsyncGenerator[EngineOutput]:
-    """Those that have any. The prompt's scores, which come earlier, join the first."""
-    scores: list[TokenLogprobs] = []
-    async with aclosing(messages):
-        async for message in messages:
-            scores += message.scores
-            if message.tokens:
-                yield message._replace(scores=scores)
-                scores = []
+def _writer(choice: Choice, placement: Placement, emit: Emit) -> Take:
+    logprobs: list[TokenLogprobs] = []  # The prompt's come early, and join the first token's.
+
+    def take(new: EngineOutput) -> tuple[Sequence[int], str | None]:
+        logprobs.extend(new.logprobs)
+        if not new.token_ids:
+            return (), None
+        new.logprobs = logprobs
+        emit(delta := choice.write(new, placement.replica))
+        logprobs.clear()
+        return delta["token_ids"], delta["finish_reason"]
+
+    return take
+
+
+def _error_for_caller(error: EngineError, asked: EngineRequest) -> RequestError:
+    match error.code:
+        case "grammar":
+            return RequestError(f"the schema can't be enforced: {error.message}")
+        case "adapter":  # It passed this gateway's check, so the nodes disagree.
+            return HopelessError(f"the adapter can't be loaded: {error.message}")
+        case "cancelled":
+            return CancelledWorkError("an operator cancelled the request", code="request_cancelled")
+        case "expired":
+            problem = f"the request waited out its queue_timeout of {asked.queue_seconds:g} s"
+            return RateLimitError("queue_timeout", problem)
+    return FailedError(f"the request failed in the engine with {error.message}; see the log")

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
-from actors.protocol import EngineRequest
 from cluster.config.tenants import UNLIMITED
 from cluster.errors import NotFoundError, RequestError
 from cluster.pools.fleet import Fleet
 from cluster.protocol.options import MAX_CHOICES
-from cluster.protocol.results import CompletionDelta, Prewarmed
+from cluster.protocol.results import CompletionDelta, Prewarmed, join
 from cluster.requests.admission import Admission
 from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
@@ -22,107 +24,74 @@ from cluster.text.tokenizer import ServedModel
 USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
 
 
+@dataclass
 class Generator:
-    def __init__(
-        self,
-        fleet: Fleet,
-        admission: Admission,
-        dispatcher: Dispatcher,
-        sharing: Sharing,
-        model_names: Sequence[str],
-    ) -> None:
-        self._fleet, self._admission, self._dispatcher = fleet, admission, dispatcher
-        self._sharing, self._model_names = sharing, model_names
+    fleet: Fleet
+    admission: Admission
+    dispatcher: Dispatcher
+    sharing: Sharing
+    names: Sequence[str]  # of the model
 
-    def model_names(self, tenant: Tenant) -> list[str]:
-        return list(dict.fromkeys([*self._model_names, *tenant.settings.adapters]))
-
-    def check_model(self, tenant: Tenant, name: str | None) -> str:
-        if name is not None and name not in (names := self.model_names(tenant)):
-            message = f"{name!r:.200} is not served here; there is {', '.join(names):.1000}"
-            raise NotFoundError(message, param="model", code="model_not_found")
-        return name or self._model_names[0]
-
-    async def model_for(self, tenant: Tenant, name: str | None) -> ServedModel:
-        self.check_model(tenant, name)
-        return (await self._fleet.wait_for_pool(tenant.name)).model()
-
-    async def deltas(self, call: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
-        """The pieces of all choices, as they come. Closing the generator cancels the work."""
-        self.check_model(call.tenant, call.options.model)
-        if call.choices > MAX_CHOICES:  # before they count as queued
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
+        """The deltas of all choices, as they come. Closing the generator cancels the work."""
+        self.check_model(request.tenant, request.options.model)
+        if request.choices > MAX_CHOICES:  # before they count as queued
             raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
-        unfinished = call.choices - sum(bool(delta["finish_reason"]) for delta in call.earlier)
-        if not unfinished:
+        left = request.choices - sum(bool(delta["finish_reason"]) for delta in request.earlier)
+        if not left:
             return
-        async with self._admission.ticket(call) as ticket:
-            model = (await self._fleet.wait_for_pool(call.tenant.name)).model()
-            choices, key = await asyncio.to_thread(_prepare, call, model)
-            orders = [choice.order for choice in choices]
-            await self._admission.reserve(ticket, await self._estimate(call, model, orders))
-
-            def compute(earlier: Sequence[CompletionDelta]) -> AsyncGenerator[CompletionDelta]:
-                left = [choice for choice in choices if choice.resume(earlier)]
-                return _interleave([self._dispatcher.run(choice, model.info) for choice in left])
-
-            source = self._sharing.deltas(call, key, compute) if key else compute(call.earlier)
+        async with self.admission.ticket(request) as ticket:
+            model = await self.model_for(request.tenant)
+            ticket.choices, key = await asyncio.to_thread(_prepare, request, model)
+            await self.admission.reserve(ticket, await self._estimate(ticket.choices, model))
+            compute = partial(self.dispatcher.generate, ticket.choices, model.info)
+            source = self.sharing.deltas(request, key, compute) if key else compute(request.earlier)
             async with aclosing(source):
                 async for delta in source:
-                    self._admission.record(ticket, delta)
-                    unfinished -= delta["finish_reason"] is not None
-                    if not unfinished:
+                    self.admission.record(ticket, delta)
+                    left -= delta["finish_reason"] is not None
+                    if not left:
                         ticket.finished = True
                         break
                     yield delta
         yield delta  # after settling, so that the caller's next request sees this one's effect
 
-    async def prewarm(self, call: GenerationRequest) -> Prewarmed:
-        (delta,) = [delta async for delta in self.deltas(call)]
-        return Prewarmed(
-            prompt_tokens=delta["prompt_tokens"],
-            cached_tokens=delta["cached_tokens"],
-            replica=delta["replica"],
-        )
+    async def whole(self, request: GenerationRequest) -> list[CompletionDelta]:
+        return join([delta async for delta in self.generate(request)])
 
-    async def _estimate(
-        self, call: GenerationRequest, model: ServedModel, orders: Sequence[EngineRequest]
-    ) -> int:
+    async def prewarm(self, request: GenerationRequest) -> Prewarmed:
+        (done,) = await self.whole(request)
+        return cast(Prewarmed, {name: dict(done)[name] for name in Prewarmed.__annotations__})
+
+    def model_names(self, tenant: Tenant) -> list[str]:
+        return list(dict.fromkeys([*self.names, *tenant.settings.adapters]))
+
+    def check_model(self, tenant: Tenant, name: str | None) -> str:
+        if name is not None and name not in (names := self.model_names(tenant)):
+            message = f"{name!r:.200} is not served here; there is {', '.join(names):.1000}"
+            raise NotFoundError(message, param="model", code="model_not_found")
+        return name or self.names[0]
+
+    async def model_for(self, tenant: Tenant, name: str | None = None) -> ServedModel:
+        self.check_model(tenant, name)
+        return (await self.fleet.wait_for_pool(tenant.name)).model()
+
+    async def _estimate(self, choices: Sequence[Choice], model: ServedModel) -> int:
         """The tokens to reserve: uncached prompt plus output."""
-        limit = call.tenant.settings.tokens_per_minute
+        options, limit = (
+            choices[0].request.options,
+            choices[0].request.tenant.settings.tokens_per_minute,
+        )
         if limit == UNLIMITED:
             return 0
-        firsts = orders[:: call.options.n]
-        prompt = sum([await self._dispatcher.uncached(order, model.info) for order in firsts])
-        if call.options.max_tokens or call.options.max_completion_tokens:
-            return prompt + sum(order.max_tokens for order in orders)
-        usual = sum(min(order.max_tokens, USUAL_OUTPUT_TOKENS) for order in orders)
+        asked, placer = [choice.engine_request for choice in choices], self.dispatcher.placer
+        prompt = sum([await placer.uncached(each, model.info) for each in asked[:: options.n]])
+        if options.max_tokens or options.max_completion_tokens:
+            return prompt + sum(each.max_tokens for each in asked)
+        usual = sum(min(each.max_tokens, USUAL_OUTPUT_TOKENS) for each in asked)
         return prompt + min(usual, max(0, limit - prompt) // 2)
 
 
-def _prepare(call: GenerationRequest, model: ServedModel) -> tuple[list[Choice], str | None]:
-    choices = make_choices(call, model)
-    return choices, shared_key(call, [choice.order for choice in choices])
-
-
-async def _interleave(
-    sources: Sequence[AsyncGenerator[CompletionDelta]],
-) -> AsyncGenerator[CompletionDelta]:
-    """Runs the sources together, until it is closed or one of them raises."""
-    arrived: asyncio.Queue[CompletionDelta | Exception] = asyncio.Queue()
-
-    async def forward(source: AsyncGenerator[CompletionDelta]) -> None:
-        try:
-            async with aclosing(source):
-                async for delta in source:
-                    arrived.put_nowait(delta)
-        except Exception as error:
-            arrived.put_nowait(error)
-
-    tasks = [asyncio.create_task(forward(source)) for source in sources]
-    try:
-        while not isinstance(delta := await arrived.get(), Exception):
-            yield delta
-        raise delta
-    finally:
-        for task in tasks:
-            task.cancel()
+def _prepare(request: GenerationRequest, model: ServedModel) -> tuple[list[Choice], str | None]:
+    choices = make_choices(request, model)
+    return choices, shared_key(request, [choice.engine_request for choice in choices])

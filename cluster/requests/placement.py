@@ -1,140 +1,176 @@
-"""One stay of an order on one replica: the call, its entry in the ledger, and its outcome."""
+"""Chooses an engine request's replica, and keeps the router's books while it is there."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from dataclasses import replace
-from types import TracebackType
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
-from actors.protocol import (
-    HEARTBEAT_SECONDS,
-    EngineOutput,
-    EngineRequest,
-    Peer,
-    RefusedError,
-    ReplicaLostError,
-    UnfitRequestError,
-    WrongReplicaError,
-)
+from actors.config import ModelInfo
+from actors.protocol import EngineError, EngineOutput, EngineRequest, Peer, prefill_of
+from cache.connection import Breaker
+from cache.directory import Directory
 from cache.keys import block_keys
-from cluster.errors import (
-    CancelledWorkError,
-    HopelessError,
-    RateLimitError,
-    RequestError,
-)
-from cluster.pools.fleet import Member
-from cluster.routing.inflight import InflightTracker
+from cache.tiers import Match
+from cluster.config import RoutingConfig
+from cluster.errors import UnavailableError
+from cluster.pools.fleet import Fleet, Member
+from cluster.routing.anchors import anchors_of
 from cluster.routing.protocols import Candidate, Outcome, Request
+from cluster.routing.roles import needs_prefill
+from cluster.routing.router import Router
 
-LATE_SECONDS = 12  # past a heartbeat's time, after which the replica is given up
+LEAST_PULL_BLOCKS = 3  # Fewer, such as a chat template's head, aren't worth a call.
+
+# From an output to the tokens of it that are kept, and the reason to end there, if any.
+Take = Callable[[EngineOutput], tuple[Sequence[int], str | None]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Every replica that may hold the tenant's blocks, as it stands for one request."""
+
+    routed: Request
+    pool: str  # that serves the tenant now
+    members: Mapping[str, Member]
+    listed: Mapping[str, Match]  # empty while Redis is away
+    began: float  # once the pool had a replica
+
+    def candidates(self, pool: str) -> list[Candidate]:
+        now, members = time.monotonic(), self.members.items()
+        return [
+            member.inflight.candidate(self.routed, self.listed.get(id), now)
+            for id, member in members
+            if member.pool.name == pool
+        ]
+
+
+class Placer:
+    def __init__(self, fleet: Fleet, directory: Directory, routing: RoutingConfig) -> None:
+        self._fleet, self._directory, self._routing = fleet, directory, routing
+        self.router, self._breaker = Router(routing.profile), Breaker()
+
+    async def survey(self, asked: EngineRequest, model: ModelInfo) -> Survey:
+        """Act on it without awaiting, so that the next request of a burst sees this one."""
+        anchors = anchors_of(asked.root, asked.prompt) if asked.cache_reuse else ()
+        sizes = len(asked.prompt), asked.max_tokens, model.settings.block_size
+        hints = asked.affinity, anchors, asked.adapter.digest if asked.adapter else ""
+        routed = Request(asked.id, asked.tenant, *sizes, asked.keys, *hints, asked.scores_prompt)
+        while True:
+            pool = await self._fleet.wait_for_pool(asked.tenant)
+            began = time.monotonic()
+            if all(m.model.info.fingerprint != model.fingerprint for m in pool.members().values()):
+                raise UnavailableError("the model was replaced during this request; try again")
+            listed = await self._lookup(routed, list(self._fleet.holders(asked.tenant, model)))
+            members = self._fleet.holders(asked.tenant, model)
+            if any(member.pool is pool for member in members.values()):  # or they all just left
+                return Survey(routed, pool.name, members, listed, began)
+
+    def place(self, asked: EngineRequest, survey: Survey, pool: str) -> "Placement":
+        choice = self.router.on_request(survey.routed, candidates := survey.candidates(pool))
+        asked.peer = self._peer(survey, choice, candidates)
+        return Placement(asked, survey.routed, choice, survey.members[choice.id], self.router)
+
+    async def uncached(self, asked: EngineRequest, model: ModelInfo) -> int:
+        """The prompt tokens that the warmest replica would have to compute."""
+        survey = await self.survey(asked, model)
+        return len(asked.prompt) - max(c.cached_tokens for c in survey.candidates(survey.pool))
+
+    def splits(self, survey: Survey, decoder: "Placement") -> bool:
+        """Whether a prefill replica should compute the prompt for `decoder`."""
+        helpers, least = survey.candidates(prefill_of(survey.pool)), self._routing.prefill_threshold
+        routed = survey.routed
+        return not routed.recomputes and needs_prefill(routed, decoder.choice, helpers, least)
+
+    def _peer(self, survey: Survey, choice: Candidate, rivals: list[Candidate]) -> Peer | None:
+        pools = {member.pool.name for member in survey.members.values()}
+        pools.remove(survey.members[choice.id].pool.name)
+        others = rivals + [each for pool in pools for each in survey.candidates(pool)]
+        best = max(others, key=lambda each: (each.held_tokens, -each.requests))
+        size = survey.routed.block_size
+        gain = (best.held_tokens - choice.held_tokens) // size
+        if not self._routing.pull_from_peers or gain < LEAST_PULL_BLOCKS or best.id == choice.id:
+            return None
+        return Peer(survey.members[best.id].pool.name, best.id, best.held_tokens // size)
+
+    async def _lookup(self, routed: Request, replicas: list[str]) -> dict[str, Match]:
+        lookup = partial(self._directory.lookup, routed.tenant, replicas, routed.keys)
+        return (await self._breaker.call(lookup) if routed.keys else None) or {}
 
 
 class Placement:
-    """Counts as load from the moment it is made, until its `with` block ends."""
+    """One stay on one replica. It counts as load from when it is made until its `with` ends."""
 
     def __init__(
-        self,
-        order: EngineRequest,
-        request: Request,
-        choice: Candidate,
-        member: Member,
-        peer: Peer | None,
-        on_response: Callable[[Request, Outcome], None],
+        self, asked: EngineRequest, routed: Request, choice: Candidate, on: Member, router: Router
     ) -> None:
-        self.choice, self.replica, self.peer = choice, choice.id, peer
-        self._order, self._request, self._on_response = order, request, on_response
-        self._member, self._inflight = member, member.inflight
-        self._output = list(order.output)
-        # Whether the order could be why the replica is lost. A suspect one is sent a receipt first.
-        self.to_blame = not order.suspect
-        self._cached_tokens = 0
+        self.request, self.choice, self.replica = asked, choice, choice.id
+        self.to_blame = False  # whether the replica was lost, and the request could be why
+        self._routed, self._member, self._router = routed, on, router
+        self._tokens, self._last, self._began = list[int](), EngineOutput(""), time.monotonic()
         self._finish_reason: str | None = None
-        self._began = time.monotonic()
         self._first_token_after: float | None = None
-        self._inflight.open(request, request.prompt_tokens - choice.cached_tokens)
-        if request.adapter:
-            self._inflight.note_adapters({request.adapter: time.time()})
+        on.inflight.open(routed, routed.prompt_tokens - choice.cached_tokens)
+        if routed.adapter:
+            on.inflight.note_adapters({routed.adapter: time.time()})
 
-    def prefilled_elsewhere(self) -> None:
-        self._inflight.prefilled(self._request)
+    def prefilled(self) -> None:
+        self._member.inflight.prefilled(self._routed)
 
-    async def messages(self, eager: bool) -> AsyncGenerator[EngineOutput]:
-        """The replica's messages. Pass each to `record`, and leave once one has a finish reason."""
-        order, pool = replace(self._order, peer=self.peer), self._member.pool
-        arguments = self._member.model.info.fingerprint, order, eager
-        pause = HEARTBEAT_SECONDS
-        stream = pool.calls.stream(
-            self.replica, "generate", *arguments, silence=lambda: pause + LATE_SECONDS
-        )
+    async def run(self, count: Callable[[EngineOutput], None], take: Take) -> EngineError | None:
+        """Pass every output to `count`, and those without an error to `take`, until the end."""
+        client, pool, ended = self._member.client, self._member.pool, asyncio.Future[None]()
+        # A suspect is sent a receipt, so that a replica which was already dead isn't its fault.
+        suspicious, wanted = not self.request.suspect, True
+
+        def on_output(output: EngineOutput) -> None:
+            nonlocal suspicious
+            if ended.done():
+                return
+            try:
+                count(output)
+                self._last = output
+                if not output.error and wanted:
+                    suspicious = pool.trusts(self.replica)  # and so isn't just draining
+                    self._record(*take(output))
+                if self._finish_reason or output.finish_reason:
+                    ended.set_result(None)
+            except Exception as error:
+                ended.set_exception(error)
+
+        client.add(self.request, on_output)
         try:
-            async with aclosing(stream):
-                async for message in stream:
-                    pause = message.next_within(pause)
-                    self._follow(message.replica)
-                    self.to_blame = pool.trusts(self.replica)  # and so isn't just draining
-                    _raise_if_failed(message, order)
-                    yield message
-            raise ReplicaLostError(f"replica {self.replica} ended its stream early")
-        except UnfitRequestError as error:
-            part, problem = error.args
-            if part == "adapter":  # It passed this gateway's check, so the nodes disagree.
-                raise HopelessError(f"the adapter can't be loaded: {problem}") from None
-            raise RequestError(f"the schema can't be enforced: {problem}") from None
-        except (ReplicaLostError, WrongReplicaError, RefusedError) as error:
-            self.to_blame &= isinstance(error, ReplicaLostError)
+            await asyncio.shield(ended)
+        finally:
+            wanted = False
+            if not self._last.finish_reason:
+                client.abort(self.request.id)
+            if not ended.done() and not self._tokens:  # to hear how much of the prompt it computed
+                await ended
+        if (error := self._last.error) and error.scope == "replica":
+            self.to_blame = error.code == "failed" or (error.code == "lost" and suspicious)
             pool.distrust(self.replica)
-            raise ReplicaLostError(str(error)) from error
+        return error
 
-    def record(self, message: EngineOutput) -> None:
-        if (message.tokens or message.finish_reason) and self._first_token_after is None:
+    def _record(self, tokens: Sequence[int], finish_reason: str | None) -> None:
+        if (tokens or finish_reason) and self._first_token_after is None:
             self._first_token_after = time.monotonic() - self._began
-            self._inflight.prefilled(self._request)
-        self._output += message.tokens
-        self._cached_tokens = message.cached_tokens or 0
-        self._finish_reason = message.finish_reason
+            self.prefilled()
+        self._tokens += tokens
+        self._finish_reason = finish_reason
 
-    def __enter__(self) -> "Placement":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        order, size, now = self._order, self._request.block_size, time.monotonic()
-        computed = []
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        asked, size, now, keys = self.request, self._routed.block_size, time.monotonic(), []
         if self._first_token_after is not None:  # The next turn starts with the output, too.
-            rest = [*order.prompt[len(order.keys) * size :], *self._output[:-1]]
-            computed = order.keys + block_keys((order.keys or [order.root])[-1], rest, size)
-        self._inflight.close(self._request, computed, now)
-        outcome = Outcome(
-            self.replica,
-            self._finish_reason or ("error" if isinstance(error, Exception) else "cancelled"),
-            self._cached_tokens,
-            len(self._output) - len(order.output),
-            self._first_token_after,
-            now - self._began,
-        )
-        self._on_response(self._request, outcome)
-
-    def _follow(self, replica: str) -> None:
-        """Move the entry to the replica that answers, should Serve not have honoured the pin."""
-        if replica != self.replica:
-            self._inflight.close(self._request, (), time.monotonic())
-            member = self._member.pool.members().get(replica)
-            self.replica, self._inflight = (
-                replica,
-                member.inflight if member else InflightTracker(replica, 0),
-            )
-            self._inflight.open(self._request, self._request.prompt_tokens)
-
-
-def _raise_if_failed(message: EngineOutput, order: EngineRequest) -> None:
-    if message.finish_reason == "error":
-        raise ReplicaLostError(f"a step of replica {message.replica} failed; see its log")
-    if message.finish_reason == "cancelled":
-        raise CancelledWorkError("an operator cancelled the request", code="request_cancelled")
-    if message.finish_reason == "grammar":
-        raise RequestError("the schema is too complex to enforce on this output")
-    if message.finish_reason == "expired":
-        raise RateLimitError(
-            "queue_timeout",
-            f"the request waited out its queue_timeout of {order.queue_seconds:g} s",
-        )
+            rest = [*asked.prompt[len(asked.keys) * size :], *asked.output, *self._tokens][:-1]
+            keys = asked.keys + block_keys((asked.keys or [asked.root])[-1], rest, size)
+        self._member.inflight.close(self._routed, keys, now)
+        failed = self._last.error or isinstance(error, Exception)
+        reason = self._finish_reason or ("error" if failed else "cancelled")
+        counts = self._last.cached_tokens, len(self._tokens)
+        outcome = Outcome(self.replica, reason, *counts, self._first_token_after, now - self._began)
+        self._router.on_response(self._routed, outcome)

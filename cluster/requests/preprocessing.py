@@ -1,16 +1,16 @@
-"""From a call to its choices, with the orders that replicas take: tokenized, checked and hashed."""
+"""From a request to its choices, each with what an engine takes: tokenized, checked and hashed."""
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from actors.protocol import Adapter, EngineRequest, SamplingParams
 from cache.keys import BlockHash, block_keys, root_key
 from cluster.errors import RequestError
-from cluster.protocol.messages import Prompt
+from cluster.protocol.grammars import build_grammar
+from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import Namespace, Options
 from cluster.requests.choices import Choice
-from cluster.requests.grammars import build_grammar
-from cluster.requests.prompts import check_ids, param_of, tokenize, too_long
 from cluster.requests.request import SERVICE_TIERS, GenerationRequest
 from cluster.tenants.adapters import identify
 from cluster.tenants.records import Tenant
@@ -24,20 +24,22 @@ MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"logprobs"}
 
 
-def make_choices(call: GenerationRequest, model: ServedModel) -> list[Choice]:
+def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]:
     """`n` for each prompt, in order. Slow: call it on a thread."""
-    options = call.options
-    if options.echo and call.is_chat:
+    options = request.options
+    if options.echo and request.is_chat:
         raise RequestError("can't go with chat messages", param="echo")
-    adapter = adapter_of(model, call.tenant, options)
-    sampling, choices = _sampling(model, options, call.seed), list[Choice]()
-    for prompt in call.prompts:
-        order = _order(call, model, prompt, adapter)
+    adapter = adapter_of(model, request.tenant, options)
+    sampling, choices = _sampling(model, options, request.seed), list[Choice]()
+    for prompt in request.prompts:
+        asked = _engine_request(request, model, prompt, adapter)
         for number in range(options.n):
-            id, drawing = f"{call.id}-{len(choices)}", replace(sampling, choice=number)
-            own = replace(order, id=id, sampling=drawing)
-            choices.append(_choice(call, model, prompt, own, len(choices)))
-    scored = sum(len(each.order.prompt) for each in choices if each.order.scores_prompt)
+            id, drawing = f"{request.id}-{len(choices)}", replace(sampling, choice=number)
+            own = replace(asked, id=id, sampling=drawing)
+            choices.append(_choice(request, model, prompt, own, len(choices)))
+    scored = sum(
+        len(each.engine_request.prompt) for each in choices if each.engine_request.scores_prompt
+    )
     if scored * (1 + (options.alternatives or 0)) > MAX_PROMPT_SCORES:
         problem = f"prompt tokens x n x (1 + logprobs) may be {MAX_PROMPT_SCORES:,} with echo"
         raise RequestError(problem, param="logprobs")
@@ -50,7 +52,7 @@ def adapter_of(model: ServedModel, tenant: Tenant, options: Namespace) -> Adapte
 
 
 def context_of(model: ServedModel, tenant: Tenant) -> int:
-    return min(model.info.max_model_len, tenant.settings.max_context)
+    return min(model.settings.max_model_len, tenant.settings.max_context)
 
 
 def tenant_root(
@@ -65,36 +67,36 @@ def tenant_root(
     )
 
 
-def _order(
-    call: GenerationRequest, model: ServedModel, prompt: Prompt, adapter: Adapter | None
+def _engine_request(
+    request: GenerationRequest, model: ServedModel, prompt: Prompt, adapter: Adapter | None
 ) -> EngineRequest:
-    tenant, options, info = call.tenant, call.options, model.info
+    tenant, options, info = request.tenant, request.options, model.info
     context = context_of(model, tenant)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
     tokens = tokenize(model, prompt, options, context, tenant, root)
-    if len(tokens) > (capacity := info.kv_blocks * info.block_size):
+    if len(tokens) > (capacity := info.settings.kv_blocks * info.settings.block_size):
         message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
         raise RequestError(message, param=param_of(prompt), code="context_length_exceeded")
     scores_prompt = options.echo and options.logprobs is not None
     reuse = info.can_shift and not scores_prompt and tenant.settings.cache_reuse
-    stage = _stage(call, model, tokens)
+    stage = _stage(request, model, tokens)
     if stage is Stage.THINKING and options.reasoning_effort:
         raise RequestError("this chat template always thinks", param="reasoning_effort")
     if stage is Stage.UNDECIDED and not model.tokenizer.template.thinks:
         stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
     return EngineRequest(
-        call.id,
+        request.id,
         tenant.name,
         tokens,
         root,
-        block_keys(root, tokens, info.block_size),
-        _max_tokens(call, len(tokens), context),
+        block_keys(root, tokens, info.settings.block_size),
+        _max_tokens(request, len(tokens), context),
         stop_ids=frozenset() if options.ignore_eos else info.eos_ids,
         generation=tenant.generation,
-        service_tier=SERVICE_TIERS.index(call.service_tier),
+        service_tier=SERVICE_TIERS.index(request.service_tier),
         queue_seconds=tenant.settings.queue_timeout,
         keep_seconds=options.keep_seconds,
-        cache_reuse=max(reuse, info.block_size) if reuse else 0,
+        cache_reuse=max(reuse, info.settings.block_size) if reuse else 0,
         affinity=options.prompt_cache_key,
         scores_prompt=scores_prompt,
         grammar=build_grammar(options, _call_format(model, options), stage, model.tokenizer.added),
@@ -103,28 +105,28 @@ def _order(
 
 
 def _choice(
-    call: GenerationRequest, model: ServedModel, prompt: Prompt, order: EngineRequest, index: int
+    request: GenerationRequest, model: ServedModel, prompt: Prompt, asked: EngineRequest, index: int
 ) -> Choice:
-    options, tokenizer = call.options, model.tokenizer
-    parser, marks = None, [THINK, THINK_END] if call.is_chat else []
+    options, tokenizer = request.options, model.tokenizer
+    parser, marks = None, [THINK, THINK_END] if request.is_chat else []
     if names := {tool.function.name for tool in options.offered_tools}:
         format, free = _call_format(model, options), options.response_format.enforced is None
         parser = CallParser(format, names, after_text=free)
         marks += [format.opening, format.closing]
     markers = {tokenizer.added[mark]: mark for mark in marks if mark in tokenizer.added}
-    stage = _stage(call, model, order.prompt)
+    stage = _stage(request, model, asked.prompt)
     output = Output(
-        tokenizer.backend, order.prompt, options.stop, order.stop_ids, stage, parser, markers
+        tokenizer.backend, asked.prompt, options.stop, asked.stop_ids, stage, parser, markers
     )
     text = ""
-    if not call.is_chat and (options.echo or options.logprobs is not None):
-        text = prompt if isinstance(prompt, str) else tokenizer.decode(order.prompt)
+    if not request.is_chat and (options.echo or options.logprobs is not None):
+        text = prompt if isinstance(prompt, str) else tokenizer.decode(asked.prompt)
     logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
-    return Choice(call, index, order, output, logprobs, text if options.echo else None)
+    return Choice(request, index, asked, output, logprobs, text if options.echo else None)
 
 
-def _stage(call: GenerationRequest, model: ServedModel, prompt: list[int]) -> Stage:
-    return Stage.after(model.tokenizer.decode(prompt[-16:])) if call.is_chat else Stage.ANSWERING
+def _stage(request: GenerationRequest, model: ServedModel, prompt: list[int]) -> Stage:
+    return Stage.after(model.tokenizer.decode(prompt[-16:])) if request.is_chat else Stage.ANSWERING
 
 
 def _call_format(model: ServedModel, options: Options) -> CallFormat:
@@ -135,15 +137,15 @@ def _call_format(model: ServedModel, options: Options) -> CallFormat:
     return format or HERMES
 
 
-def _max_tokens(call: GenerationRequest, prompt_tokens: int, context: int) -> int:
-    if not call.generates:
+def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) -> int:
+    if not request.generates:
         return 1  # The engine samples after any prefill. That token is dropped, and not billed.
-    param = "max_completion_tokens" if call.options.max_completion_tokens else "max_tokens"
-    asked: int | None = getattr(call.options, param)
+    param = "max_completion_tokens" if request.options.max_completion_tokens else "max_tokens"
+    asked: int | None = getattr(request.options, param)
     room = context - prompt_tokens
     if asked and asked > room:
         raise too_long(f"{prompt_tokens} prompt tokens and {asked} more", context, param)
-    return asked or min(call.default_max_tokens or room, room)
+    return asked or min(request.options.DEFAULT_MAX_TOKENS or room, room)
 
 
 def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams:
@@ -152,3 +154,61 @@ def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     chosen["top_k"] = max(0, chosen.get("top_k", 0))
     return SamplingParams(**chosen, logprobs=options.alternatives)
+
+
+def tokenize(
+    model: ServedModel,
+    prompt: Prompt,
+    options: Namespace,
+    context: int,
+    tenant: Tenant,
+    root: BlockHash,
+) -> list[int]:
+    """Slow: call it on a thread. A chat is remembered under `root`, that of its keys."""
+    param, spelled = param_of(prompt), spell(model, prompt, options)
+    if isinstance(spelled, str):
+        if len(spelled) > context * model.tokenizer.longest_token:  # not worth tokenizing
+            raise too_long(f"{len(spelled)} characters", context, param)
+        if isinstance(prompt, Chat) and tenant.settings.cache:
+            spelled = model.tokenizer.turns.encode(spelled, root)
+        else:
+            spelled = model.tokenizer.encode(spelled, special_tokens=not isinstance(prompt, Chat))
+    if not spelled:
+        raise RequestError("is empty", param=param)
+    if len(spelled) >= context:
+        raise too_long(f"{len(spelled)} tokens", context, param)
+    check_ids(spelled, model, param)
+    return spelled
+
+
+def spell(model: ServedModel, prompt: Prompt, options: Namespace) -> str | list[int]:
+    """The prompt, with a chat put through its template."""
+    param = param_of(prompt)
+    if isinstance(prompt, Chat):
+        messages = [message.for_template() for message in prompt.messages]
+        tools = [tool.for_template() for tool in options.offered_tools]
+        prompt = model.tokenizer.template.render(messages, tools, options.template_values)
+    elif options.tools or options.chat_template_kwargs:
+        field = "tools" if options.tools else "chat_template_kwargs"
+        raise RequestError("can only go with chat messages", param=field)
+    if isinstance(prompt, str):
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise RequestError("holds half of a surrogate pair", param=param) from None
+    return prompt
+
+
+def param_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def check_ids(tokens: Sequence[int], model: ServedModel, param: str) -> None:
+    size = model.info.vocab_size
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        raise RequestError(f"token ids should be from 0 to {size - 1}", param=param)
+
+
+def too_long(size: str, context: int, param: str) -> RequestError:
+    message = f"{size} leave no room in the maximum context length of {context} tokens"
+    return RequestError(message, param=param, code="context_length_exceeded")

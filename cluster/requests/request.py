@@ -3,11 +3,13 @@
 import secrets
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import get_args
+from functools import cached_property
+from typing import Self, get_args
 
 from cluster.config.tenants import ServiceTier
+from cluster.protocol.base import Body, Head
 from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import CacheOptions, Options
 from cluster.protocol.results import CompletionDelta
@@ -24,24 +26,26 @@ class GenerationRequest:
     key: str  # whom usage is counted under: a key's id, `admin`, `local` or `handle`
     prompts: Sequence[Prompt]
     options: Options
-    streamed: bool
-    default_max_tokens: int | None = None  # None: the rest of the context
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     headers: dict[str, str] = field(default_factory=dict)  # for the response; filled on the way
     summary: Summary = field(default_factory=Summary)  # filled on the way, too
     created: int = field(default_factory=lambda: int(time.time()))
-    fields: Mapping[str, str] = field(default_factory=dict)  # that its door names otherwise
     seed: int = field(default_factory=lambda: secrets.randbits(63))  # unless the options have one
     earlier: Sequence[
         CompletionDelta
     ] = ()  # from a try that was cut short; only the rest is generated
 
     @classmethod
-    def to_prewarm(
-        cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions
-    ) -> "GenerationRequest":
+    def of(cls, body: Body, tenant: Tenant, key: str) -> Self:
+        return cls(tenant, key, body.prompts(), body)
+
+    @classmethod
+    def to_prewarm(cls, tenant: Tenant, key: str, prompt: Prompt, options: CacheOptions) -> Self:
         given = {name: getattr(options, name) for name in CacheOptions.model_fields}
-        return cls(tenant, key, [prompt], Options.model_construct(**given, max_tokens=0), False)
+        return cls(tenant, key, [prompt], Options.model_construct(**given, max_tokens=0))
+
+    def head(self, model: str) -> Head:
+        return Head(self.id, self.created, model, self.service_tier)
 
     @property
     def generates(self) -> bool:
@@ -55,7 +59,7 @@ class GenerationRequest:
     def choices(self) -> int:
         return len(self.prompts) * self.options.n
 
-    @property
+    @cached_property
     def service_tier(self) -> ServiceTier:
         """The one asked for, lowered to the tenant's highest."""
         asked = _NEAREST.get(self.options.service_tier, self.options.service_tier)

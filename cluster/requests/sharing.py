@@ -1,7 +1,7 @@
 """Computes identical deterministic requests once, through a log in the result store.
 
 One request writes the log and the others read it. Whoever appends next owns it, so if the writer
-leaves or falls silent, a reader goes on from the pieces that are there. If the store is away or
+leaves or falls silent, a reader goes on from the deltas that are there. If the store is away or
 full, each request computes for itself.
 """
 
@@ -24,7 +24,7 @@ from cluster.stored import Stored
 
 Compute = Callable[
     [Sequence[CompletionDelta]], AsyncGenerator[CompletionDelta]
-]  # what follows these pieces
+]  # what follows these deltas
 
 BEAT_SECONDS, SILENCE_SECONDS = 2.0, 6.0
 _TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}
@@ -37,20 +37,24 @@ class Shared(Stored):
     origin: str = ""  # the first writer, which tells a log from one made after it expired
 
 
-def shared_key(call: GenerationRequest, orders: Sequence[EngineRequest]) -> str | None:
+def shared_key(request: GenerationRequest, engine_requests: Sequence[EngineRequest]) -> str | None:
     """None unless the tenant shares results and this one is deterministic."""
-    greedy = orders[0].sampling.greedy
-    fixed = greedy or call.options.seed is not None
-    if not (call.tenant.settings.result_cache and fixed and call.generates) or call.earlier:
+    greedy = engine_requests[0].sampling.greedy
+    fixed = greedy or request.options.seed is not None
+    if (
+        not (request.tenant.settings.result_cache and fixed and request.generates)
+        or request.earlier
+    ):
         return None
-    echoed = call.prompts if call.options.echo else None
-    text_options = call.options.model_dump(include=_TEXT_OPTIONS)
+    echoed = request.prompts if request.options.echo else None
+    text_options = request.options.model_dump(include=_TEXT_OPTIONS)
     # With the tier, since a request must not wait for one that ranks below it.
-    digest = sha256(ascii((text_options, call.is_chat, echoed, call.service_tier)).encode())
-    for order in orders:  # Its root has the model, the adapter, the tenant and the salt.
-        draws = replace(order.sampling, seed=0) if greedy else order.sampling
-        asked = order.root, order.prompt, order.max_tokens, sorted(order.stop_ids), order.grammar
-        digest.update(ascii((asked, draws)).encode())
+    digest = sha256(ascii((text_options, request.is_chat, echoed, request.service_tier)).encode())
+    for asked in engine_requests:  # Its root has the model, the adapter, the tenant and the salt.
+        draws = replace(asked.sampling, seed=0) if greedy else asked.sampling
+        parts = asked.root, asked.prompt, asked.max_tokens, sorted(asked.stop_ids), asked.grammar
+        named = ascii(draws).replace("SamplingParams", "Sampling")  # as in the stored keys
+        digest.update(f"({parts!a}, {named})".encode())
     return f"shared_{digest.hexdigest()}"
 
 
@@ -59,17 +63,20 @@ class Sharing:
         self._store, self._ttl, self._breaker = store, ttl, Breaker(STORE_SECONDS)
 
     async def deltas(
-        self, call: GenerationRequest, key: str, compute: Compute
+        self, request: GenerationRequest, key: str, compute: Compute
     ) -> AsyncGenerator[CompletionDelta]:
         log, seen = (
-            _Log(self._store, self._breaker, call.tenant.owner, key),
+            _Log(self._store, self._breaker, request.tenant.owner, key),
             list[CompletionDelta](),
         )
-        await log.open(self._ttl, call.tenant.settings.max_result_bytes // 2)
+        await log.open(self._ttl, request.tenant.settings.max_result_bytes // 2)
         async with aclosing(log.read_until_ours()) as theirs:
             async for delta in theirs:
                 seen.append(delta)
-                ours = {"cached_tokens": delta["prompt_tokens"], "service_tier": call.service_tier}
+                ours = {
+                    "cached_tokens": delta["prompt_tokens"],
+                    "service_tier": request.service_tier,
+                }
                 yield {**delta, **ours}  # type: ignore[typeddict-item]
         beating = asyncio.create_task(log.beat())
         try:
@@ -83,7 +90,7 @@ class Sharing:
 
 
 class _Log:
-    """One request's place in it. It is never finished: a reader knows its own last piece."""
+    """One request's place in it. It is never finished: a reader knows its own last delta."""
 
     def __init__(self, store: ResultStore, breaker: Breaker, owner: str, key: str) -> None:
         self._store, self._breaker, self._name = store, breaker, (owner, key)

@@ -5,10 +5,12 @@ one document would scatter. It is also all there is to route by while Redis is a
 """
 
 from bisect import bisect_left
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from cache.keys import BlockHash
+from cache.latest import Latest
+from cache.shares import count_down
 from cache.tiers import Match
 from cluster.routing.anchors import SPACING
 from cluster.routing.protocols import Candidate, Request
@@ -19,18 +21,16 @@ LEAST_PASSABLE_TOKENS = 512  # A prompt is passed only between steps, and so not
 
 class InflightTracker:
     def __init__(self, replica: str, total_blocks: int, adapter_slots: int = 0) -> None:
-        self._replica, self._total_blocks = replica, total_blocks
+        self._replica = replica
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
         self._queued_tokens: Counter[str] = Counter()  # by tenant
         self._long: dict[str, tuple[str, int]] = {}  # those that can be passed, with their tenant
         self.elsewhere = 0, 0  # the other gateways' `load`
         self.adapters: dict[str, float] = {}  # the last few sent there, by any gateway, and when
         self._adapter_slots = adapter_slots
-        self._anchors: OrderedDict[int, None] = OrderedDict()
+        self._anchors = Latest[int, None](total_blocks)
         self._in_flight: Counter[BlockHash] = Counter()
-        self._served: OrderedDict[BlockHash, float] = (
-            OrderedDict()
-        )  # and when; evicted like the pool
+        self._served = Latest[BlockHash, float](total_blocks)  # and when; evicted like the pool
 
     @property
     def requests(self) -> int:
@@ -95,22 +95,14 @@ class InflightTracker:
         self.prefilled(request)
         del self._queued[request.id]
         for key in request.keys:
-            self._in_flight[key] -= 1
-            if not self._in_flight[key]:
-                del self._in_flight[key]
+            count_down(self._in_flight, key)
         self.remember(computed, now)
         for anchor in request.anchors if computed else ():
-            self._anchors[anchor] = None
-            self._anchors.move_to_end(anchor)
-        while len(self._anchors) > self._total_blocks:
-            self._anchors.popitem(last=False)
+            self._anchors.put(anchor, None)
 
     def remember(self, keys: Sequence[BlockHash], now: float) -> None:
         for key in reversed(keys):
-            self._served[key] = now
-            self._served.move_to_end(key)
-        while len(self._served) > self._total_blocks:
-            self._served.popitem(last=False)
+            self._served.put(key, now)
 
 
 def _leading(keys: Sequence[BlockHash], known: Callable[[BlockHash], bool], least: int) -> int:

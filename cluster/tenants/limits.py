@@ -6,7 +6,7 @@ While it is away, each gateway keeps its own, of its share of the size.
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -136,6 +136,9 @@ class Limiter:
             local.running.remove(reservation.id)
             local.tokens = max(0, local.tokens + used_tokens - reservation.tokens)
             await self._in_redis(reservation, 0, used_tokens - reservation.tokens, check=False)
+
+    def keep_only(self, tenants: Container[str]) -> None:
+        self._local = {name: b for name, b in self._local.items() if b.running or name in tenants}
 
     async def renew_leases(self) -> None:
         for tenant, local in list(self._local.items()):

@@ -31,6 +31,10 @@ class Registry:
         }
         self.shared = SharedConfig(**records.get(SHARED, Record()).fields)
         self.records = records
+        self.key_owners: dict[str, str | None] = {}  # by hash; None for a key that two tenants have
+        for name, tenant in self.tenants.items():
+            for key in set(tenant.settings.api_keys):
+                self.key_owners[key] = None if key in self.key_owners else name
         self._shares: dict[str, dict[str, Share]] = {}
 
     def shares(self, pool: str) -> dict[str, Share]:

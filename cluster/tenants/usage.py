@@ -10,10 +10,11 @@ from typing import Literal
 
 from redis.asyncio import Redis
 
-from cache.connection import REDIS_ERRORS, Breaker
+from cache.connection import REDIS_ERRORS
 from cluster.outages import reachable
 from cluster.protocol.results import Tokens
 
+FLUSH_SECONDS = 0.1
 Grouping = Literal["day", "key"]
 FINISHED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 METRICS = (*FINISHED, *(f"cancelled_{metric}" for metric in FINISHED))
@@ -29,27 +30,33 @@ for i = 2, #ARGV, 2 do redis.call('HINCRBY', KEYS[1], ARGV[i], ARGV[i + 1]) end
 class Meter:
     """Counts in memory, and moves the counts to Redis in batches, now or when it is back."""
 
-    def __init__(self, redis: Redis, prefix: str) -> None:
+    def __init__(self, redis: Redis, prefix: str, gateways: int = 1) -> None:
         self._redis, self._prefix, self._add = redis, prefix, redis.register_script(_ADD)
         self._writer, self._batch = secrets.token_hex(8), 0
         self._unsealed: dict[str, Counter[str]] = defaultdict(Counter)  # by tenant, then field
         self._sealed: dict[str, Counter[str]] = {}
-        self._flushing = asyncio.Lock()
-        self._breaker = Breaker()
+        self._flushing, self._counted = asyncio.Lock(), asyncio.Event()
+        self._lag = 3 * FLUSH_SECONDS * (gateways > 1)  # of the others' counts
 
     def count(self, tenant: str, key: str, tokens: Tokens, *, finished: bool) -> None:
         day, kind = datetime.now(UTC).date(), "" if finished else "cancelled_"
         for metric, amount in zip(FINISHED, (1, *tokens), strict=True):
             self._unsealed[tenant][f"{day} {key} {kind}{metric}"] += amount
+        self._counted.set()
 
-    async def flush_briefly(self) -> None:
-        await self._breaker.call(self.flush)
+    async def flush_soon(self) -> None:
+        """Wait for something to write, and a moment for more."""
+        if not self._sealed:
+            await self._counted.wait()
+        await asyncio.sleep(FLUSH_SECONDS)
+        await self.flush()
 
     async def flush(self) -> None:
         async with self._flushing:
             await self._send()  # what an earlier call left
             self._sealed, self._unsealed = self._unsealed, defaultdict(Counter)
             self._batch += 1
+            self._counted.clear()
             await self._send()
 
     async def close(self) -> None:
@@ -71,7 +78,7 @@ class Meter:
     ) -> list[dict[str, str | int]]:
         """A row for each tenant and each group of `by`, over the days from `start` to `end`."""
         with reachable("Redis, which stores usage,"):
-            await self.flush()
+            await asyncio.gather(self.flush(), asyncio.sleep(self._lag))
             names = sorted({*tenants, *(await self.tenants() if everyone else ())})
             stored = {name: await self._redis.hgetall(self._name(name)) for name in names}
         groups: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)

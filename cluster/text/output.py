@@ -36,7 +36,7 @@ class Output:
         self._stops, self._stop_ids = StopStrings(stops), stop_ids
         self._reasoning, self._calls, self._markers = Reasoning(stage), calls, markers
 
-    def write(self, tokens: list[int], finish_reason: str | None) -> Written:
+    def write(self, tokens: Sequence[int], finish_reason: str | None) -> Written:
         """Take more tokens. Those after a stop string are dropped, however they were bundled."""
         written = Written()
         for token in tokens:

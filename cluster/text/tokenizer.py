@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers.models import BPE
 
-from actors.config import ModelInfo
+from actors.config import EngineSettings, ModelInfo
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
 
@@ -74,3 +74,7 @@ class Tokenizer:
 class ServedModel:
     info: ModelInfo
     tokenizer: Tokenizer
+
+    @property
+    def settings(self) -> EngineSettings:
+        return self.info.settings

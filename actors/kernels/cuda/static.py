@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.engine.plan import Chunk
 from actors.kernels.cuda import CudaStep
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 
 NO_SLOT = -1  # `rope_store` writes no KV for such a row

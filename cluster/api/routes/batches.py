@@ -54,10 +54,10 @@ async def create(body: BatchBody, asker: Asker) -> Response:
     try:
         accepted = await asker.submit(replace(job, shown=shown))
     except RequestError:
-        jobs.files.clear_batch(job)
+        await asyncio.to_thread(jobs.files.clear_batch, job)
         raise
     if accepted.id != job.id:
-        jobs.files.clear_batch(job)
+        await asyncio.to_thread(jobs.files.clear_batch, job)
     return json_response(await _batch(jobs.service, accepted))
 
 

@@ -13,7 +13,7 @@ routes = APIRouter(prefix="/v1/cache")
 
 
 class PromptBody(OnePrompt, CacheOptions):
-    def call(self, tenant: Tenant, key: str) -> GenerationRequest:
+    def request(self, tenant: Tenant, key: str) -> GenerationRequest:
         prompt = Chat(messages=self.messages) if self.messages else parse_prompt(self.prompt)
         return GenerationRequest.to_prewarm(tenant, key, prompt, self)
 
@@ -28,16 +28,19 @@ async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Respo
 async def prewarm(
     body: PromptBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
 ) -> Response:
-    call = body.call(tenant, key)
-    return json_response(await cluster.generator.prewarm(call), headers=call.headers)
+    request = body.request(tenant, key)
+    return json_response(await cluster.generator.prewarm(request), headers=request.headers)
 
 
 @routes.post("/explain")
 async def explain(
     body: PromptBody, tenant: CallingTenant, key: CallingKey, admin: IsAdmin, cluster: Cluster
 ) -> Response:
-    call, model = body.call(tenant, key), await cluster.generator.model_for(tenant, body.model)
-    return json_response(await cluster.explainer.explain(call, model, reveal=admin))
+    request, model = (
+        body.request(tenant, key),
+        await cluster.generator.model_for(tenant, body.model),
+    )
+    return json_response(await cluster.explainer.explain(request, model, reveal=admin))
 
 
 @routes.get("/tree")

@@ -9,6 +9,7 @@ from cluster.api.routes.jobs import Asker, PolledRoute, accepted
 from cluster.api.streaming import answer
 from cluster.protocol.base import StreamedBody
 from cluster.protocol.completions import ChatBody, CompletionBody
+from cluster.requests.request import GenerationRequest
 from cluster.services import Services
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
@@ -47,7 +48,7 @@ def _model(name: str, tenant: Tenant, cluster: Services) -> Json:
 async def _generate(route: str, body: StreamedBody, asker: Asker) -> Response:
     generator = asker.cluster.generator
     if asker.synchronous:
-        return await answer(generator, body, body.call(asker.tenant, asker.key))
+        return await answer(generator, body, GenerationRequest.of(body, asker.tenant, asker.key))
     job = asker.job(route, await asker.request.json())
     model = generator.check_model(asker.tenant, body.model)
     return accepted(await asker.submit(replace(job, model=model)))

@@ -16,6 +16,7 @@ from cluster.jobs.conversations import ended, find_response, response_of, with_h
 from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
 from cluster.protocol.responses import ResponsesBody
+from cluster.requests.request import GenerationRequest
 from cluster.validation import Json
 
 routes = APIRouter(prefix=RESPONSES, route_class=PolledRoute)
@@ -29,22 +30,21 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
         body = ResponsesBody.parse(fields := await with_history(service, tenant, fields))
     waits = asker.synchronous and not body.background
     job = asker.job(RESPONSES, fields)
-    call = job.own(body.call(tenant, asker.key))
-    job = replace(job, model=model, shown=body.response(call, model, "queued"))
+    request = job.own(GenerationRequest.of(body, tenant, asker.key))
+    job = replace(job, model=model, shown=body.response(request.head(model), "queued"))
     if not waits:
         job = await asker.submit(job)
         if not body.background:
             return accepted(job)
         return _stream(service, job, 0) if body.stream else json_response(job.shown)
 
-    async def keep(said: Json) -> Json:
+    async def keep(said: Json) -> None:
         response = said.get("response", said)
         if body.store and response.get("status") in ("completed", "incomplete", "failed"):
             outcome, unstreamed = Outcome(200, response), fields | {"stream": False}
             response["store"] = await service.record(tenant, replace(job, body=unstreamed), outcome)
-        return said
 
-    return await answer(generator, body, call, keep)
+    return await answer(generator, body, request, keep)
 
 
 @routes.get("/{id}")

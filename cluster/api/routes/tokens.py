@@ -11,8 +11,7 @@ from cluster.api.envelope import json_response
 from cluster.errors import RequestError
 from cluster.protocol.messages import Chat, OnePrompt
 from cluster.protocol.options import Namespace
-from cluster.requests.preprocessing import context_of
-from cluster.requests.prompts import check_ids, param_of, spell
+from cluster.requests.preprocessing import check_ids, context_of, param_of, spell
 from cluster.text.tokenizer import ServedModel
 from cluster.validation import Model, Text
 

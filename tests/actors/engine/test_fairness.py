@@ -1,16 +1,16 @@
 from collections import Counter
-from itertools import count
+from itertools import count, repeat
 
 import pytest
 
-from actors.engine.plan import StepResult
 from actors.protocol import FLEX, PRIORITY
 from actors.replica.peers import Correspondent, Tally
+from benchmarks.scheduling import result_of
 from cache.shares import Share
 from tests.fakes import (
     PagedEcho,
     continuation,
-    make_order,
+    make_request,
     make_scheduler,
     output_of,
     run_all,
@@ -21,30 +21,37 @@ _serial = count(1000)
 THREE_TO_ONE = {"a": Share(3), "b": Share(1)}
 
 
-class Instant:
-    def run(self, plan):
-        return StepResult([0 for chunk in plan.chunks if chunk.samples])
+def instant_step(scheduler):
+    plan = scheduler.schedule()
+    return scheduler.commit(plan, result_of(scheduler, plan, repeat(0)))
+
+
+def finish(scheduler, *asked):
+    for each in asked:
+        scheduler.add(each)
+    while scheduler.requests:
+        instant_step(scheduler)
 
 
 def cold(tenant, length=100, max_tokens=1, **more):
     number = next(_serial)
-    return make_order(str(number), [number] * length, max_tokens, tenant, **more)
+    return make_request(str(number), [number] * length, max_tokens, tenant, **more)
 
 
 def run(scheduler, backlog, steps, **shape):
     """Keep each tenant's number of cold requests in hand. Returns the tokens computed for each."""
     before = Counter(scheduler.computed)
     for _ in range(steps):
-        have = Counter(request.order.tenant for request in scheduler.requests.values())
+        have = Counter(request.tenant for request in scheduler.requests.values())
         for tenant in (Counter(backlog) - have).elements():
             scheduler.add(cold(tenant, **shape))
-        step(scheduler, Instant())
+        instant_step(scheduler)
     return scheduler.computed - before
 
 
 def steps_until_first_token(scheduler, order):
     request = scheduler.add(order)
-    return next(n for n in range(1, 999) if (step(scheduler, Instant()), request.generated)[1])
+    return next(n for n in range(1, 999) if (instant_step(scheduler), request.generated)[1])
 
 
 @pytest.mark.parametrize(
@@ -104,9 +111,9 @@ def test_a_long_prefill_under_way_is_a_backlog_too():
 
 def test_a_cache_hit_is_cheap():
     scheduler = make_scheduler(999)
-    run_all(scheduler, Instant(), make_order("first", range(801), 1, "a"))
+    finish(scheduler, make_request("first", range(801), 1, "a"))
     scheduler.computed.clear()
-    warm = [scheduler.add(make_order(f"w{n}", [*range(800), n], 1, "a")) for n in range(50)]
+    warm = [scheduler.add(make_request(f"w{n}", [*range(800), n], 1, "a")) for n in range(50)]
     run(scheduler, {"b": 5}, 20)
     assert all(request.finish_reason for request in warm)
     assert scheduler.computed["a"] == 50
@@ -114,12 +121,12 @@ def test_a_cache_hit_is_cheap():
 
 def test_warm_requests_pass_a_cold_one_but_not_forever():
     scheduler = make_scheduler(999, budget=16)
-    run_all(scheduler, Instant(), make_order("first", range(161), 1, "a"))
+    finish(scheduler, make_request("first", range(161), 1, "a"))
     waiting, passed = scheduler.add(cold("a", 160)), 0
     while not waiting.started:
         passed += 1
-        scheduler.add(make_order(f"w{passed}", [*range(160), *[passed] * 16], 1, "a"))
-        step(scheduler, Instant())
+        scheduler.add(make_request(f"w{passed}", [*range(160), *[passed] * 16], 1, "a"))
+        instant_step(scheduler)
     assert 2 < passed < 50
 
 
@@ -133,7 +140,7 @@ def test_a_newcomer_does_not_wait_for_a_flood_to_finish(limits):
 @pytest.mark.parametrize("limits", [{"slots": 1}, {"blocks": 8}])
 def test_a_higher_tier_preempts_a_lower_one_which_then_loses_nothing(limits):
     scheduler, model = make_scheduler(budget=200, **limits), PagedEcho()
-    flex = scheduler.add(make_order("flex", range(100), 20, service_tier=FLEX))
+    flex = scheduler.add(make_request("flex", range(100), 20, service_tier=FLEX))
     step(scheduler, model)
     default = scheduler.add(cold("acme", max_tokens=3))
     urgent = scheduler.add(cold("other", max_tokens=3, service_tier=PRIORITY))
@@ -153,9 +160,13 @@ def test_guaranteed_no_evict_admits_only_what_can_finish():
 def test_a_request_expires_only_before_it_starts():
     scheduler = make_scheduler(slots=1)
     for name in "ab":
-        scheduler.add(make_order(name, [1], 10))
-    step(scheduler, Instant())
-    assert [scheduler.expire(name) for name in "ab"] == [False, True]
+        scheduler.add(make_request(name, [1], 10, queue_seconds=0))
+    instant_step(scheduler)
+    scheduler.expire()
+    assert {o.request_id: o.error for o in instant_step(scheduler)} == {
+        "a": None,
+        "b": ("request", "expired", ""),
+    }
 
 
 def test_steps_shrink_to_the_measured_time_limit_as_the_context_grows():
@@ -164,10 +175,10 @@ def test_steps_shrink_to_the_measured_time_limit_as_the_context_grows():
     scheduler.add(cold("a", 4000))
     while scheduler.requests:
         plan = scheduler.schedule()
-        (chunk,) = plan.chunks
+        (chunk,) = plan.scheduled
         durations.append(0.02 + sum(0.002 * (1 + p / 3000) for p in range(chunk.start, chunk.stop)))
         scheduler.pacer.observe(plan, durations[-1])
-        scheduler.commit(plan, Instant().run(plan))
+        scheduler.commit(plan, result_of(scheduler, plan, repeat(0)))
     assert all(0.14 < seconds < 0.16 for seconds in durations[5:-1])
 
 
@@ -184,7 +195,7 @@ def test_steps_are_capped_while_there_is_flex_work_even_for_one_tenant():
     scheduler = make_scheduler()
     request = scheduler.add(cold("a", service_tier=FLEX))
     assert scheduler.pacer.enabled
-    scheduler.cancel(request.order.id)
+    scheduler.abort(request.id)
     assert not scheduler.pacer.enabled
 
 
@@ -192,10 +203,10 @@ class TestCacheShares:
     @staticmethod
     def hits(scheduler, tenant="quiet", **more):
         prompts = [[n] * 161 for n in range(4)]  # 40 blocks
-        orders = [make_order(f"q{p[0]}", p, 1, tenant, **more) for p in prompts]
+        orders = [make_request(f"q{p[0]}", p, 1, tenant, **more) for p in prompts]
         requests = [scheduler.add(order) for order in orders]
         while not all(request.finish_reason for request in requests):
-            step(scheduler, Instant())
+            instant_step(scheduler)
         return sum(request.cached_tokens for request in requests) / 640
 
     @pytest.mark.parametrize("flooders", [["x"], ["x", "y"]])
@@ -204,7 +215,7 @@ class TestCacheShares:
         scheduler = make_scheduler(130)
         self.hits(scheduler)
         scheduler.add(cold("x", 5, max_tokens=99, service_tier=FLEX))
-        step(scheduler, Instant())
+        instant_step(scheduler)
         served = run(
             scheduler,
             dict.fromkeys(flooders, 32),
@@ -234,7 +245,7 @@ class TestCacheShares:
         run(scheduler, {"quiet": 4}, 1, max_tokens=5)
         assert len(scheduler.running) == 4
 
-    def test_a_late_order_of_a_deleted_tenant_leaves_nothing_cached(self):
+    def test_a_late_request_of_a_deleted_tenant_leaves_nothing_cached(self):
         scheduler = make_scheduler(100, shares={"quiet": Share(), "x": Share()})
         scheduler.set_shares({"x": Share()})
         self.hits(scheduler)
@@ -246,5 +257,5 @@ class TestCacheShares:
         self.hits(scheduler, "other")
         run(scheduler, {"quiet": 1}, 1, max_tokens=40)
         scheduler.set_shares({"quiet": Share(generation="2"), "other": Share()})
-        run_all(scheduler, Instant())
+        finish(scheduler)
         assert (scheduler.pool.cached, self.hits(scheduler, "other")) == (40, 1)

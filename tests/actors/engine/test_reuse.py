@@ -1,12 +1,12 @@
 import random
+from itertools import count
 
 import pytest
 import torch
 
 from actors.config import EngineSettings
-from actors.engine.plan import StepResult
 from actors.worker.loading import load
-from tests.fakes import make_order, make_scheduler, run_all
+from tests.fakes import Greedy, make_request, make_scheduler, run_all
 from tests.tiny import save_tiny_model
 
 YARN = {
@@ -19,15 +19,6 @@ CHAT = random.Random(0).choices(range(3, 257), k=400)
 TRIMMED = CHAT[:20] + CHAT[57:170] + CHAT[201:300] + CHAT[330:] + [5, 6]
 
 
-class Recording:
-    def __init__(self, runner):
-        self.runner = runner
-
-    def run(self, plan):
-        self.logits = self.runner.logits(plan)
-        return StepResult(self.logits.argmax(dim=1).tolist())
-
-
 @pytest.fixture(params=[("cpu", {}), ("reference", {"rope_parameters": YARN})], ids=["cpu", "yarn"])
 def ask(request, tmp_path):
     """With one layer, a token's KV depends on nothing but itself and its position. So moving it is
@@ -35,10 +26,12 @@ def ask(request, tmp_path):
     kernels, config = request.param
     folder = save_tiny_model(tmp_path, num_hidden_layers=1, **config)
     settings = EngineSettings(device="cpu", kernels=kernels, kv_blocks=128, threads=1)
-    model = Recording(load(folder, settings)[0])
+    model, names = Greedy(load(folder, settings)[0]), count()
 
     def ask(scheduler, prompt, reuse=32, tenant="acme"):
-        (done,) = run_all(scheduler, model, make_order("", prompt, 1, tenant, cache_reuse=reuse))
+        (done,) = run_all(
+            scheduler, model, make_request(str(next(names)), prompt, 1, tenant, cache_reuse=reuse)
+        )
         return model.logits, done.cached_tokens
 
     return ask
@@ -57,7 +50,7 @@ def test_shifted_blocks_are_found_by_content_again_but_never_under_exact_keys(as
     scheduler, longer = make_scheduler(128), TRIMMED + CHAT[::-1][:100]
     ask(scheduler, CHAT)
     ask(scheduler, longer)
-    assert len(scheduler.pool.match(make_order("", longer).keys)) == 1
+    assert len(scheduler.pool.match(make_request("", longer).keys)) == 1
     assert ask(scheduler, longer[:20] + longer[310:])[1] >= 16 + 64
     assert ask(scheduler, longer, reuse=0)[1] == 16
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from cache.shares import Share
-from tests.fakes import PagedEcho, continuation, make_order, make_scheduler, run_all
+from tests.fakes import PagedEcho, continuation, make_request, make_scheduler, run_all
 
 BLOCKS, SLOTS, BUDGET = 10, 4, 7
 tenants = st.sampled_from("abc")
@@ -34,13 +34,15 @@ class Traffic(RuleBasedStateMachine):
     def arrive(self, prompt, max_tokens, tenant, tier, copies):
         terms = {"service_tier": tier, "generation": self.shares[tenant].generation}
         for _ in range(copies):
-            order = make_order(str(len(self.requests)), prompt, max_tokens, tenant, 2, **terms)
+            order = make_request(str(len(self.requests)), prompt, max_tokens, tenant, 2, **terms)
             self.requests.append(self.scheduler.add(order))
             self.streams[order.id] = []
 
     @rule(number=st.integers(0, 12), only_if_unstarted=st.booleans())
     def cancel(self, number, only_if_unstarted):
-        (self.scheduler.expire if only_if_unstarted else self.scheduler.cancel)(str(number))
+        if only_if_unstarted and number < len(self.requests):
+            self.requests[number].queue_seconds = 0
+        self.scheduler.expire() if only_if_unstarted else self.scheduler.abort(str(number))
 
     @rule(
         tenant=tenants,
@@ -58,16 +60,16 @@ class Traffic(RuleBasedStateMachine):
         before = set(self.scheduler.running)
         flying = {request for request in before if request.in_flight}
         self.plans.append(self.scheduler.schedule())
-        assert sum(c.stop - c.start for c in self.plans[-1].chunks) <= BUDGET
-        never_preempts = self.scheduler.limits.capacity_policy == "guaranteed_no_evict"
+        assert sum(c.stop - c.start for c in self.plans[-1].scheduled) <= BUDGET
+        never_preempts = self.scheduler.config.capacity_policy == "guaranteed_no_evict"
         assert (before if never_preempts else flying) <= self.scheduler.running
 
     @precondition(lambda self: self.plans)
     @rule()
     def commit(self):
         plan = self.plans.pop(0)
-        for update in self.scheduler.commit(plan, self.model.run(plan)):
-            self.streams[update.request_id].append(update.token)
+        for update in self.scheduler.commit(plan, self.model.submit(plan).result()):
+            self.streams[update.request_id] += update.token_ids
 
     @rule(steps=st.integers(1, 6))
     def advance(self, steps):
@@ -105,17 +107,17 @@ class Traffic(RuleBasedStateMachine):
             self.advance(1 if self.scheduler.requests else 0)
         assert not self.scheduler.requests
         for request in self.requests:
-            order, stream = request.order, self.streams[request.order.id]
+            order, stream = request, self.streams[request.id]
             assert stream == continuation(order.prompt, len(stream))
-            if request.finish_reason != "cancelled":
+            if request.finish_reason not in ("aborted", "error"):
                 assert len(stream) == min(order.max_tokens, 2 * BLOCKS + 1 - len(order.prompt))
         # Nothing leaked: one request can take every block, and then a batch every slot.
-        (whole,) = run_all(self.scheduler, self.model, make_order("all", [7], 99, "z", 2))
+        (whole,) = run_all(self.scheduler, self.model, make_request("all", [7], 99, "z", 2))
         assert len(whole.tokens) == 2 * BLOCKS + 1
         self.scheduler.set_shares({})
         for number in range(SLOTS):
-            self.scheduler.add(make_order(f"last {number}", [7], 1, "z", 2))
-        assert len(self.scheduler.schedule().chunks) == SLOTS
+            self.scheduler.add(make_request(f"last {number}", [7], 1, "z", 2))
+        assert len(self.scheduler.schedule().scheduled) == SLOTS
 
 
 TestTraffic = Traffic.TestCase

@@ -11,9 +11,8 @@ import torch
 from torch.testing import assert_close
 
 from actors.config import UnsupportedModelError
-from actors.engine.plan import Chunk
 from actors.kernels import load_kernels
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from actors.config import EngineSettings
-from actors.engine.plan import Chunk, StepPlan
+from actors.engine.plan import StepPlan
 from actors.kernels.cpu.attention import plan_tasks
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
@@ -41,7 +41,7 @@ def test_one_call_and_shared_prefixes_change_no_bit_of_the_logits(tmp_path, fami
     *prefills, decodes = together = plans()
     sharing = plan_tasks(ForwardBatch.pack(decodes.chunks, 16), 16).bounds
     assert sorted((stop - first for first, stop, _ in sharing)) == [1, 1, 2, 8]
-    expected = logits([*prefills, *(StepPlan([c]) for c in decodes.chunks)], False, threads=1)
+    expected = logits([*prefills, *([c] for c in decodes.chunks)], False, threads=1)
     for threads in 1, 2:
         assert logits(together, threads=threads).equal(expected)
     reference = logits(together, kernels="reference")

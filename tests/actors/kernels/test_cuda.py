@@ -15,10 +15,9 @@ import pytest
 import torch
 
 from actors.config import EngineSettings, UnsupportedModelError
-from actors.engine.plan import Chunk, StepPlan
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.protocol import SamplingParams
@@ -264,8 +263,8 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
         monkeypatch.setattr("actors.worker.loading.check_kernels", lambda *_: None)
     save_tiny_model(tmp_path, family, **config)
     plans = [
-        StepPlan([chunk(9, 0, 9, [5, 1, 3]), chunk(13, 0, 6, [2, 7])]),
-        StepPlan([chunk(13, 6, 13, [2, 7, 0, 4]), chunk(10, 9, 10, [5, 1, 3])]),
+        [chunk(9, 0, 9, [5, 1, 3]), chunk(13, 0, 6, [2, 7])],
+        [chunk(13, 6, 13, [2, 7, 0, 4]), chunk(10, 9, 10, [5, 1, 3])],
     ]
     assert relative_error(logits("cuda"), logits("reference")) < 2 * TOLERANCE[kernels.dtype]
 
@@ -287,7 +286,7 @@ def test_padded_replays_equal_eager_steps_and_write_only_their_own_slots(kernels
             for n, table in zip(lengths, tables, strict=True)
         ]
         assert graphs.covers(chunks)
-        actual, expected = (each.logits(StepPlan(chunks)) for each in (replayed, eager))
+        actual, expected = (each.logits(chunks) for each in (replayed, eager))
         assert relative_error(actual, expected) < 2 * TOLERANCE[kernels.dtype]
         assert_close(pages, eager.pages)
         pages[:, 6] = eager.pages[:, 6] = 0

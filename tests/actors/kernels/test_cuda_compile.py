@@ -13,9 +13,8 @@ if sys.platform != "linux":
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from actors.engine.plan import Chunk
 from actors.kernels import cuda
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 
 SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 allow; sm_80 and sm_90 allow more

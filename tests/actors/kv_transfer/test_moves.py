@@ -18,12 +18,11 @@ from actors.kv_transfer.loader import KVLoader, Rate
 from actors.kv_transfer.offloader import KVOffloader
 from actors.protocol import Peer, SamplingParams
 from actors.worker.loading import load
-from cache.copier import PageCopier
 from cache.sealing import HEADER_BYTES
 from cache.shares import ACTIVE_SECONDS, Share
 from cache.stores import DiskStore, MemoryStore, sweep, tenant_folders
 from cache.tiers import DEVICE, DISK, HOST, Tiers
-from tests.fakes import make_order, make_scheduler
+from tests.fakes import make_request, make_scheduler
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.anyio
@@ -42,7 +41,7 @@ class Replica:
     def __init__(self, model, device, folder, host=0, disk=0, blocks=8):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
         runner, self.info = load(model, settings)
-        self.copier, loop = PageCopier(runner.pages), asyncio.get_running_loop()
+        self.copier, loop = runner.copier, asyncio.get_running_loop()
         self.disk, sealed = (
             DiskStore(folder, "pool") if disk else None,
             self.copier.block_bytes + HEADER_BYTES,
@@ -51,29 +50,27 @@ class Replica:
         stores = {tier: (store, n * store.footprint(sealed)) for tier, store, n in sizes if n}
         self.scheduler, self.peer, self.updates = make_scheduler(blocks), None, asyncio.Queue()
         self.scheduler.pool._clock = lambda: next(_ids)  # one clock for all replicas
-        self.offloader = KVOffloader(
-            self.scheduler, self.copier, Tiers(self.copier.block_bytes, stores), list
-        )
-        self.scheduler.fetch = KVLoader(self.scheduler, self.offloader, lambda _: self.peer).fetch
 
-        def report(news):
-            for update in news.updates:
-                loop.call_soon_threadsafe(self.updates.put_nowait, update)
+        def report(outputs):
+            for output in outputs:
+                loop.call_soon_threadsafe(self.updates.put_nowait, output)
 
-        self.offloader.engine = Engine(self.scheduler, runner, report, self.offloader.drain)
+        self.engine = Engine(self.scheduler, runner, report)
+        self.offloader = KVOffloader(self.engine, Tiers(self.copier.block_bytes, stores), list)
+        KVLoader(self.engine, self.offloader, lambda _: self.peer)
 
     async def run(self, prompt, tenant="acme", **more):
         """The greedy output, and the cached tokens."""
-        order = make_order(str(next(_ids)), prompt, 8, tenant, sampling=SamplingParams(0), **more)
-        self.offloader.engine.submit(order)
+        order = make_request(str(next(_ids)), prompt, 8, tenant, sampling=SamplingParams(0), **more)
+        self.engine.add(order)
         updates = [await self.updates.get() for _ in range(8)]
-        return [update.token for update in updates], updates[-1].cached_tokens
+        return [update.token_ids[0] for update in updates], updates[-1].cached_tokens
 
     async def tiers(self, prompt, tenant="acme"):
-        return (await self.offloader.locate([make_order("", prompt, 1, tenant).keys]))[0]
+        return (await self.offloader.locate([make_request("", prompt, 1, tenant).keys]))[0]
 
     def stop(self):
-        self.offloader.engine.stop()
+        self.engine.stop()
         self.offloader.check_health()
         if self.disk and not self.disk._lock.closed:
             self.disk.close()
@@ -141,7 +138,7 @@ async def test_a_slow_offload_still_stores_what_the_block_held_before_it_was_reu
 @pytest.mark.parametrize("harm", ["torn", "flipped", "foreign", "missing"])
 async def test_a_bad_file_is_a_miss_that_takes_its_descendants(start, tmp_path, harm):
     replica = await start(disk=20)
-    cold, keys = await push_down(replica), make_order("", document(0)).keys
+    cold, keys = await push_down(replica), make_request("", document(0)).keys
     await replica.tiers(document(0))
     third, fourth = (next(f for f in files(tmp_path) if f.name == k.hex()) for k in keys[2:4])
     data = third.read_bytes()
@@ -157,7 +154,7 @@ async def test_blocks_that_there_is_no_memory_to_copy_are_misses(start, monkeypa
     replica = await start(host=20)
     monkeypatch.setattr(replica.copier, "_indices", lambda _: torch.empty(2**60, dtype=torch.uint8))
     cold = await push_down(replica)
-    assert await replica.offloader.export(make_order("", document(1, 7)).keys, 0) == []
+    assert await replica.offloader.export(make_request("", document(1, 7)).keys, 0) == []
     assert await replica.run(document(0)) == (cold, 0)
 
 
@@ -258,12 +255,12 @@ async def test_a_request_that_waits_for_room_still_gets_its_blocks_and_their_ttl
     replica = await start(host=30)
     cold, _ = await replica.run(document(0), keep_seconds=10**9)
     await replica.run(document(1, 7))
-    replica.offloader.engine.submit(make_order("hog", document(1, 7), 8))
-    replica.offloader.engine.submit(make_order("late", document(0), 8, sampling=SamplingParams(0)))
+    replica.engine.add(make_request("hog", document(1, 7), 8))
+    replica.engine.add(make_request("late", document(0), 8, sampling=SamplingParams(0)))
     updates = [
         u for u in [await replica.updates.get() for _ in range(16)] if u.request_id == "late"
     ]
-    assert ([update.token for update in updates], updates[0].cached_tokens) == (cold, 96)
+    assert ([update.token_ids[0] for update in updates], updates[0].cached_tokens) == (cold, 96)
     assert (await replica.offloader.hottest(None, 8))[0].priority > 10**9
 
 

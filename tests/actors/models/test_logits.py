@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from actors.config import EngineSettings
-from actors.engine.plan import Chunk, StepPlan
 from actors.kernels.check import relative_error
+from actors.kernels.interface import Chunk
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
@@ -88,8 +88,8 @@ def worst_error(runner, info, expected, sizes, batched):
     """Feed the prompts in chunks of random `sizes`, through scattered blocks that hold NaN."""
     rng = random.Random(0)
     runner.pages.fill_(torch.nan)
-    free = rng.sample(range(info.kv_blocks), info.kv_blocks)
-    tables = [[free.pop() for _ in prompt[:: info.block_size]] for prompt in PROMPTS]
+    free = rng.sample(range(info.settings.kv_blocks), info.settings.kv_blocks)
+    tables = [[free.pop() for _ in prompt[:: info.settings.block_size]] for prompt in PROMPTS]
     done, errors = [0] * len(PROMPTS), []
     while waiting := [i for i, prompt in enumerate(PROMPTS) if done[i] < len(prompt)]:
         chunks, wanted = [], []
@@ -99,7 +99,7 @@ def worst_error(runner, info, expected, sizes, batched):
             chunks.append(Chunk(str(i), tokens, 1, done[i], stop, tables[i], SamplingParams()))
             wanted += [expected[i][stop - 1]] if chunks[-1].samples else []
             done[i] = stop
-        logits = runner.logits(StepPlan(chunks))
+        logits = runner.logits(chunks)
         assert logits.shape == (len(wanted), info.vocab_size)
         errors += map(relative_error, logits, wanted)
     return torch.tensor(errors).max().item()  # unlike Python's, torch's max keeps a NaN

@@ -1,21 +1,19 @@
-import asyncio
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from actors.config import EngineSettings
-from actors.engine.plan import StepResult
-from actors.engine.request import Equipment
-from actors.protocol import PRIORITY, Adapter, UnfitRequestError
+from actors.protocol import PRIORITY, Adapter
 from actors.worker.loading import load
 from actors.worker.preprocessor import RequestPreprocessor
 from cluster.errors import RequestError
 from cluster.tenants.adapters import identify
-from tests.fakes import PagedEcho, make_order, make_scheduler, step
+from tests.fakes import Greedy, PagedEcho, make_request, make_scheduler, step
 from tests.tiny import save_tiny_adapter, save_tiny_model
 
 VARIETY = [
@@ -27,9 +25,15 @@ VARIETY = [
 ]
 
 
-def equip(info, order, preprocessor=None):
-    preprocessor = preprocessor or RequestPreprocessor(info, {"tokenizer.json": b""}, 1 << 20)
-    return asyncio.run(preprocessor.equip(order))
+def preprocessor_of(info, adapter_cache=1 << 20):
+    settings = replace(info.settings, adapter_cache=adapter_cache)
+    return RequestPreprocessor(replace(info, settings=settings), dict)
+
+
+def prepare(preprocessor, request):
+    """Its weights, or else the error."""
+    kept = []
+    return preprocessor.prepare(request, kept.append).result() or kept[0].weights
 
 
 @pytest.fixture(scope="module")
@@ -55,21 +59,23 @@ def test_logits_equal_pefts_in_a_mixed_batch_with_too_few_slots_and_a_pause(
             name = str(name)
             oracles[name] = save_tiny_adapter(tmp_path / name, folder, int(name), **config)
             adapter = identify(name, str(tmp_path / name), info)
-        order = make_order(name, rng.choices(range(257), k=20), 40, adapter=adapter)
-        scheduler.add(order, equip(info, order))
+        order = make_request(name, rng.choices(range(257), k=20), 40, adapter=adapter)
+        assert runner.prepare(order).result() is None
+        scheduler.add(order)
     requests, batches, rows = dict(scheduler.requests), [], {name: [] for name in oracles}
-    preempted = set()
+    preempted, greedy = set(), Greedy(runner)
     while scheduler.requests:
         plan = scheduler.schedule()
         waiting = [r for r in scheduler.requests.values() if r not in scheduler.running]
-        assert not any(request.lora_slot for request in waiting)
-        preempted |= {r.order.id for r in waiting if r.generated and r.order.adapter}
-        if plan.chunks:
-            logits = runner.logits(plan)
-            for row, chunk in zip(logits, (c for c in plan.chunks if c.samples), strict=True):
-                rows[chunk.request_id].append(row)
-            batches.append({chunk.request_id for chunk in plan.chunks})
-            scheduler.commit(plan, StepResult(logits.argmax(dim=1).tolist()))
+        assert not any(request.lora_slot is not None for request in waiting)
+        preempted |= {r.id for r in waiting if r.generated and r.adapter}
+        sampling = [
+            each.id for each in plan.scheduled if each.stop == len(requests[each.id].tokens)
+        ]
+        scheduler.commit(plan, greedy.submit(plan).result())
+        for row, id in zip(greedy.logits, sampling, strict=True):
+            rows[id].append(row)
+        batches.append({each.id for each in plan.scheduled})
     assert preempted
     assert {"base", "0", "1", "2"} in batches
     assert max(len(batch - {"base"}) for batch in batches) == scheduler.adapters.loaded == 3
@@ -83,26 +89,26 @@ def test_logits_equal_pefts_in_a_mixed_batch_with_too_few_slots_and_a_pause(
 
 def with_adapter(name, digest, tenant="acme", **more):
     prompt = [ord(name[0])] * 8
-    return make_order(name, prompt, 50, tenant, adapter=Adapter("", digest), **more), Equipment()
+    return make_request(name, prompt, 50, tenant, adapter=Adapter("", digest), **more)
 
 
 def test_waiting_for_a_slot_holds_up_no_other_tenants_base_request():
     scheduler = make_scheduler(max_adapters=1)
-    scheduler.add(*with_adapter("a", "one"))
-    scheduler.add(*with_adapter("b", "two"))
-    scheduler.add(make_order("c", [1] * 40, 50, "other"))
+    scheduler.add(with_adapter("a", "one"))
+    scheduler.add(with_adapter("b", "two"))
+    scheduler.add(make_request("c", [1] * 40, 50, "other"))
     step(scheduler, PagedEcho())
-    assert {request.order.id for request in scheduler.running} == {"a", "c"}
+    assert {request.id for request in scheduler.running} == {"a", "c"}
 
 
 def test_a_higher_tier_takes_a_slot_from_an_adapters_request_and_preempts_no_other():
     scheduler, model = make_scheduler(max_adapters=1), PagedEcho()
-    scheduler.add(*with_adapter("a", "one"))
-    scheduler.add(make_order("b", [1] * 8, 50))
+    scheduler.add(with_adapter("a", "one"))
+    scheduler.add(make_request("b", [1] * 8, 50))
     step(scheduler, model)
-    scheduler.add(*with_adapter("c", "two", service_tier=PRIORITY))
+    scheduler.add(with_adapter("c", "two", service_tier=PRIORITY))
     step(scheduler, model)
-    assert {request.order.id for request in scheduler.running} == {"b", "c"}
+    assert {request.id for request in scheduler.running} == {"b", "c"}
 
 
 @pytest.mark.parametrize(("tenants", "left"), [("xy", 6), ("xx", 4)])
@@ -111,10 +117,10 @@ def test_a_newcomer_has_a_whole_slot_freed_by_a_tenant_with_several_or_preempts_
 ):
     scheduler, model = make_scheduler(max_adapters=2), PagedEcho()
     for n in range(6):
-        scheduler.add(*with_adapter(str(n), f"adapter {n % 2}", tenants[n % 2]))
+        scheduler.add(with_adapter(str(n), f"adapter {n % 2}", tenants[n % 2]))
     for _ in range(3):
         step(scheduler, model)
-    newcomer = scheduler.add(*with_adapter("n", "third", "newcomer"))
+    newcomer = scheduler.add(with_adapter("n", "third", "newcomer"))
     step(scheduler, model)
     assert (len(scheduler.running), newcomer in scheduler.running) == (left, tenants == "xx")
 
@@ -163,15 +169,14 @@ def test_an_adapter_is_known_by_its_content_and_the_host_keeps_only_so_many(tmp_
     shutil.copytree(tmp_path / "0", tmp_path / "copy")
     first, second, copy = (identify("a", str(tmp_path / n), info) for n in ("0", "1", "copy"))
     assert first.digest == copy.digest != second.digest
-    preprocessor = RequestPreprocessor(info, {"tokenizer.json": b""}, 30_000)  # for one of them
-    orders = [make_order("a", [1], adapter=adapter) for adapter in (first, second)]
-    weights = equip(info, orders[0], preprocessor).weights
+    preprocessor = preprocessor_of(info, 30_000)  # for one of them
+    orders = [make_request("a", [1], adapter=adapter) for adapter in (first, second)]
+    weights = prepare(preprocessor, orders[0])
     save_tiny_adapter(tmp_path / "0", folder, seed=2)
     assert identify("a", first.source, info).digest != first.digest
-    assert equip(info, orders[0], preprocessor).weights is weights
-    equip(info, orders[1], preprocessor)
-    with pytest.raises(UnfitRequestError, match="changed"):
-        equip(info, orders[0], preprocessor)
+    assert prepare(preprocessor, orders[0]) is weights
+    prepare(preprocessor, orders[1])
+    assert "changed" in prepare(preprocessor, orders[0]).message
 
 
 def test_a_hub_id_is_pinned_to_the_commit_that_was_checked(tmp_path, llama, monkeypatch):
@@ -183,6 +188,8 @@ def test_a_hub_id_is_pinned_to_the_commit_that_was_checked(tmp_path, llama, monk
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     adapter = identify("legal", "acme/legal", llama[1])
     assert adapter.source == f"acme/legal@{commit}"
-    assert equip(llama[1], make_order("a", [1], adapter=adapter)).weights
+    assert isinstance(
+        prepare(preprocessor_of(llama[1]), make_request("a", [1], adapter=adapter)), dict
+    )
     with pytest.raises(RequestError, match="the hub didn't give it"):
         identify("absent", "acme/absent", llama[1])

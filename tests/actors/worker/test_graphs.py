@@ -9,11 +9,11 @@ import torch
 if sys.platform != "linux":
     pytest.skip("Triton is only built for Linux", allow_module_level=True)
 
+from actors.adapters.lora import LoRASlot
 from actors.config import EngineSettings
-from actors.engine.plan import Chunk, LoRASlot, Shift, StepPlan
 from actors.kernels.check import relative_error
 from actors.kernels.cuda.static import NO_SLOT, StaticDecodes
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 from actors.worker.graphs import buckets, capture_graphs
 from actors.worker.loading import load
@@ -86,7 +86,6 @@ def test_only_plain_decodes_are_replayed():
         replace(plain, tokens=range(9)),
         replace(plain, scored=range(5, 6)),
         replace(plain, lora_slot=LoRASlot(0, "", None)),
-        replace(plain, shift=Shift([2], 0)),
     ):
         assert not graphs.covers([plain, other])
 
@@ -109,7 +108,7 @@ def test_a_loaded_model_gives_the_same_logits_with_graphs_and_never_waits(tmp_pa
     def logits(graphs):
         settings = EngineSettings(dtype="float32", kv_blocks=400, cuda_graphs=graphs)
         runner, info = load(tmp_path, settings)
-        assert info.cuda_graphs == graphs
+        assert info.settings.cuda_graphs == graphs
         torch.cuda.set_sync_debug_mode("error")
         try:
             return torch.cat([runner.logits(plan) for plan in plans])
@@ -121,7 +120,7 @@ def test_a_loaded_model_gives_the_same_logits_with_graphs_and_never_waits(tmp_pa
         return Chunk(str(row), tokens, stop, start, stop, range(row, 400, 20), SamplingParams())
 
     save_tiny_model(tmp_path, family)
-    plans = [StepPlan([chunk(row, 0, 300) for row in range(19)])]
+    plans = [[chunk(row, 0, 300) for row in range(19)]]
     for stop, rows in enumerate([19, 16, 3, 1], 301):
-        plans.append(StepPlan([chunk(row, stop - 1, stop) for row in range(rows)]))
+        plans.append([chunk(row, stop - 1, stop) for row in range(rows)])
     assert relative_error(logits(True), logits(False)) < 1e-4

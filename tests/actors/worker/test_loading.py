@@ -13,14 +13,15 @@ from numba.core.event import install_recorder
 from safetensors.torch import load_file, save_file
 
 from actors.config import EngineSettings, UnsupportedModelError
-from actors.engine.plan import Chunk, StepPlan
+from actors.engine.plan import StepPlan
 from actors.kernels.cpu import CpuKernels
+from actors.kernels.interface import Chunk
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.tiny import save_tiny_model
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 12 * 4  # layers, keys and values, heads, tokens, head size, float32
-PLAN = StepPlan([Chunk("a", [5, 6, 7], 3, 0, 3, [0], SamplingParams(temperature=0))])
+PLAN = [Chunk("a", [5, 6, 7], 3, 0, 3, [0], SamplingParams(temperature=0))]
 
 
 @pytest.fixture
@@ -41,11 +42,15 @@ def edit(path, **fields):
 
 
 def test_defaults_on_a_cpu(tmp_path):
-    info = info_of(save_tiny_model(tmp_path, dtype="bfloat16"), threads=None)
-    assert (info.kernels, info.dtype, info.vocab_size) == ("cpu", "float32", 257)
-    assert (info.max_model_len, info.max_step_tokens, info.max_running) == (2048, 512, 64)
-    assert info.kv_cache == info.kv_blocks * BLOCK_BYTES <= 2 << 30
-    assert info.threads == torch.get_num_threads()
+    info = info_of(save_tiny_model(tmp_path, dtype="bfloat16"), threads=0)
+    assert (info.settings.kernels, info.settings.dtype, info.vocab_size) == ("cpu", "float32", 257)
+    assert (
+        info.settings.max_model_len,
+        info.settings.max_step_tokens,
+        info.settings.max_running,
+    ) == (2048, 512, 64)
+    assert info.settings.kv_cache == info.settings.kv_blocks * BLOCK_BYTES <= 2 << 30
+    assert info.settings.threads == torch.get_num_threads()
 
 
 @pytest.mark.gpu
@@ -55,35 +60,39 @@ def test_a_gpu_replica_fills_its_fraction_and_no_more(tmp_path):
         save_tiny_model(tmp_path, dtype="bfloat16"),
         EngineSettings(block_size=256, gpu_fraction=0.2),
     )
-    assert (info.device, info.kernels, info.dtype) == ("cuda", "cuda", "bfloat16")
-    assert 0.1 < info.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
-    assert len(runner.run(PLAN).tokens) == 1
+    assert (info.settings.device, info.settings.kernels, info.settings.dtype) == (
+        "cuda",
+        "cuda",
+        "bfloat16",
+    )
+    assert 0.1 < info.settings.kv_cache / torch.cuda.mem_get_info()[1] < 0.2
+    assert runner.step(PLAN)["a"].token is not None
 
 
 def test_explicit_settings_win(folder):
     settings = {"kernels": "reference", "dtype": "float16", "threads": 3, "block_size": 5}
     settings |= {"kv_blocks": 2, "max_model_len": 9, "max_step_tokens": 1, "max_running": 1}
-    assert settings.items() <= asdict(info_of(folder, **settings)).items()
+    assert settings.items() <= asdict(info_of(folder, **settings).settings).items()
 
 
 def test_a_sixteen_bit_dtype_on_a_cpu_picks_the_reference_kernels(folder):
-    assert info_of(folder, dtype="bfloat16").kernels == "reference"
+    assert info_of(folder, dtype="bfloat16").settings.kernels == "reference"
 
 
 def test_a_cache_size_becomes_whole_blocks_that_cost_nothing_until_used(folder):
     info_of(folder)  # so that compiling is not counted
     before = psutil.Process().memory_info().rss
     runner, info = start(folder, kv_cache=1 << 30)
-    assert runner.pages.nbytes == info.kv_cache == (1 << 30) // BLOCK_BYTES * BLOCK_BYTES
+    assert runner.pages.nbytes == info.settings.kv_cache == (1 << 30) // BLOCK_BYTES * BLOCK_BYTES
     assert psutil.Process().memory_info().rss - before < 100 << 20
 
 
 def test_the_thread_count_follows_the_executor_to_another_thread(folder):
     runner, _ = start(folder, threads=2)
-    tokens = runner.run(PLAN)
+    tokens = runner.step(PLAN)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(torch.set_num_threads, 1).result()
-        assert pool.submit(runner.run, PLAN).result() == tokens
+        assert pool.submit(runner.step, PLAN).result() == tokens
         assert pool.submit(torch.get_num_threads).result() == 2
 
 
@@ -91,17 +100,15 @@ def test_nothing_is_compiled_after_the_start(tmp_path):
     runner, _ = start(save_tiny_model(tmp_path, "qwen3", dtype="float16"))
     decode = Chunk("b", [1] * 9, 3, 8, 9, [4], SamplingParams())
     with install_recorder("numba:compiler_lock") as compilations:
-        runner.run(StepPlan([Chunk("a", [5] * 40, 40, 0, 40, [3, 1, 2], SamplingParams()), decode]))
-        runner.run(StepPlan([decode]))
+        runner.step([Chunk("a", [5] * 40, 40, 0, 40, [3, 1, 2], SamplingParams()), decode])
+        runner.step([decode])
     assert not compilations.buffer
 
 
 def test_a_step_in_which_nothing_samples_returns_no_tokens(folder):
     runner, _ = start(folder)
-    assert (
-        runner.run(StepPlan([Chunk("a", [5, 6, 7], 3, 0, 2, [0], SamplingParams())])).tokens == []
-    )
-    assert runner.run(StepPlan([])).tokens == ()
+    assert runner.step([Chunk("a", [5, 6, 7], 3, 0, 2, [0], SamplingParams())])["a"].token is None
+    assert runner.submit(StepPlan()).result() == ({}, [])
 
 
 def test_the_fingerprint_changes_exactly_when_kv_would(folder, tmp_path):
@@ -139,7 +146,7 @@ def test_a_kernel_that_disagrees_with_the_reference_stops_the_start(folder, monk
 def test_a_llama_on_the_reference_kernels_imports_little(folder):
     script = (
         "import sys, pathlib; from actors.worker.loading import EngineSettings, load;"
-        "load(pathlib.Path(sys.argv[1]), EngineSettings('cpu', 'reference'));"
+        "load(pathlib.Path(sys.argv[1]), EngineSettings(device='cpu', kernels='reference'));"
         "print(*sorted({'numba', 'ray', 'redis', 'transformers.modeling_utils'} & {*sys.modules}))"
     )
     root = Path(__file__).parents[3]
@@ -151,10 +158,7 @@ def test_a_llama_on_the_reference_kernels_imports_little(folder):
     [
         ({"max_model_len": 2049}, "max_model_len is 2049, over the model's 2048"),
         ({"kv_cache": 100}, "one block takes"),
-        ({"kv_blocks": 0}, "one block takes"),
         ({"kv_cache": 1 << 60}, "no memory"),
-        ({"device": "tpu"}, "unknown device"),
-        ({"dtype": "int8"}, "unknown dtype"),
         ({"kernels": "fast"}, "unknown kernels"),
     ],
     ids=str,

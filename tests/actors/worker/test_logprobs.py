@@ -5,11 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from actors.config import EngineSettings
-from actors.engine.plan import StepResult
 from actors.engine.planner import SCORED_ROWS
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from tests.fakes import make_order, make_scheduler
+from tests.fakes import make_request, make_scheduler
 from tests.tiny import save_tiny_model
 
 
@@ -26,21 +25,21 @@ def test_prompt_scores_equal_transformers_cold_warm_and_preempted(tmp_path, fami
 
     def run(*prompts, pause=False):
         orders = [
-            make_order(str(n), each, 3, sampling=sampling, scores_prompt=True)
+            make_request(str(n), each, 3, sampling=sampling, scores_prompt=True)
             for n, each in enumerate(prompts)
         ]
         requests, scores = [scheduler.add(order) for order in orders], [[] for _ in orders]
-        scheduler.add(make_order("bystander", [9] * 20, tenant="other"))
+        scheduler.add(make_request("bystander", [9] * 20, tenant="other"))
         while scheduler.requests:
             plan = scheduler.schedule()
-            assert sum(len(chunk.scored) for chunk in plan.chunks) <= SCORED_ROWS
-            for update in scheduler.commit(plan, runner.run(plan) if plan.chunks else StepResult()):
-                assert update.request_id != "bystander" or not update.scores
-                if update.scores:
-                    scores[int(update.request_id)] += update.scores
+            assert sum(len(chunk.scored) for chunk in plan.scheduled) <= SCORED_ROWS
+            for update in scheduler.commit(plan, runner.submit(plan).result()):
+                assert update.request_id != "bystander" or not update.logprobs
+                if update.logprobs:
+                    scores[int(update.request_id)] += update.logprobs
             if pause and requests[0] in scheduler.running:
-                scheduler._holdings.release(requests[0])
-                scheduler.policy.enqueue(requests[0])
+                scheduler._holdings.free(requests[0])
+                scheduler._requeue(requests[0])
         for request, own in zip(requests, scores, strict=True):
             with torch.no_grad():
                 expected = oracle(torch.tensor([request.tokens[:-1]])).logits[0].log_softmax(1)

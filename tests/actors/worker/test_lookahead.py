@@ -10,7 +10,7 @@ from actors.config import EngineSettings
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from actors.worker.model_runner import ModelRunner
-from tests.fakes import make_order, make_scheduler, output_of, run_all, step
+from tests.fakes import make_request, make_scheduler, output_of, run_all, step
 from tests.tiny import save_tiny_model
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -34,7 +34,7 @@ class EagerDecoder:
 def runners(request, tmp_path_factory):
     """One that runs ahead, one that doesn't, and the rows that the first has run early."""
     folder = save_tiny_model(tmp_path_factory.mktemp("model"))
-    settings = EngineSettings(request.param, dtype="float32", kv_blocks=64, threads=1)
+    settings = EngineSettings(device=request.param, dtype="float32", kv_blocks=64, threads=1)
     ahead, plain = (load(folder, replace(settings, cuda_graphs=on))[0] for on in (True, False))
     if request.param == "cpu":
         ahead = ModelRunner(ahead._model, ahead._kernels, ahead.pages, 1, EagerDecoder(ahead))
@@ -51,7 +51,7 @@ def runners(request, tmp_path_factory):
 def test_every_decode_but_the_first_runs_early_and_none_past_the_limit(runners):
     ahead, _, early = runners
     early.clear()
-    run_all(make_scheduler(cuda_graphs=True), ahead, make_order("a", range(10), 40))
+    run_all(make_scheduler(cuda_graphs=True), ahead, make_request("a", range(10), 40))
     assert early == list(range(11, 49))
 
 
@@ -63,10 +63,10 @@ def test_output_is_the_same_through_arrivals_stops_cancels_and_preempts(runners,
             sampling = SamplingParams(seed=n, frequency_penalty=0.5, logprobs=1 if n == 5 else None)
             prompt = [7] * 16 + rng.choices(range(257), k=rng.randrange(30))
             more = {"sampling": sampling, "stop_ids": frozenset(range(4)), "scores_prompt": n == 5}
-            request = scheduler.add(make_order(str(n), prompt, rng.randrange(1, 90), **more))
+            request = scheduler.add(make_request(str(n), prompt, rng.randrange(1, 90), **more))
             for _ in range(rng.randrange(20)):
                 step(scheduler, runner)
-            scheduler.cancel(str(n)) if n % 4 == 3 else kept.append(request)
+            scheduler.abort(str(n)) if n % 4 == 3 else kept.append(request)
         run_all(scheduler, runner)
         assert scheduler.pool.held == 0
         return list(map(output_of, kept))

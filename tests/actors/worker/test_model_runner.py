@@ -1,7 +1,9 @@
+import pytest
+
 from actors.config import EngineSettings
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from tests.fakes import make_order, make_scheduler, output_of, run_all
+from tests.fakes import make_request, make_scheduler, output_of, run_all
 from tests.tiny import save_tiny_model
 
 
@@ -11,7 +13,9 @@ def test_a_seeded_request_draws_the_same_alone_batched_and_preempted(tmp_path):
     def last_output(blocks, seeds):
         penalties = {"frequency_penalty": 0.5, "repetition_penalty": 1.2, "top_p": 0.9}
         orders = [
-            make_order(str(seed), [seed] * 10, 110, sampling=SamplingParams(seed=seed, **penalties))
+            make_request(
+                str(seed), [seed] * 10, 110, sampling=SamplingParams(seed=seed, **penalties)
+            )
             for seed in seeds
         ]
         return output_of(run_all(make_scheduler(blocks), runner, *orders)[-1])
@@ -24,7 +28,35 @@ def test_a_copied_last_block_gives_the_output_of_a_cold_run(tmp_path):
     runner, _ = load(save_tiny_model(tmp_path), EngineSettings(kv_blocks=64, threads=1))
     scheduler, order = (
         make_scheduler(),
-        make_order("a", range(42), 30, sampling=SamplingParams(seed=1)),
+        make_request("a", range(42), 30, sampling=SamplingParams(seed=1)),
     )
     (cold,), (warm,) = run_all(scheduler, runner, order), run_all(scheduler, runner, order)
     assert (warm.cached_tokens, warm.tokens) == (41, cold.tokens)
+
+
+@pytest.fixture
+def runner(tmp_path):
+    return load(save_tiny_model(tmp_path), EngineSettings(kv_blocks=64, threads=1))[0]
+
+
+@pytest.mark.parametrize(
+    "fault", [{"prompt": [5, 9999]}, {"sampling": SamplingParams(logit_bias={9999: 1})}]
+)
+def test_a_request_that_makes_a_step_raise_ends_alone(runner, fault):
+    def bystanders():
+        return [
+            make_request(str(n), [n] * 9, 20, sampling=SamplingParams(seed=n)) for n in range(5)
+        ]
+
+    expected = list(map(output_of, run_all(make_scheduler(), runner, *bystanders())))
+    asked = bystanders()
+    asked.insert(2, make_request("culprit", **{"prompt": [5]} | fault, tenant="other"))
+    requests = run_all(make_scheduler(), runner, *asked)
+    assert requests.pop(2).error == ("request", "failed", "IndexError")
+    assert list(map(output_of, requests)) == expected
+
+
+def test_a_device_that_runs_nothing_is_no_requests_fault(runner, monkeypatch):
+    monkeypatch.setattr(runner._model, "forward", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_all(make_scheduler(), runner, make_request("a", [1]))

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from actors.config import EngineSettings
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from tests.fakes import make_order, make_scheduler, output_of, run_all
+from tests.fakes import make_request, make_scheduler, output_of, run_all
 
 NEW_TOKENS = 24
 TEXTS = [
@@ -33,7 +33,7 @@ def generate(request, real_model, oracle):
 
     def generate(scheduler, texts):
         greedy = SamplingParams(temperature=0)
-        orders = [make_order(t, tokenizer.encode(t), NEW_TOKENS, sampling=greedy) for t in texts]
+        orders = [make_request(t, tokenizer.encode(t), NEW_TOKENS, sampling=greedy) for t in texts]
         requests = run_all(scheduler, runner, *orders)
         for finished in requests:
             with torch.no_grad():

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from actors.engine.plan import Chunk
+from actors.kernels.interface import Chunk
 from actors.protocol import SamplingParams
 from actors.worker.sampling import PROCESSORS, sample, token_weights
 

@@ -8,6 +8,9 @@ from starlette.responses import PlainTextResponse
 
 from cluster.api.access import Gate
 from cluster.config import Settings
+from cluster.config.keys import hash_key
+from cluster.tenants.records import Record
+from cluster.tenants.registry import Registry
 
 
 @pytest.mark.anyio
@@ -30,3 +33,12 @@ async def test_only_direct_loopback_callers_are_answered(client, headers, status
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
         assert (await http.get("/v1/models", headers=headers)).status_code == status
         assert (await http.get("/health", headers=headers)).status_code == 200
+
+
+def test_keys_are_indexed_by_hash_and_one_that_two_tenants_have_is_nobodys():
+    one, both = hash_key("one"), hash_key("both")
+    records = {
+        "a": Record(fields={"api_keys": [one, both]}),
+        "b": Record(fields={"api_keys": [both]}),
+    }
+    assert Registry(None, "", records, {}).key_owners == {one: "a", both: None}

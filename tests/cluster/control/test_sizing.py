@@ -14,7 +14,7 @@ ACME = {"tenants": {"acme": {"replicas": 2}, "off": {"replicas": 3, "enabled": F
 
 def plan(nodes, args):
     settings = Settings.parse(args)
-    hardware = Hardware.of(settings.engine, nodes)
+    hardware = Hardware.of(settings.engine.settings, nodes)
     registry = Registry(None, "", apply_config({}, settings.declared()), {})
     targets = pool_targets(pool_ranges(registry), {}, hardware)
     return targets, hardware.shortage(targets)
@@ -41,7 +41,7 @@ def test_with_no_replica_a_tenant_can_be_served_only_by_a_pool_that_its_request_
     replicas, ready
 ):
     declared = Settings.parse({"shared": {"replicas": replicas}}).declared()
-    fleet = Fleet(None, Registry(None, "", apply_config({}, declared), {}), None)
+    fleet = Fleet(None, Registry(None, "", apply_config({}, declared), {}), None, None)
     assert fleet.can_serve("default") == ready
 
 
@@ -63,11 +63,8 @@ def test_one_pools_growth_gives_way_to_anothers_minimum():
 
 
 @pytest.mark.parametrize(("kinds", "chosen"), [("aab", "a"), ("ab", "b"), ("abb", "b")])
-def test_a_changing_pool_serves_the_model_of_most_replicas_or_else_the_newer(
-    kinds, chosen, monkeypatch
-):
-    monkeypatch.setattr("cluster.pools.fleet.PinnedCalls", Mock())
-    pool = Pool("shared")
+def test_a_changing_pool_serves_the_model_of_most_replicas_or_else_the_newer(kinds, chosen):
+    pool = Pool("shared", None)
     for kind in kinds:
-        pool.add(Mock(**{"model.card.fingerprint": kind}))
+        pool.add(Mock(**{"model.info.fingerprint": kind}))
     assert pool.model().info.fingerprint == chosen

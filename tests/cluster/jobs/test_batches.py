@@ -2,6 +2,7 @@ import asyncio
 import io
 import json
 import random
+import threading
 import tracemalloc
 from itertools import groupby
 
@@ -11,7 +12,7 @@ from openai.types import Batch
 
 from actors.protocol import FLEX
 from cluster.errors import RequestError
-from cluster.jobs import batch_input
+from cluster.jobs import batch_input, batch_run
 from cluster.jobs.batch_input import index_lines
 
 pytestmark = pytest.mark.anyio
@@ -66,7 +67,7 @@ async def test_bad_lines_are_reported_by_number_and_the_others_run_at_flex(start
         assert causes[number].startswith(f"line {number}: ")
         assert cause in causes[number]
     assert [error.line for error in batch.errors.data] == sorted(causes)
-    assert ({order.service_tier for order in model.orders}, batch.usage.output_tokens) == (
+    assert ({order.service_tier for order in model.requests}, batch.usage.output_tokens) == (
         {FLEX},
         6,
     )
@@ -135,7 +136,7 @@ async def test_another_gateway_resumes_without_the_input_file_and_repeats_no_lin
 async def test_cancelling_keeps_what_is_done_whether_it_runs_or_waits(start, model, end, until):
     client, model.allowance = start(jobs={"concurrency": 1}).openai(), 6
     running, waiting = [await begin(client, list(map(line, range(9)))) for _ in range(2)]
-    await until(lambda: len(model.orders) == 3)
+    await until(lambda: len(model.requests) == 3)
     assert (await client.batches.cancel(waiting.id)).status == "cancelled"
     assert (await client.batches.cancel(running.id)).status in ("cancelling", "cancelled")
     batch, output, _ = await end(client, running)
@@ -147,7 +148,7 @@ async def test_cancelling_keeps_what_is_done_whether_it_runs_or_waits(start, mod
 async def test_a_batch_that_fails_keeps_what_is_done(start, model, end, until):
     gateway, model.allowance = start(jobs={"concurrency": 1}), 6
     batch = await begin(gateway.openai(), list(map(line, range(9))))
-    await until(lambda: len(model.orders) == 3)
+    await until(lambda: len(model.requests) == 3)
     await gateway.die()
     batch, output, _ = await end(start(jobs={"max_tries": 1}).openai(), batch)
     assert (batch.status, len(output), "died" in batch.errors.data[0].message) == (
@@ -173,7 +174,7 @@ async def test_a_stalled_batch_leaves_places_for_other_jobs(start, model, until)
     await until(lambda: model.counts["running"] >= 3)
     await client.responses.create(input="Hi", background=True)
     await until(lambda: model.counts["running"] == 4)
-    assert [order.service_tier == FLEX for order in model.orders] == [True, True, True, False]
+    assert [order.service_tier == FLEX for order in model.requests] == [True, True, True, False]
 
 
 async def test_a_successor_clears_the_folder_of_a_batch_that_had_ended(start, until, tmp_path):
@@ -191,7 +192,11 @@ async def test_an_idempotency_key_gives_the_first_batch(start, model, end):
     client = start().openai().with_options(default_headers={"idempotency-key": "once"})
     first, second = [await begin(client, [line(n)]) for n in range(2)]
     _, output, _ = await end(client, second)
-    assert (first.id, [id for id, _ in answers(output)], len(model.orders)) == (second.id, ["0"], 1)
+    assert (first.id, [id for id, _ in answers(output)], len(model.requests)) == (
+        second.id,
+        ["0"],
+        1,
+    )
 
 
 async def test_lines_left_at_the_end_of_the_window_are_errors(start, model, end, monkeypatch):
@@ -274,3 +279,19 @@ async def test_a_damaged_file_is_named_and_hides_no_other(start, tmp_path):
     assert [file.id async for file in files.list()] == [good.id]
     with pytest.raises(openai.InternalServerError, match=f"{bad.id}.json in state_dir is damaged"):
         await files.retrieve(bad.id)
+
+
+async def test_a_batch_reads_and_writes_its_files_off_the_event_loop(start, until, monkeypatch):
+    threads = []
+
+    def noting(work):
+        return lambda *args: (threads.append(threading.current_thread()), work(*args))[1]
+
+    monkeypatch.setattr(batch_run, "body_of", noting(batch_run.body_of))
+    monkeypatch.setattr(batch_run.Results, "add", noting(batch_run.Results.add))
+    client, line = start().openai(), b'{"custom_id": "a", "body": {"prompt": "Once"}}'
+    file = await client.files.create(file=line, purpose="batch")
+    asked = {"endpoint": "/v1/completions", "completion_window": "24h"}
+    await client.batches.create(input_file_id=file.id, **asked)
+    await until(lambda: len(threads) == 2)
+    assert threading.current_thread() not in threads

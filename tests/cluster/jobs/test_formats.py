@@ -55,7 +55,7 @@ async def test_a_half_streamed_job_of_format_1_is_continued(start, redis_server,
         return "[DONE]" in page.text and page.text
 
     assert (await until(whole)).count('"text"') == 2
-    assert [(order.output, order.sampling.seed) for order in model.orders] == [((1000,), 5)]
+    assert [(order.output, order.sampling.seed) for order in model.requests] == [((1000,), 5)]
 
 
 async def test_a_file_and_a_half_run_batch_of_format_1_are_read(
@@ -81,7 +81,7 @@ async def test_a_file_and_a_half_run_batch_of_format_1_are_read(
         return (await client.batches.retrieve(BATCH)).output_file_id
 
     assert (await client.files.content(await until(output))).text.count("\n") == 2
-    assert ((await client.files.content(FILE)).text, len(model.orders)) == ("content", 1)
+    assert ((await client.files.content(FILE)).text, len(model.requests)) == ("content", 1)
 
 
 def test_a_shared_piece_and_a_key_of_format_1_are_read_and_a_newer_format_is_named():

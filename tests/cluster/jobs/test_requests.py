@@ -100,7 +100,7 @@ async def test_a_job_that_kills_gateways_fails_and_takes_no_other_with_it(start,
         await submit(gateway.http),
     )
     for tries in range(1, 5):
-        await until(lambda n=tries: sum(order.prompt == [7] for order in model.orders) == n)
+        await until(lambda n=tries: sum(order.prompt == [7] for order in model.requests) == n)
         await until(lambda n=tries: model.counts["running"] == (2 if n < 3 else 1))
         await gateway.die()
         gateway = start(jobs={"max_tries": 4})
@@ -125,7 +125,7 @@ async def test_an_idempotency_key_gives_the_first_job_of_that_tenant(start, mode
     tokens = await asyncio.gather(*(submit(gateway.http, **same) for _ in range(5)))
     await collect(gateway.http, tokens[0])
     assert {*tokens, await submit(gateway.http, BODY | {"prompt": "Other"}, **same)} == {tokens[0]}
-    assert len(model.orders) == 1
+    assert len(model.requests) == 1
     assert await submit(gateway.client("other"), **same) != tokens[0]
 
 
@@ -214,7 +214,7 @@ async def test_a_background_response_is_polled_continued_and_deleted(start, mode
         previous = await responses.create(input=question, previous_response_id=previous.id, **asked)
         turns.append({"role": "user", "content": question})
         unstored = await responses.create(input=turns, store=False, **asked)
-        assert model.orders[-1].prompt == model.orders[-2].prompt
+        assert model.requests[-1].prompt == model.requests[-2].prompt
         assert await responses.retrieve(previous.id) == previous
         turns += previous.output
     await responses.delete(first.id)
@@ -264,9 +264,12 @@ SHARING = {"default": {"result_cache": True}, "other": {"result_cache": True}, "
 async def test_identical_deterministic_requests_are_computed_once_per_tenant(start, model):
     gateways = start(tenants=SHARING), start(tenants=SHARING)
     answers = await asyncio.gather(*(g.http.post(ROUTE, json=BODY) for g in gateways * 4))
-    assert (len({a.json()["choices"][0]["text"] for a in answers}), len(model.orders)) == (1, 1)
+    assert (len({a.json()["choices"][0]["text"] for a in answers}), len(model.requests)) == (1, 1)
     later = (await gateways[0].http.post(ROUTE, json=BODY | {"seed": 3, "user": "u"})).json()
-    assert (later["usage"]["prompt_tokens_details"], len(model.orders)) == ({"cached_tokens": 1}, 1)
+    assert (later["usage"]["prompt_tokens_details"], len(model.requests)) == (
+        {"cached_tokens": 1},
+        1,
+    )
     for tenant, fields, computed in [
         ("other", {}, 1),
         ("plain", {}, 2),
@@ -276,25 +279,26 @@ async def test_identical_deterministic_requests_are_computed_once_per_tenant(sta
         ("default", {"cache_salt": "s"}, 1),
         ("default", {"max_tokens": 3}, 1),
     ]:
-        model.orders.clear()
+        model.requests.clear()
         for gateway in gateways:
             await direct(gateway.client(tenant), BODY | fields)
-        assert len(model.orders) == computed, fields
+        assert len(model.requests) == computed, fields
 
 
 @pytest.mark.parametrize("how", ["leaves", "falls silent"])
 async def test_a_reader_goes_on_when_the_writer(start, model, until, how, monkeypatch):
     gateway = start(tenants=SHARING)
     expected, model.allowance = await direct(gateway.client("plain")), 5
+    stored = []
+    monkeypatch.setattr(gateway.generator.admission._observer, "first_token", stored.append)
     writer = asyncio.create_task(direct(gateway.http))
-    tickets = gateway.app.state.services.generator._admission._open["default"]
-    await until(lambda: not model.allowance and any(ticket.begun for ticket in tickets))  # stored
+    await until(lambda: not model.allowance and stored)
     reader = asyncio.create_task(direct(gateway.http))
     if how == "leaves":
         writer.cancel()
     else:
         monkeypatch.setattr("cluster.requests.sharing.SILENCE_SECONDS", 0.1)
-    await until(lambda: model.orders[-1].output)
+    await until(lambda: model.requests[-1].output)
     model.allowance = 99
     assert await reader == expected
     assert how == "leaves" or await writer == expected

@@ -21,7 +21,7 @@ async def test_a_full_queue_refuses_unread_and_logs_once(start, model, until, ro
     gateway = start(tenants={"default": {"max_queued": 1}, "other": {}})
     model.allowance = 0
     first = asyncio.create_task(gateway.http.post(ROUTE, json=BODY))
-    await until(lambda: model.orders)
+    await until(lambda: model.requests)
 
     refused = await gateway.http.post(route, content=unreadable())
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
@@ -30,7 +30,7 @@ async def test_a_full_queue_refuses_unread_and_logs_once(start, model, until, ro
     assert (line["event"], line["tenant"], line["limit"]) == ("request", "default", "max_queued")
 
     other = asyncio.create_task(gateway.client("other").post(ROUTE, json=BODY))
-    await until(lambda: len(model.orders) == 2)
+    await until(lambda: len(model.requests) == 2)
     job = await submit(gateway.http)
     assert (await poll(gateway.http, job)).status_code == 202
     model.allowance = 100
@@ -44,11 +44,11 @@ async def test_a_slow_queue_doesnt_keep_out_a_higher_tier(start, model, until, m
     monkeypatch.setattr(Backlog, "wait", lambda backlog: 3600 * backlog.queued)
     plain, vip = gateway.http, gateway.client("other")
     waiting = [asyncio.create_task(http.post(ROUTE, json=BODY)) for http in (plain, vip)]
-    await until(lambda: len(model.orders) == 2)
+    await until(lambda: len(model.requests) == 2)
 
     for refused in await plain.post(ROUTE, content=unreadable()), await vip.post(ROUTE, json=BODY):
         assert (refused.status_code, "queue_timeout" in refused.text) == (429, True)
     waiting.append(asyncio.create_task(vip.post(ROUTE, json=BODY | {"service_tier": "priority"})))
-    await until(lambda: len(model.orders) == 3)
+    await until(lambda: len(model.requests) == 3)
     model.allowance = 100
     assert [answer.status_code for answer in await asyncio.gather(*waiting)] == [200] * 3

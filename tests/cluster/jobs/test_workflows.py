@@ -21,7 +21,7 @@ TEXT = "$sign ${end} {{ 1 + 1 }} {0} " + "word " * 20
 
 
 def prompts(model, served):
-    return [served.tokenizer.decode(order.prompt) for order in model.orders]
+    return [served.tokenizer.decode(order.prompt) for order in model.requests]
 
 
 async def test_independent_steps_run_together_each_once_even_across_gateways(
@@ -32,7 +32,7 @@ async def test_independent_steps_run_together_each_once_even_across_gateways(
     token = (await first.http.post(ROUTE, json=body, headers=headers)).headers["x-next-token"]
     await until(lambda: model.counts["running"] == 3)
     model.allowance = 9
-    await until(lambda: len(model.orders) == 4)
+    await until(lambda: len(model.requests) == 4)
     await first.die()
     http, model.allowance = start(workflows={"w": DIAMOND}).http, 3
 

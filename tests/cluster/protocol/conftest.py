@@ -1,20 +1,20 @@
 """A gateway's text path around a model that says what it is told to, if its grammar lets it."""
 
-import asyncio
 from functools import cache
 
 import pytest
 from transformers import AutoTokenizer
 
-from actors.config import ModelInfo
 from actors.protocol import EngineOutput
 from actors.worker.grammar import Grammars
 from cluster.config import SHIPPED
 from cluster.config.tenants import TenantSettings
 from cluster.protocol.results import join
 from cluster.requests.preprocessing import make_choices
+from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel, Tokenizer
+from tests.fakes import make_model
 
 EOS = 2
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -35,15 +35,12 @@ TEMPLATES = {
 class Scripted:
     def __init__(self, files, template):
         tokenizer, size = Tokenizer(files, TEMPLATES[template]), 49_216  # padded, as many are
-        info = ModelInfo(
-            "model", size, frozenset({EOS}), {}, "cpu", "cpu", "float32", 1, 16, 999, 0, 8192, 64,
-            8, 150, 4096, "fair", "max_utilization",
-        )  # fmt: skip
+        info = make_model(size, frozenset({EOS}), {})
         self.model = ServedModel(info, tokenizer)
         self.grammars = Grammars(files["tokenizer.json"], size, {EOS})
 
     def choice(self, body):
-        call = body.call(Tenant("acme", "1", TenantSettings()), "")
+        call = GenerationRequest.of(body, Tenant("acme", "1", TenantSettings()), "")
         return make_choices(call, self.model)[0]
 
     def tokens(self, text):
@@ -51,7 +48,7 @@ class Scripted:
 
     def allows(self, body, text):
         """As the whole output. Forced text has only one tokenization, so masks aren't compared."""
-        matcher = self.grammars.matcher(self.choice(body).order.grammar)._matcher
+        matcher = self.grammars.matcher(self.choice(body).engine_request.grammar)._matcher
         return matcher.consume_tokens(self.tokens(text)) and matcher.is_accepting()
 
     def answer(self, body, text, reason="stop"):
@@ -59,19 +56,14 @@ class Scripted:
         choice, tokens = self.choice(body), self.tokens(text) + [EOS] * (reason == "stop")
         reasons = [None] * (len(tokens) - 1) + [reason]
         said = [
-            choice.write(EngineOutput("r", [t], 0, r)) for t, r in zip(tokens, reasons, strict=True)
+            choice.write(EngineOutput("id", [t], r), "r")
+            for t, r in zip(tokens, reasons, strict=True)
         ]
         if not body.stream:
-            return body.whole(choice.call, "model", join(said))
+            return body.whole(choice.request.head("model"), join(said))
 
-        async def deltas():
-            for delta in said:
-                yield delta
-
-        async def events():
-            return [event async for event in body.events(choice.call, "model", deltas())]
-
-        return asyncio.run(events())
+        writer = body.writer(choice.request.head("model"))
+        return [*writer.opening(), *(e for d in said for e in writer.add(d)), *writer.closing()]
 
 
 @pytest.fixture(scope="session")

@@ -105,7 +105,7 @@ def test_the_shipped_template_writes_a_plain_chat_as_the_models_own_does(scripte
     turns = [{"role": role, "content": f" {role}\n"} for role in ("system", "user", "assistant")]
     for messages in turns, turns[1:], turns[1:2] + turns:
         own, ours = (scripted(n).choice(chat(messages=messages)) for n in ("own", "hermes"))
-        assert own.order.prompt == ours.order.prompt
+        assert own.engine_request.prompt == ours.engine_request.prompt
 
 
 def test_a_reply_sent_back_is_spelled_as_it_was_generated(scripted):
@@ -115,7 +115,7 @@ def test_a_reply_sent_back_is_spelled_as_it_was_generated(scripted):
     results = [{"role": "tool", "tool_call_id": c.id, "content": "2"} for c in reply.tool_calls]
     messages = [{"role": "user", "content": "Hi"}, reply.model_dump(), *results]
     spelled = [
-        model.model.tokenizer.decode(model.choice(body).order.prompt)
+        model.model.tokenizer.decode(model.choice(body).engine_request.prompt)
         for body in (first, chat(tools=[ADD], messages=messages))
     ]
     assert spelled[1].startswith(f"{spelled[0]}{text}<|im_end|>")
@@ -177,7 +177,7 @@ BOMB = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(4
 def test_what_cannot_be_honoured_is_refused_by_name(scripted, template, fields, cause):
     if not cause:  # Extreme, but legal: either answer will do, if it comes.
         try:
-            assert scripted(template).choice(chat(**fields)).order.grammar
+            assert scripted(template).choice(chat(**fields)).engine_request.grammar
         except RequestError as error:
             assert error.param == "response_format"
         return
@@ -201,8 +201,10 @@ def test_a_tokens_bytes_are_its_own_even_inside_a_character(scripted):
     assert b"".join(map(model.model.tokenizer.bytes_of, model.tokens(text))) == text.encode()
 
 
-def test_a_guide_that_is_too_slow_gives_up(scripted, monkeypatch):
+def test_a_grammar_that_is_too_slow_gives_up(scripted, monkeypatch):
     model = scripted()
-    matcher = model.grammars.matcher(model.choice(chat(response_format=FORMAT)).order.grammar)
-    monkeypatch.setattr("actors.grammar.time.thread_time", count(step=0.2).__next__)
+    matcher = model.grammars.matcher(
+        model.choice(chat(response_format=FORMAT)).engine_request.grammar
+    )
+    monkeypatch.setattr("actors.worker.grammar.time.thread_time", count(step=0.2).__next__)
     assert [(matcher.allowed([]), matcher.error)[1] for _ in range(2)] == ["", "too slow"]

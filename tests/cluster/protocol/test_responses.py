@@ -59,7 +59,7 @@ def test_output_sent_back_as_input_is_the_same_prompt_as_in_a_chat(scripted):
     ]
     function = {"name": "add", "parameters": {"type": "object"}}
     chat = ChatBody.parse({"messages": messages, "tools": [{"function": function}]})
-    assert model.choice(asked).order.prompt == model.choice(chat).order.prompt
+    assert model.choice(asked).engine_request.prompt == model.choice(chat).engine_request.prompt
 
 
 @pytest.mark.parametrize(

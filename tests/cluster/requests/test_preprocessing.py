@@ -3,7 +3,6 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from actors.config import ModelInfo
 from cluster.config.tenants import TenantSettings
 from cluster.errors import RequestError
 from cluster.protocol.messages import parse_prompt
@@ -12,6 +11,7 @@ from cluster.requests.preprocessing import make_choices
 from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel, Tokenizer
+from tests.fakes import make_model
 
 TEMPLATE = (
     "{% if messages[0].role != 'user' %}{{ raise_exception('a user speaks first') }}{% endif %}"
@@ -28,17 +28,13 @@ def order_of(tmp_path):
         tmp_path
     )
     tokenizer = Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()})
-    info = ModelInfo(
-        "model", 10, frozenset({2, 7}), {"temperature": 0.6, "top_k": 20},
-        "cpu", "cpu", "float32", 1, 16, 8, 0, 100, 64, 8, 150, 4096, "fair", "max_utilization",
-    )  # fmt: skip
+    info = make_model(10, frozenset({2, 7}), {"temperature": 0.6, "top_k": 20}, 8, 100)
 
     def make(prompt, default_max_tokens=None, **options):
         tenant, model = Tenant("acme", "1", TenantSettings()), ServedModel(info, tokenizer)
-        call = GenerationRequest(
-            tenant, "", [parse_prompt(prompt)], Options.parse(options), False, default_max_tokens
-        )
-        return make_choices(call, model)[0].order
+        kind = type("Asked", (Options,), {"DEFAULT_MAX_TOKENS": default_max_tokens})
+        call = GenerationRequest(tenant, "", [parse_prompt(prompt)], kind.parse(options))
+        return make_choices(call, model)[0].engine_request
 
     return make
 

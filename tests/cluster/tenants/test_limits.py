@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from cache.connection import RedisAddress
+from cache.connection import REDIS_ERRORS, RedisAddress
 from cluster.config.tenants import TenantSettings
 from cluster.errors import RateLimitError
 from cluster.protocol.results import Tokens
@@ -117,7 +117,8 @@ async def test_usage_counts_once_though_an_answer_is_lost_and_waits_for_redis(
 
     redis_server.stop()
     meter.count("acme", "k", Tokens(10, 4, 2), finished=True)
-    await meter.flush_briefly()
+    with pytest.raises(REDIS_ERRORS):
+        await meter.flush_soon()
     redis_server.start()
     meter._add = add_and_lose_the_answer
     with pytest.raises(TimeoutError):

@@ -1,7 +1,6 @@
 """Gateways in this process, around a real Redis, with a model that is a formula."""
 
 import asyncio
-from collections import Counter
 from types import SimpleNamespace
 
 import httpx
@@ -9,16 +8,18 @@ import httpx2
 import openai
 import pytest
 
-from actors.config import ModelInfo, export_tokenizer
-from actors.protocol import EngineOutput
+from actors.config import export_tokenizer
 from cache.connection import RedisAddress
+from cache.directory import Directory
 from cluster.api.app import create_api
 from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
 from cluster.requests.admission import Admission
+from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
+from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
 from cluster.telemetry.history import History
 from cluster.telemetry.observer import Observer
@@ -27,60 +28,28 @@ from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
 from cluster.text.tokenizer import ServedModel, Tokenizer
-from tests.fakes import next_token
+from tests.cluster.fakes import FakeFleet, Formula
+from tests.fakes import make_model
 
 
 @pytest.fixture(scope="session")
 def served(real_model):
-    info = ModelInfo(
-        "model", 49_152, frozenset(), {}, "cpu", "cpu", "float32", 1, 16, 999, 0, 8192, 64, 8, 150,
-        4096, "fair", "max_utilization",
-    )  # fmt: skip
+    info = make_model(49_152, frozenset(), {})
     return ServedModel(info, Tokenizer(export_tokenizer(real_model)))
 
 
-class Formula:
-    """Stands in for the dispatcher. It makes `allowance` more tokens, and then waits."""
-
-    def __init__(self):
-        self.orders, self.counts, self.allowance = [], Counter(), 10**9
-
-    async def uncached(self, order, info):
-        return len(order.prompt)
-
-    async def run(self, choice, info):
-        order, output = choice.order, list(choice.order.output)
-        seed = [order.sampling.seed, order.sampling.choice] if order.sampling.temperature else []
-        self.orders.append(order)
-        self.counts["running"] += 1
-        try:
-            while len(output) < order.max_tokens:
-                await asyncio.sleep(0)
-                while self.allowance <= 0:  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
-                self.allowance -= 1
-                self.counts["tokens"] += 1
-                output.append(1000 + next_token(seed + order.prompt + output))
-                reason = "length" if len(output) == order.max_tokens else None
-                yield choice.write(EngineOutput("replica", output[-1:], 0, reason))
-        finally:
-            self.counts["running"] -= 1
-
-
 class Gateway:
-    def __init__(self, name, settings, served, model):
-        async def wait_for_pool(_):
-            return SimpleNamespace(model=lambda: served)
-
+    def __init__(self, name, settings, served, *engines):
         self.redis = redis = RedisAddress(settings.redis_url, "").connect()
         records = apply_config({}, settings.declared())
         registry = Registry(redis, "", {n: r.but(generation="1") for n, r in records.items()}, {})
         store = settings.jobs.open_store(redis, "")
-        admission = Admission(
-            Limiter(redis, "", 1), Meter(redis, ""), 1, Observer(History(redis, ""))
-        )
-        fleet = SimpleNamespace(wait_for_pool=wait_for_pool)
-        generator = Generator(fleet, admission, model, Sharing(store, 60), ["m"])
+        self.meter, self.limiter = Meter(redis, ""), Limiter(redis, "", 1)
+        admission = Admission(self.limiter, self.meter, 1, Observer(History(redis, "")))
+        fleet = FakeFleet(registry, served, *engines)
+        dispatcher = Dispatcher(Placer(fleet, Directory(redis, ""), settings.routing))
+        generator = Generator(fleet, admission, dispatcher, Sharing(store, 60), ["m"])
+        self.registry, self.fleet, self.generator = registry, fleet, generator
         self.jobs = Jobs(settings, store, JobQueue(redis, "", name), registry, generator)
         parts = {"settings": settings, "registry": registry, "generator": generator}
         self.app = create_api(SimpleNamespace(**parts, admission=admission, jobs=self.jobs))
@@ -121,9 +90,17 @@ async def start(redis_server, served, model, tmp_path, monkeypatch):
         monkeypatch.setattr(f"{module}.STORE_SECONDS", 30)
     gateways = []
 
-    def start_one(**args):
+    def start_one(replicas=None, prefill=None, **args):
         base = {"redis_url": redis_server.url, "state_dir": tmp_path, "tenants": {"other": {}}}
-        gateways.append(Gateway(str(len(gateways)), Settings.parse(base | args), served, model))
+        gateways.append(
+            Gateway(
+                str(len(gateways)),
+                Settings.parse(base | args),
+                served,
+                replicas or {"replica": model},
+                prefill,
+            )
+        )
         return gateways[-1]
 
     yield start_one

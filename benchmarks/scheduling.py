@@ -1,0 +1,39 @@
+"""Drives a scheduler step by step, without the engine's thread."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from actors.config import ModelInfo, SchedulerConfig
+from actors.engine.kv_cache_manager import FullAttention, KVCacheGroup, KVCacheManager
+from actors.engine.plan import RequestResult, Runner, StepPlan, StepResult
+from actors.engine.scheduler import Scheduler
+from actors.protocol import EngineOutput
+
+
+def bare_scheduler(clock: Callable[[], float] = time.monotonic, **settings: Any) -> Scheduler:
+    """With no model behind it."""
+    config = replace(SchedulerConfig(max_step_ms=math.inf, cuda_graphs=False), **settings)
+    groups = [KVCacheGroup([0], FullAttention(config.block_size))]
+    return Scheduler(config, KVCacheManager(groups, config, clock, clock))
+
+
+def scheduler_for(runner: Runner, model: ModelInfo) -> Scheduler:
+    kv = KVCacheManager(runner.kv_cache_groups, model.settings)
+    return Scheduler(model.settings, kv, model.double_cost_context)
+
+
+def step(scheduler: Scheduler, runner: Runner) -> list[EngineOutput]:
+    plan = scheduler.schedule()
+    return scheduler.commit(plan, runner.submit(plan).result())
+
+
+def result_of(scheduler: Scheduler, plan: StepPlan, tokens: Iterable[int]) -> StepResult:
+    """As if the requests that sample had drawn these tokens."""
+    drawn, results = iter(tokens), {}
+    for each in plan.scheduled:
+        samples = each.stop == len(scheduler.requests[each.id].tokens)
+        results[each.id] = RequestResult(next(drawn) if samples else None)
+    return StepResult(results)

@@ -1,0 +1,72 @@
+"""Replicas in this process, whose model is a formula."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+from actors.protocol import SHARED, EngineError, EngineOutput
+from cluster.pools.fleet import Fleet, Member
+from cluster.routing.inflight import InflightTracker
+from tests.fakes import next_token
+
+
+class Formula:
+    """An `EngineClient`. It makes `allowance` more tokens, and then waits.
+
+    With an `error`, it gives that instead of waiting. An abort finds `prefilled` tokens computed.
+    """
+
+    def __init__(self, allowance=10**9, error=None):
+        self.requests, self.counts, self.allowance, self.error = [], Counter(), allowance, error
+        self.prefilled, self._tasks, self._aborted = 0, set(), set()
+
+    def add(self, request, on_output):
+        self.requests.append(request)
+        self._tasks.add(task := asyncio.create_task(self._run(request, on_output)))
+        lost = EngineOutput.failure(request.id, EngineError("replica", "lost"))
+        task.add_done_callback(lambda _: task.cancelled() and on_output(lost))  # as a test ends
+
+    def abort(self, request_id):
+        self._aborted.add(request_id)
+
+    async def rpc(self, method, *args):
+        return self.info if method == "describe" else None
+
+    async def _run(self, request, on_output):
+        id, output, sampling = request.id, list(request.output), request.sampling
+        seed = [sampling.seed, sampling.choice] if sampling.temperature else []
+        self.counts["running"] += 1
+        while len(output) < request.max_tokens:
+            await asyncio.sleep(0 if self.allowance > 0 else 0.01)
+            if id in self._aborted:
+                on_output(EngineOutput(id, (), "aborted", 0, self.prefilled))
+                break
+            if self.allowance > 0:
+                self.allowance -= 1
+                self.counts["tokens"] += 1
+                output.append(1000 + next_token(seed + request.prompt + output))
+                reason = "length" if len(output) == request.max_tokens else None
+                on_output(EngineOutput(id, output[-1:], reason, 0, len(request.prompt)))
+            elif self.error:
+                on_output(EngineOutput.failure(id, EngineError(*self.error)))
+                break
+        self.counts["running"] -= 1
+
+
+class FakeFleet(Fleet):
+    """The real one, which has already met these replicas, of the shared pool or its prefill one."""
+
+    def __init__(self, registry, served, replicas, prefill=None):
+        self.engines = {SHARED: replicas, f"{SHARED}.prefill": prefill or {}}
+        super().__init__("source", registry, None, self._clients)
+        self.follow(dict.fromkeys(self.engines, 0) | {k: len(v) for k, v in self.engines.items()})
+        for name, engines in self.engines.items():
+            pool = self.pools[name]
+            for id, engine in engines.items():
+                engine.info = SimpleNamespace(id=id, source="source", model=served.info)
+                tracker, shares = InflightTracker(id, 999), registry.shares(name)
+                pool.add(Member(engine.info, served, tracker, pool, engine, shares))
+
+    def _clients(self, pool):
+        engines = self.engines.get(pool, {})
+        return SimpleNamespace(live=lambda: set(engines), client=engines.get)
