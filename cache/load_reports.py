@@ -1,4 +1,4 @@
-"""Where processes post their state for each other. A post vanishes soon after its author."""
+"""Where processes report their load to each other. A report vanishes soon after its author."""
 
 import json
 from collections.abc import Mapping
@@ -8,23 +8,23 @@ from redis.asyncio import Redis
 
 STALE_SECONDS = 5
 
-# Redis's own clock ages the posts, so that the nodes' clocks needn't agree.
+# Redis's own clock ages the reports, so that the nodes' clocks needn't agree.
 _EXCHANGE = """
-local now, stale, posts = tonumber(redis.call('TIME')[1]), tonumber(ARGV[3]), {}
+local now, stale, reports = tonumber(redis.call('TIME')[1]), tonumber(ARGV[3]), {}
 if ARGV[1] ~= '' then
   redis.call('HSET', KEYS[1], ARGV[1], now .. ' ' .. ARGV[2])
   redis.call('EXPIRE', KEYS[1], stale)
 end
 local fields = redis.call('HGETALL', KEYS[1])
 for i = 1, #fields, 2 do
-  local at, post = string.match(fields[i + 1], '(%d+) (.*)')
+  local at, report = string.match(fields[i + 1], '(%d+) (.*)')
   if now - at > stale then
     redis.call('HDEL', KEYS[1], fields[i])
   else
-    posts[#posts + 1] = {fields[i], post}
+    reports[#reports + 1] = {fields[i], report}
   end
 end
-return posts
+return reports
 """
 
 
@@ -42,7 +42,7 @@ class LoadReports:
         self._prefix, self._script = prefix, redis.register_script(_EXCHANGE)
 
     async def exchange(self, topic: str, author: str = "", report: object = None) -> dict[str, Any]:
-        """Replace an author's post, if one is given, and return every fresh one."""
+        """Replace an author's report, if one is given, and return every fresh one."""
         name = f"{self._prefix}:board:1:{topic}"
         latest = await self._script([name], [author, json.dumps(report), STALE_SECONDS])
         return {who.decode(): json.loads(text) for who, text in latest}

@@ -32,7 +32,7 @@ async def _repeat(work: Chore, seconds: float) -> None:
         except (RedisError, ConnectionError, TimeoutError):  # but not a disk's errors
             pass  # The supervisor reports that, once.
         except Exception:
-            logger.exception("%s failed, and will run again.", work.__name__)
+            logger.exception("A chore failed, and will run again.")
             await asyncio.sleep(5)
         await asyncio.sleep(seconds)
 

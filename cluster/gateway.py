@@ -17,7 +17,7 @@ from cluster.config.tenants import DEFAULT
 from cluster.errors import RequestError, builtin_errors, builtin_for
 from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
 from cluster.jobs.workflows import WorkflowBody
-from cluster.protocol.handle import HandleBody
+from cluster.protocol.completions import HandleBody
 from cluster.protocol.messages import parse_prompt
 from cluster.protocol.options import CacheOptions, Namespace, Options, Queries
 from cluster.protocol.results import CompletionDelta, Prewarmed, Result, result_of

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Mapping
+from functools import partial
 
 from actors.config import ModelSource
 from actors.protocol import SHARED
@@ -14,13 +15,12 @@ from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.control import ray_serve
-from cluster.control.demand import Demand
 from cluster.control.embedded_redis import GATEWAY, redis_address
+from cluster.control.scaling import Demand
 from cluster.control.sizing import pool_ranges, pool_targets
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
 from cluster.pools.fleet import Fleet
-from cluster.pools.load_exchange import exchange_load
 from cluster.requests.admission import Admission
 from cluster.requests.dispatch import Dispatcher
 from cluster.requests.generation import Generator
@@ -28,7 +28,7 @@ from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
 from cluster.status import Inspector, PoolState, Status
 from cluster.telemetry.history import History
-from cluster.telemetry.observer import Observer
+from cluster.telemetry.metrics import Observer
 from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
@@ -73,7 +73,11 @@ class Services:
             (self.meter.flush_soon, 0),
             (self.history.flush, 1),
             *self.jobs.chores(),
-            *([(self._exchange_load, 0.25)] if gateways > 1 else []),
+            *(
+                [(partial(self.fleet.exchange_load, self._reports, self._name), 0.25)]
+                if gateways > 1
+                else []
+            ),
         )
 
     def follow_pools(self) -> None:
@@ -116,9 +120,6 @@ class Services:
         on_shared = any(self.fleet.pool_names(t) == [SHARED] for t in tenants)
         await self._demand.announce([*tenants, *([SHARED] if on_shared else [])])
         self._autoscaled = await self._demand.targets() or self._autoscaled
-
-    async def _exchange_load(self) -> None:
-        await exchange_load(self.fleet, self._reports, self._name)
 
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine.settings)

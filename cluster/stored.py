@@ -1,11 +1,14 @@
-"""Records that are kept as JSON, each with the version of its format."""
+"""Records that are kept as versioned JSON, and what a caller is told while their store is away."""
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, Self
 
-from cluster.errors import ServerError
+from cache.connection import REDIS_ERRORS
+from cluster.errors import ServerError, UnavailableError
 
 
 class Stored:
@@ -39,3 +42,11 @@ class Stored:
             file.flush()
             os.fsync(file)
         draft.replace(path)
+
+
+@contextmanager
+def reachable(store: str) -> Iterator[None]:
+    try:
+        yield
+    except REDIS_ERRORS as error:
+        raise UnavailableError(f"{store} is away: {error}") from None

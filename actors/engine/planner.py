@@ -148,7 +148,7 @@ class Planner:
         candidates = [c for c in candidates if not lent or c.tenant != request.tenant]
         if short.optional:
             return self._free_adapter_slot(request, candidates)
-        victim = self._policy.displace(request, candidates, self._holdings.running, short.size)
+        victim = self._policy.displace(request, candidates, [*self._holdings.running], short.size)
         if victim:
             self._preempt(victim)
         return victim is not None
@@ -161,7 +161,7 @@ class Planner:
                 users.setdefault(other.lora_slot, []).append(other)
         groups, preemptible = {group[0]: group for group in users.values()}, set(candidates)
         whole = [first for first, group in groups.items() if preemptible.issuperset(group)]
-        victim = self._policy.displace(request, whole, groups, lambda _: 1)
+        victim = self._policy.displace(request, whole, [*groups], lambda _: 1)
         for other in groups[victim] if victim else ():
             self._preempt(other)
         return victim is not None

@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from itertools import count
 
 from actors.config import SchedulerConfig
-from actors.engine.fairness import FairShare
 from actors.engine.kv_cache_manager import KVCacheManager
-from actors.engine.lora_slots import LoRASlots
 from actors.engine.pacing import Pacer
 from actors.engine.plan import CopyBlock, RequestResult, ShiftBlocks, StepPlan, StepResult
 from actors.engine.planner import Fetch, Parts, Planner
-from actors.engine.policy import FirstComeFirstServed, Policy
+from actors.engine.policy import FairShare, Policy
 from actors.engine.request import RequestState
-from actors.engine.resources import Allowance, Holdings, Resource, Units
+from actors.engine.resources import Allowance, Holdings, LoRASlots, Resource, Units
 from actors.protocol import FLEX, EngineError, EngineOutput, EngineRequest
 from cache.shares import Share
 
@@ -33,9 +31,7 @@ class Scheduler:
         self.fetch: Fetch = lambda request: None
         self._fair = config.scheduling == "fair"
         self._may_preempt = config.capacity_policy == "max_utilization"
-        self.policy: Policy = (
-            FairShare(self.pool.accounts.weight) if self._fair else FirstComeFirstServed()
-        )
+        self.policy = FairShare(self.pool.accounts.weight) if self._fair else Policy()
         self._holdings = Holdings(self._resources())
         self.running = self._holdings.running
         # The last token of a sequence needs no KV.

@@ -84,7 +84,9 @@ class KVOffloader:
         def write(blocks: list[int], first: int) -> None:
             self._write(blocks, payloads[first - start :][: len(blocks)])
 
-        return await self._ask(partial(self._kv.insert, chain, start, start + len(sealed), write))
+        held = await self._ask(partial(self._kv.insert, chain, start, start + len(sealed), write))
+        await self._ask(self.drain)  # so that whoever asks next finds them
+        return held
 
     async def fill(
         self, request: RequestState, start: int, sealed: list[bytes], came_back: bool

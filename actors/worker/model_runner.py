@@ -23,13 +23,13 @@ from actors.engine.plan import (
 from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.transfer import receive
 from actors.models.interface import Model
+from actors.models.rope import shift_kv
 from actors.protocol import EngineError, EngineRequest, SamplingParams
 from actors.worker.batch import PersistentBatch
 from actors.worker.logprobs import LogprobReader
 from actors.worker.lookahead import Decoder, Lookahead
 from actors.worker.preprocessor import RequestPreprocessor
 from actors.worker.sampling import sample
-from actors.worker.shifting import shift_kv
 from cache.copier import PageCopier
 from cache.pages import memory_errors
 

@@ -17,6 +17,9 @@ from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
 from cluster.services import Services
 from cluster.tenants.records import Tenant
 
+_PATHS = {"/v1/completions", "/v1/chat/completions"}  # Only a response's body says if it is a job.
+_JOB_HEADERS = {b"x-synchronous", b"x-starting-token"}
+
 OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}
 _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
@@ -40,6 +43,8 @@ class Gate:
                     request.state.caller = caller = self._identify(request)
                     if path.startswith("/admin") and not caller.admin:
                         raise ForbiddenError("this route needs the admin key")
+                if _would_queue(scope):  # Reading the body would take time from the engines.
+                    self._services.admission.screen(await calling_tenant(request), caller.key)
                 receive = limited(receive, path, int(request.headers.get("content-length", 0)))
             except RequestError as error:
                 return await error_response(request, error)(scope, receive, send)
@@ -80,18 +85,12 @@ async def calling_tenant(request: Request) -> Tenant:
     return (await _services(request)).registry.active(request.state.caller.tenant)
 
 
-async def _key(request: Request) -> str:
+async def _caller(request: Request) -> Caller:
     caller: Caller = request.state.caller
-    return caller.key
+    return caller
 
 
-async def _is_admin(request: Request) -> bool:
-    caller: Caller = request.state.caller
-    return caller.admin
-
-
-IsAdmin = Annotated[bool, Depends(_is_admin)]
-CallingKey = Annotated[str, Depends(_key)]
+Calling = Annotated[Caller, Depends(_caller)]
 Cluster = Annotated[Services, Depends(_services)]
 CallingTenant = Annotated[Tenant, Depends(calling_tenant)]
 
@@ -107,3 +106,11 @@ def _is_direct_and_local(request: Request) -> bool:
         return all(host == "localhost" or ip_address(host).is_loopback for host in hosts)
     except ValueError:
         return False
+
+
+def _would_queue(scope: Scope) -> bool:
+    return (
+        scope.get("method") == "POST"
+        and route_path(scope) in _PATHS
+        and _JOB_HEADERS.isdisjoint(name for name, _ in scope["headers"])
+    )

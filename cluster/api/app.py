@@ -20,7 +20,6 @@ from cluster.api.routes import (
     usage,
     workflows,
 )
-from cluster.api.shedding import Shedder
 from cluster.config.tenants import DEFAULT
 from cluster.services import Services
 
@@ -28,8 +27,7 @@ from cluster.services import Services
 def create_api(services: Services) -> FastAPI:
     api = FastAPI(title="Warmfront", docs_url=None, redoc_url=None)
     api.state.services = services
-    api.add_middleware(Shedder, admission=services.admission)
-    api.add_middleware(Gate, services=services)  # The last one added runs first.
+    api.add_middleware(Gate, services=services)
     add_error_handlers(api)
     for module in openai, responses, tokens, jobs, files, batches, workflows, cache, usage:
         api.include_router(module.routes)

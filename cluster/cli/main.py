@@ -84,11 +84,7 @@ def check(config: Path) -> None:
 
 
 @main.command()
-def status(
-    as_json: AsJson = False,
-    url: Url = DEFAULT_URL,
-    admin_key: AdminKey = None,
-) -> None:
+def status(as_json: AsJson = False, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     """Show the pools and their replicas."""
     state = ask(url, admin_key, "GET", "/admin/status")
     if as_json:

@@ -31,7 +31,7 @@ class Autoscaler:
     def decide(
         self, limits: Autoscale, latest: Collection[LoadReport], active: bool, now: float
     ) -> int:
-        """`posts` are the ready replicas', and `active` says that the pool has callers."""
+        """`latest` are the ready replicas', and `active` says that the pool has callers."""
         active = active or any(report.requests for report in latest)
         if len(latest) < self.target:  # Wait for the replicas that are starting.
             self._samples.clear()

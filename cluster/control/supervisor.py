@@ -12,9 +12,8 @@ from cache.stores import sweep, tenant_folders
 from cluster.chores import start_chores
 from cluster.config import Settings
 from cluster.control import embedded_redis
-from cluster.control.demand import Demand
 from cluster.control.reconciler import Reconciler
-from cluster.control.scaling import Scaling
+from cluster.control.scaling import Demand, Scaling
 from cluster.control.sizing import pool_ranges
 from cluster.telemetry.log import log_change
 from cluster.telemetry.metrics import SupervisorMetrics

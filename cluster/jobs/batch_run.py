@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from typing import Any, BinaryIO, NamedTuple
@@ -40,20 +41,12 @@ class _Files(NamedTuple):
     results: Results
 
 
+@dataclass
 class BatchRunner:
-    def __init__(
-        self,
-        files: Files,
-        service: JobService,
-        generator: PatientGenerator,
-        window: Callable[[str], int],
-    ) -> None:
-        self._files, self._service, self._generator, self._window = (
-            files,
-            service,
-            generator,
-            window,
-        )
+    _files: Files
+    _service: JobService
+    _generator: PatientGenerator
+    _window: Callable[[str], int]
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job

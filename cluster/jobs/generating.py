@@ -17,7 +17,7 @@ from cluster.protocol.base import Body, StreamedBody, events_of
 from cluster.protocol.results import CompletionDelta, join
 from cluster.requests.generation import Generator
 from cluster.requests.request import GenerationRequest
-from cluster.telemetry.summary import Summary
+from cluster.telemetry.log import Summary
 from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
 

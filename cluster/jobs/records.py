@@ -51,7 +51,7 @@ class First(Stored):
 
 @dataclass(frozen=True)
 class Entry(Stored):
-    """An event of a stream, with the pieces since the one before; or a workflow's step."""
+    """An event of a stream, with the deltas since the one before; or a workflow's step."""
 
     event: Json
     pieces: list[CompletionDelta] = field(default_factory=list)

@@ -15,7 +15,7 @@ from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import JobQueue, Queued
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Outcome
-from cluster.outages import reachable
+from cluster.stored import reachable
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
 

@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from string import Template
 from typing import Any, TypeVar
@@ -35,16 +36,12 @@ class WorkflowBody(Model):
     inputs: dict[str, JsonValue] = Field(default_factory=dict)
 
 
+@dataclass
 class Workflows:
-    def __init__(
-        self,
-        workflows: Mapping[str, Workflow],
-        generator: Generator,
-        patient: PatientGenerator,
-        window: Callable[[str], int],
-    ) -> None:
-        self._workflows, self._window = workflows, window
-        self._generator, self._patient = generator, patient
+    _workflows: Mapping[str, Workflow]
+    _generator: Generator
+    _patient: PatientGenerator
+    _window: Callable[[str], int]
 
     def check(self, name: object, body: WorkflowBody) -> Workflow:
         if not isinstance(name, str) or name not in self._workflows:

@@ -10,14 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from actors.config import ModelInfo, ModelSource
-from actors.protocol import (
-    SHARED,
-    EngineClient,
-    ReplicaInfo,
-    ReplicaLostError,
-    base_of,
-    prefill_of,
-)
+from actors.protocol import SHARED, EngineClient, ReplicaInfo, ReplicaLostError, base_of, prefill_of
+from cache.load_reports import LoadReports
 from cache.shares import Share
 from cluster.control.sizing import pool_ranges
 from cluster.errors import UnavailableError
@@ -176,6 +170,22 @@ class Fleet:
         """The answers of the replicas that give one in time."""
         answers = await asyncio.gather(*(_ask(m.client, method, *args) for m in members))
         return [answer for answer in answers if answer is not None]
+
+    async def exchange_load(self, reports: LoadReports, gateway: str) -> None:
+        """Trade counts with the other gateways, so that all route by the whole load."""
+        members = {member.info.id: member for member in self.everyone()}
+        latest = {}
+        try:
+            own = {id: (*m.inflight.load, m.inflight.adapters) for id, m in members.items()}
+            latest = await reports.exchange("routed", gateway, own)
+        finally:
+            for id, member in members.items():
+                told = [
+                    report[id] for who, report in latest.items() if who != gateway and id in report
+                ]
+                member.inflight.elsewhere = sum(t[0] for t in told), sum(t[1] for t in told)
+                for _, _, adapters in told:
+                    member.inflight.note_adapters(adapters)
 
     async def _attend(self, pool: Pool, replica: str) -> None:
         try:

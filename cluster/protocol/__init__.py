@@ -1,8 +1,7 @@
 """What callers send and get: OpenAI's bodies and answers, and their options, messages and tools."""
 
 from cluster.protocol.base import Body
-from cluster.protocol.completions import ChatBody, CompletionBody
-from cluster.protocol.handle import HandleBody
+from cluster.protocol.completions import ChatBody, CompletionBody, HandleBody
 from cluster.protocol.responses import ResponsesBody
 
 BODIES: dict[str, type[Body]] = {

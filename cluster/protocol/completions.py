@@ -1,16 +1,16 @@
-"""Completions and chat completions."""
+"""Completions, chat completions, and the handle's own way to ask for one as a job."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.errors import RequestError
-from cluster.protocol.base import Head, StreamedBody
-from cluster.protocol.messages import Chat, Messages, Prompt
+from cluster.protocol.base import Body, Head, StreamedBody
+from cluster.protocol.messages import Chat, Messages, Prompt, parse_prompt
 from cluster.protocol.options import MAX_CHOICES
-from cluster.protocol.results import CompletionDelta, Tally
+from cluster.protocol.results import CompletionDelta, Tally, result_of
 from cluster.text.logprobs import Logprob
 from cluster.validation import Json
 
@@ -154,3 +154,13 @@ def _usage(tally: Tally) -> Json:
         "prompt_tokens_details": {"cached_tokens": tokens.cached},
         **({"completion_tokens_details": {"reasoning_tokens": thought}} if thought else {}),
     }
+
+
+class HandleBody(Body):
+    prompt: Annotated[Any, AfterValidator(parse_prompt)]
+
+    def prompts(self) -> Sequence[Prompt]:
+        return [self.prompt]
+
+    def whole(self, head: Head, choices: Sequence[CompletionDelta]) -> Json:
+        return dict(result_of(choices))

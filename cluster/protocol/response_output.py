@@ -1,4 +1,4 @@
-"""A response's output items, built up from pieces, and the events that tell of each change."""
+"""A response's output items, built up from deltas, and the events that tell of each change."""
 
 from collections.abc import Iterator
 from copy import deepcopy

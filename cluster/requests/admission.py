@@ -15,8 +15,8 @@ from cluster.errors import RateLimitError, RequestError
 from cluster.protocol.results import CompletionDelta, Tally
 from cluster.requests.choices import Choice
 from cluster.requests.request import GenerationRequest
-from cluster.telemetry.observer import Observer
-from cluster.telemetry.summary import Summary
+from cluster.telemetry.log import Summary
+from cluster.telemetry.metrics import Observer
 from cluster.tenants.limits import Limiter, Reservation
 from cluster.tenants.records import Tenant
 from cluster.tenants.usage import Meter

@@ -18,8 +18,7 @@ from cluster.errors import UnavailableError
 from cluster.pools.fleet import Fleet, Member
 from cluster.routing.anchors import anchors_of
 from cluster.routing.protocols import Candidate, Outcome, Request
-from cluster.routing.roles import needs_prefill
-from cluster.routing.router import Router
+from cluster.routing.router import Router, needs_prefill
 
 LEAST_PULL_BLOCKS = 3  # Fewer, such as a chat template's head, aren't worth a call.
 

@@ -100,3 +100,11 @@ class Router:
                 logger.exception(
                     "Skipped routing plugin %s (%d times).", name, self._failures[name]
                 )
+
+
+def needs_prefill(
+    request: Request, decoder: Candidate, helpers: Sequence[Candidate], threshold: int
+) -> bool:
+    # Not `cached_tokens`: what is only on its way to the decoder may be coming from a helper.
+    missing = request.prompt_tokens - decoder.held_tokens
+    return bool(helpers) and missing >= threshold and missing > request.block_size

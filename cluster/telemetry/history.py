@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from redis.asyncio import Redis
 
-from cluster.outages import reachable
-from cluster.telemetry.summary import Summary
+from cluster.stored import reachable
+from cluster.telemetry.log import Summary
 
 SLOT_SECONDS, SLOTS = 10, 90
 _BINS_PER_DOUBLING = 4

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from actors.protocol import Reading
-from cluster.telemetry.summary import Summary
+from cluster.telemetry.history import History
+from cluster.telemetry.log import Summary, log_event
 
 _BOTH = "tenant", "pool"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -23,15 +24,18 @@ def _seconds(name: str, description: str) -> Histogram:
     return Histogram(f"warmfront_{name}_seconds", description, _SECONDS, _BOTH)  # type: ignore[arg-type]
 
 
-class GatewayMetrics:
-    def __init__(self) -> None:
+class Observer:
+    """Hears of each request's course, and tells the metrics, the log and the history."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._requests = _counter("requests", "Requests that ended.", *_BOTH, "outcome")
         self._tokens = _counter("tokens", "Prompt, cached and completion tokens.", *_BOTH, "kind")
         self._limited = _counter("limited", "Requests that a limit refused.", "tenant", "limit")
         self._resumes = _counter("resumes", "Requests that lost a replica.", *_BOTH)
         self._routing = _seconds("routing", "Time to choose a replica.")
         self._first_token = _seconds("first_token", "Time from admission to the first token.")
-        self._inter_token = _seconds("inter_token", "Time between pieces, over their tokens.")
+        self._inter_token = _seconds("inter_token", "Time between deltas, over their tokens.")
 
     def first_token(self, summary: Summary) -> None:
         self._first_token.observe(summary.first_token_seconds or 0, _labels(summary))
@@ -40,6 +44,9 @@ class GatewayMetrics:
         self._inter_token.observe(seconds_each, _labels(summary))
 
     def ended(self, summary: Summary) -> None:
+        fields = {k: round(v, 4) if isinstance(v, float) else v for k, v in vars(summary).items()}
+        log_event("request", **fields)
+        self._history.add(summary)
         labels = _labels(summary)
         self._requests.inc(1, labels | {"outcome": summary.outcome})
         for kind in "prompt", "cached", "completion":
@@ -56,7 +63,7 @@ class ReplicaMetrics:
         self._pool = {"pool": pool}
         self._by_tenant = (
             _gauge("running", "Requests in the batch.", *_BOTH),
-            _gauge("waiting", "Requests in the queue, paused ones too.", *_BOTH),
+            _gauge("waiting", "Requests in the queue, preempted ones too.", *_BOTH),
             _gauge("tenant_blocks", "Device blocks, held or cached.", *_BOTH),
         )
         self._by_tier = (
@@ -65,7 +72,7 @@ class ReplicaMetrics:
         )
         self._held = _gauge("blocks_held", "Device blocks that requests are using.", "pool")
         self._hits = _counter("hit_tokens", "Prompt tokens that were found.", *_BOTH, "tier")
-        self._pauses = _counter("pauses", "Running requests that were paused.", *_BOTH)
+        self._pauses = _counter("pauses", "Running requests that were preempted.", *_BOTH)
 
     def __call__(self, reading: Reading) -> None:
         self._set(self._by_tenant, "tenant", reading.tenants)

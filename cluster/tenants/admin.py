@@ -3,28 +3,25 @@
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 from actors.protocol import SHARED
 from cluster.config import SharedConfig
 from cluster.config.keys import hash_key, key_id
 from cluster.config.tenants import DEFAULT, UNSERVABLE, TenantSettings, check_name
 from cluster.errors import NotFoundError, RequestError, UnavailableError
-from cluster.outages import reachable
+from cluster.stored import reachable
 from cluster.telemetry.log import log_change
 from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
 from cluster.tenants.registry import Registry
 
 
+@dataclass
 class TenantAdmin:
-    def __init__(
-        self,
-        registry: Registry,
-        admin_key: str | None,
-        spread: Callable[[], Awaitable[object]],
-        vet: Callable[[Mapping[str, str]], Awaitable[object]],
-    ) -> None:
-        """`spread` returns once a change is in force. `vet` raises if an adapter can't be used."""
-        self._registry, self._admin_key, self._spread, self._vet = registry, admin_key, spread, vet
+    _registry: Registry
+    _admin_key: str | None
+    _spread: Callable[[], Awaitable[object]]  # returns once a change is in force
+    _vet: Callable[[Mapping[str, str]], Awaitable[object]]  # raises if an adapter can't be used
 
     def describe(self, name: str) -> Fields:
         settings = self._registry.find(name).settings

@@ -11,8 +11,8 @@ from typing import Literal
 from redis.asyncio import Redis
 
 from cache.connection import REDIS_ERRORS
-from cluster.outages import reachable
 from cluster.protocol.results import Tokens
+from cluster.stored import reachable
 
 FLUSH_SECONDS = 0.1
 Grouping = Literal["day", "key"]

@@ -22,7 +22,7 @@ from cluster.requests.generation import Generator
 from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
 from cluster.telemetry.history import History
-from cluster.telemetry.observer import Observer
+from cluster.telemetry.metrics import Observer
 from cluster.tenants.limits import Limiter
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry

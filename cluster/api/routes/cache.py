@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from cluster.api.access import CallingKey, CallingTenant, Cluster, IsAdmin
+from cluster.api.access import Calling, CallingTenant, Cluster
 from cluster.api.envelope import json_response
 from cluster.protocol.messages import Chat, OnePrompt, parse_prompt
 from cluster.protocol.options import CacheOptions, Queries
@@ -26,21 +26,21 @@ async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Respo
 
 @routes.post("/prewarm")
 async def prewarm(
-    body: PromptBody, tenant: CallingTenant, key: CallingKey, cluster: Cluster
+    body: PromptBody, tenant: CallingTenant, caller: Calling, cluster: Cluster
 ) -> Response:
-    request = body.request(tenant, key)
+    request = body.request(tenant, caller.key)
     return json_response(await cluster.generator.prewarm(request), headers=request.headers)
 
 
 @routes.post("/explain")
 async def explain(
-    body: PromptBody, tenant: CallingTenant, key: CallingKey, admin: IsAdmin, cluster: Cluster
+    body: PromptBody, tenant: CallingTenant, caller: Calling, cluster: Cluster
 ) -> Response:
     request, model = (
-        body.request(tenant, key),
+        body.request(tenant, caller.key),
         await cluster.generator.model_for(tenant, body.model),
     )
-    return json_response(await cluster.explainer.explain(request, model, reveal=admin))
+    return json_response(await cluster.explainer.explain(request, model, reveal=caller.admin))
 
 
 @routes.get("/tree")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Request, Response
 from fastapi.routing import APIRoute
 
-from cluster.api.access import CallingKey, CallingTenant, Cluster, calling_tenant
+from cluster.api.access import CallingTenant, Cluster, calling_tenant
 from cluster.api.envelope import json_response
 from cluster.api.streaming import DONE, event_line
 from cluster.errors import RequestError
@@ -41,14 +41,12 @@ class Asking:
 
 async def _asking(
     request: Request,
-    cluster: Cluster,
-    tenant: CallingTenant,
-    key: CallingKey,
     x_synchronous: Annotated[bool, Header()] = True,
     idempotency_key: Annotated[str | None, Header(max_length=1024)] = None,
 ) -> Asking:
     """A coroutine, since FastAPI would call the class itself on a thread."""
-    return Asking(request, cluster, tenant, key, x_synchronous, idempotency_key)
+    who = await calling_tenant(request), request.state.caller.key
+    return Asking(request, request.app.state.services, *who, x_synchronous, idempotency_key)
 
 
 Asker = Annotated[Asking, Depends(_asking)]

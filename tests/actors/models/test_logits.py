@@ -81,7 +81,17 @@ def saved(tmp_path_factory):
 def start(folder, backend, dtype="float32", block_size=16):
     blocks = sum(-(-len(prompt) // block_size) for prompt in PROMPTS)
     device = "cuda" if backend == "cuda" else "cpu"
-    return load(folder, EngineSettings(device, backend, dtype, 1, block_size, kv_blocks=blocks))
+    return load(
+        folder,
+        EngineSettings(
+            device=device,
+            kernels=backend,
+            dtype=dtype,
+            threads=1,
+            block_size=block_size,
+            kv_blocks=blocks,
+        ),
+    )
 
 
 def worst_error(runner, info, expected, sizes, batched):
