@@ -39,9 +39,9 @@ def test_one_call_and_shared_prefixes_change_no_bit_of_the_logits(tmp_path, fami
         return torch.cat([runner.logits(plan) for plan in plans])
 
     *prefills, decodes = together = plans()
-    sharing = plan_tasks(ForwardBatch.pack(decodes.chunks, 16), 16).bounds
+    sharing = plan_tasks(ForwardBatch.pack(decodes, 16), 16).bounds
     assert sorted((stop - first for first, stop, _ in sharing)) == [1, 1, 2, 8]
-    expected = logits([*prefills, *([c] for c in decodes.chunks)], False, threads=1)
+    expected = logits([*prefills, *([c] for c in decodes)], False, threads=1)
     for threads in 1, 2:
         assert logits(together, threads=threads).equal(expected)
     reference = logits(together, kernels="reference")
