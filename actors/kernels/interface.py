@@ -32,6 +32,7 @@ class Chunk:
     scored: range = range(0)  # the positions whose logits score the prompt's next token
     matcher: Any = None  # a `GrammarMatcher`
     lora_slot: Any = None  # a `LoRASlot`
+    synced: int = 0  # leading `blocks` that are as they were in its last forward pass
     continues: bool = False  # whether its length limit leaves room for a step after this one
 
     @property

@@ -28,6 +28,7 @@ class PersistentBatch:
         for chunk, each in zip(chunks, plan.scheduled, strict=True):
             _, chunk.start, chunk.stop, kept, blocks, chunk.scored, chunk.continues = each
             cast(list[int], chunk.blocks)[kept:] = blocks
+            chunk.synced = min(chunk.synced, kept)
         return chunks
 
     def append(self, results: Mapping[str, RequestResult]) -> None:

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from actors.adapters.lora import DeviceAdapters
 from actors.engine.kv_cache_manager import FullAttention, KVCacheGroup
 from actors.engine.plan import (
     CopyBlock,
@@ -26,6 +25,7 @@ from actors.models.interface import Model
 from actors.models.rope import shift_kv
 from actors.protocol import EngineError, EngineRequest, SamplingParams
 from actors.worker.batch import PersistentBatch
+from actors.worker.forward import ForwardPass
 from actors.worker.logprobs import LogprobReader
 from actors.worker.lookahead import Decoder, Lookahead
 from actors.worker.preprocessor import RequestPreprocessor
@@ -56,9 +56,8 @@ class ModelRunner:
         self.batch, self.copier = PersistentBatch(), PageCopier(pages)
         self._model, self._kernels, self._graphs, self._threads = model, kernels, graphs, threads
         self._ahead = Lookahead(graphs, pages.shape[-2]) if graphs else None
-        self._layers = [kernels.array(layer) for layer in pages]
+        self.forward = ForwardPass(model, kernels, pages, graphs)
         self._spare_block = [kernels.array(torch.zeros_like(layer[:1])) for layer in pages]
-        self._adapters = DeviceAdapters(kernels.device)
         self._caller: threading.Thread | None = None
 
     def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
@@ -76,6 +75,7 @@ class ModelRunner:
     def apply(self, plan: StepPlan) -> tuple[list[Chunk], list[Callable[[], list[memoryview]]]]:
         """Do all that precedes the forward pass. Returns its chunks, and what is being read."""
         chunks, reads = self.batch.update(plan), []
+        self.forward.forget([*plan.finished, *plan.preempted])
         for operation in plan.kv_operations:
             match operation:
                 case CopyBlock(_, source, target):
@@ -113,14 +113,11 @@ class ModelRunner:
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
-        return self._ahead.logits(chunks, self._compute) if self._ahead else self._compute(chunks)
-
-    def _compute(self, chunks: Sequence[Chunk]) -> torch.Tensor:
-        batch = ForwardBatch.pack(chunks, self.pages.shape[-2])
-        if self._graphs and self._graphs.covers(chunks):
-            return self._graphs.forward(batch)
-        lora = self._adapters.for_step(chunks, batch)
-        return self._model.forward(batch, self._layers, lora).float()
+        return (
+            self._ahead.logits(chunks, self.forward.logits)
+            if self._ahead
+            else self.forward.logits(chunks)
+        )
 
     def _isolating_errors(self, chunks: Sequence[Chunk]) -> dict[str, RequestResult]:
         """Halve a step that fails, until the requests that cause it are alone."""

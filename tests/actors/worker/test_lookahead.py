@@ -27,7 +27,7 @@ class EagerDecoder:
 
     def forward(self, batch, tokens=None):
         batch = batch if tokens is None else replace(batch, tokens=tokens.numpy())
-        return self._runner._model.forward(batch, self._runner._layers)
+        return self._runner._model.forward(batch, self._runner.forward._layers)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=ON_GPU)])
