@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from actors.config import EngineSettings
-from actors.engine.plan import StepPlan
 from actors.kernels.cpu.attention import plan_tasks
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
@@ -25,7 +24,7 @@ def plans():
         blocks, stop = [*range(shared), next(free), next(free), next(free)], len(tokens)
         steps[1].append(Chunk("", tokens, stop, 16 * shared, stop - 1, blocks, SamplingParams()))
         decodes.append(Chunk("", tokens, stop, stop - 1, stop, blocks, SamplingParams()))
-    return list(map(StepPlan, [*steps, decodes]))
+    return [*steps, decodes]
 
 
 @pytest.mark.parametrize(("family", "config"), [("qwen2", {}), ("qwen3", WINDOWS)])
