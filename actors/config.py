@@ -60,7 +60,7 @@ class ModelInfo:
     fingerprint: str  # equal only where KV is interchangeable: weights, config, dtype, layout
     vocab_size: int
     eos_ids: frozenset[int]
-    sampling_defaults: Mapping[str, float]  # from its generation config
+    sampling_defaults: Mapping[str, int | float]  # from its generation config
     settings: EngineSettings  # with nothing left on auto
     double_cost_context: int = 4096  # at which a token's attention costs as much as the rest of it
     can_shift: bool = False  # whether chunk reuse works with this model

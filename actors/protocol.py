@@ -8,14 +8,12 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 from actors.config import ModelInfo, ModelSource
 from cache.keys import BlockHash
 
-PROTOCOL_VERSION = 2  # Raise it with any change to this module's types.
+PROTOCOL_VERSION = 3  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
-POOL_APP_PREFIX, SHARED = "warmfront-pool-", "shared"
+POOL_APP_PREFIX, POOL_DEPLOYMENT, SHARED = "warmfront-pool-", "Replica", "shared"
 _PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.
 
 FinishReason = Literal["stop", "length", "aborted", "error"]
-RPC_METHODS = ("describe", "tokenizer", "running", "cancel", "fork", "abort")
-KV_METHODS = ("export", "insert", "hottest", "locate", "entries", "set_shares")  # `KVOffloader`'s
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +45,26 @@ class TokenLogprobs(NamedTuple):
     top: list[tuple[int, float]]
 
 
+class LinkAddress(NamedTuple):
+    url: str
+    key: str  # which only Ray, behind its token, and authenticated links carry
+
+    def __repr__(self) -> str:
+        return self.url
+
+
+class Hello(NamedTuple):
+    """What Serve tells everyone of a replica. Only `protocol_version` is in every version."""
+
+    protocol_version: int
+    address: LinkAddress
+    fingerprint: str
+
+
 class Peer(NamedTuple):
     """Another replica, which has more of a prompt."""
 
-    pool: str
-    replica: str
+    address: LinkAddress
     blocks: int
     prefilled: bool = False  # for this very request, so fetch whatever the rates say
 
@@ -121,6 +134,8 @@ class EngineOutput:
 class EngineClient(Protocol):
     """One replica's engine. Use it from the event loop."""
 
+    address: LinkAddress
+
     def add(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> None:
         """`on_output` must not raise. It always gets a last output, also if the replica is lost."""
 
@@ -128,7 +143,7 @@ class EngineClient(Protocol):
         """The last output then tells how much was computed."""
 
     async def rpc(self, method: str, *args: object) -> Any:
-        """Raises `ReplicaLostError` if there is no answer."""
+        """One of `link.RPCS`. Raises `ReplicaLostError` if the replica is lost first."""
 
 
 class ReplicaLostError(Exception):
@@ -146,12 +161,13 @@ class Load(NamedTuple):
 class ReplicaInfo:
     id: str
     node: str
-    pid: int
+    pid: int  # of the Serve replica
+    engine_pid: int
     source: ModelSource
     model: ModelInfo
-    load: Load
-    tiers: dict[str, dict[str, int]]  # below the device: total and cached blocks
-    adapters: int  # on the device
+    load: Load = field(default_factory=Load)
+    tiers: dict[str, dict[str, int]] = field(default_factory=dict)  # below the device
+    adapters: int = 0  # on the device
 
 
 class Running(TypedDict):
@@ -169,6 +185,12 @@ class Running(TypedDict):
 class Fork(NamedTuple):
     token: int  # the first position at which a prompt differs from an earlier sequence
     instead: list[int]  # how that went on
+
+
+class LoadReport(NamedTuple):
+    requests: int
+    wait_seconds: float  # that a new request could expect to queue
+    utilization: float  # of its time or its slots, whichever is more
 
 
 class Reading(NamedTuple):

@@ -17,6 +17,7 @@ import httpx
 import yaml
 
 START_SECONDS = 300
+ROOT = Path(__file__).parents[1]
 
 
 class Answer(NamedTuple):
@@ -32,36 +33,43 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def write_config(folder: Path, port: int, *others: dict[str, str], **args: Any) -> Path:
+def write_config(folder: Path, port: int, *, proxy: bool = False, **args: Any) -> Path:
     application = {"name": "warmfront", "import_path": "cluster.app:build", "args": args}
     http = {"host": "127.0.0.1", "port": port}
-    config = {"http_options": http, "applications": [application, *others]}
+    config: dict[str, Any] = {"http_options": http, "applications": [application]}
+    config |= {} if proxy else {"proxy_location": "Disabled"}
     (folder / "app.yaml").write_text(yaml.safe_dump(config))
     return folder / "app.yaml"
 
 
 @contextlib.contextmanager
-def running_cluster(*others: dict[str, str], **args: Any) -> Iterator[str]:
-    """A Warmfront with these settings, on a free port of this machine. Yields its URL.
+def running_cluster(**args: Any) -> Iterator[str]:
+    """A Warmfront with these settings, on a free port of this machine. Yields its URL."""
+    with started_cluster(**args) as (url, _):
+        yield url
 
-    `others` are more Serve applications.
-    """
+
+@contextlib.contextmanager
+def started_cluster(
+    code: Path | None = None, *, proxy: bool = False, **args: Any
+) -> Iterator[tuple[str, int]]:
+    """Also yields the command's pid. What is in the folder `code` is imported before anything."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        write_config(Path(folder), port, *others, **args)
+        write_config(Path(folder), port, proxy=proxy, **args)
         command = [str(Path(sys.executable).with_name("warmfront")), "serve", "app.yaml"]
         command.append("--no-ray-dashboard")
-        # It starts in another folder, and may import a benchmark's plugins or applications.
-        paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        # It starts in another folder, and may import a benchmark's plugins.
+        paths = code, ROOT, os.environ.get("PYTHONPATH")
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
             while "is ready at" not in (printed := Path(log.name).read_text()):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"the cluster didn't start:\n{printed}")
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}"
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}", process.pid
         finally:
             process.terminate()
             process.wait()

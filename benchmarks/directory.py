@@ -8,6 +8,7 @@ import time
 from statistics import median, quantiles
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import Mock
 
 from actors.protocol import EngineRequest
 from benchmarks.harness import report
@@ -27,7 +28,7 @@ def fleet_of(replicas: int) -> Any:
     pool = SimpleNamespace(name="shared", members=lambda: members)
     for id in map(str, range(replicas)):
         inflight, model = InflightTracker(id, ENTRIES // replicas), SimpleNamespace(info=INFO)
-        members[id] = SimpleNamespace(inflight=inflight, pool=pool, model=model)
+        members[id] = SimpleNamespace(inflight=inflight, pool=pool, model=model, client=Mock())
     return SimpleNamespace(
         wait_for_pool=lambda _: asyncio.sleep(0, pool), holders=lambda *_: members
     )

@@ -47,10 +47,11 @@ async def measure(url: str, requests: int) -> dict[str, Samples]:
         status = (await client.get("/admin/status")).json()
         listed = {name: status[name] for name in ("supervisor", "redis")}
         listed |= {"gateway": status["gateways"][0]}
-        listed |= {"replica": status["pools"]["shared"]["replicas"][0]}
+        listed |= {"replica": (replica := status["pools"]["shared"]["replicas"][0])}
+        listed |= {"engine": {"pid": replica["engine_pid"]}}
         processes = {name: psutil.Process(each["pid"]) for name, each in listed.items()}
         for process in psutil.Process().children(recursive=True):
-            if process.name().startswith(("ray::Proxy", "ray::ServeCont", "raylet", "gcs")):
+            if process.name().startswith(("ray::ServeCont", "raylet", "gcs")):
                 processes[process.name()] = process
         for part in range(1, PARTS + 1):
             await asyncio.gather(

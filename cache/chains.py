@@ -21,10 +21,10 @@ class Chain(NamedTuple):
 class Holder(Protocol):
     """A replica's blocks, here or behind a call."""
 
-    async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
+    async def export(self, keys: Sequence[BlockHash], start: int) -> Sequence[bytes | memoryview]:
         """One batch of sealed blocks from `keys[start]` on, from whichever tier has them."""
 
-    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
+    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes | memoryview]) -> int:
         """Cache blocks from `start` on, as far as they fit. Returns how many of `chain` it has."""
 
     async def hottest(self, tenant: str | None, blocks: int) -> list[Chain]:

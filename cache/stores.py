@@ -1,4 +1,4 @@
-"""Where a tier keeps sealed blocks. Stores know nothing about models."""
+"""Where a tier keeps blocks. Stores know nothing about models."""
 
 import contextlib
 import fcntl
@@ -9,15 +9,17 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Protocol
 
+import numpy as np
+
 from cache.blocks import Entry
 from cache.keys import BlockHash
-from cache.sealing import HEADER_BYTES, BadBlockError, read_header
+from cache.sealing import HEADER_BYTES, BadBlockError, header_for, read_header, unseal
 
 _FILE_SYSTEM_BLOCK = 4096
 
 
 class Store(Protocol):
-    """`put`, `touch` and `get` may raise `OSError`, which is a miss."""
+    """`put`, `touch` and `get` may raise `OSError` or `BadBlockError`, which is a miss."""
 
     def footprint(self, sealed_bytes: int) -> int:
         """The space that one block takes."""
@@ -25,19 +27,21 @@ class Store(Protocol):
     def found(self, sealed_bytes: int) -> Iterator[Entry]:
         """The blocks that were here before this process started."""
 
-    def put(self, entry: Entry, sealed: bytes) -> None: ...
+    def put(self, entry: Entry, payload: memoryview) -> None: ...
 
     def touch(self, entry: Entry) -> None:
         """The block is here already, and has a new priority."""
 
-    def get(self, entry: Entry) -> bytes: ...
+    def get(self, entry: Entry, length: int) -> memoryview: ...
 
     def delete(self, entry: Entry) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class MemoryStore:
     def __init__(self) -> None:
-        self._blocks: dict[BlockHash, bytes] = {}
+        self._blocks: dict[BlockHash, memoryview] = {}
 
     def footprint(self, sealed_bytes: int) -> int:
         return sealed_bytes
@@ -45,17 +49,20 @@ class MemoryStore:
     def found(self, sealed_bytes: int) -> Iterator[Entry]:
         return iter(())
 
-    def put(self, entry: Entry, sealed: bytes) -> None:
-        self._blocks[entry.key] = sealed
+    def put(self, entry: Entry, payload: memoryview) -> None:
+        self._blocks[entry.key] = payload
 
     def touch(self, entry: Entry) -> None:
         pass
 
-    def get(self, entry: Entry) -> bytes:
+    def get(self, entry: Entry, length: int) -> memoryview:
         return self._blocks[entry.key]
 
     def delete(self, entry: Entry) -> None:
         self._blocks.pop(entry.key, None)
+
+    def close(self) -> None:
+        self._blocks.clear()
 
 
 class DiskStore:
@@ -83,18 +90,19 @@ class DiskStore:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def put(self, entry: Entry, sealed: bytes) -> None:
+    def put(self, entry: Entry, payload: memoryview) -> None:
         path = self._path(entry)
         path.parent.mkdir(mode=0o700, exist_ok=True)
         path.touch(mode=0o600)
-        path.write_bytes(sealed)
+        with path.open("wb") as file:
+            file.writelines([header_for(entry.key, entry.parent, entry.depth, payload), payload])
         self.touch(entry)
 
     def touch(self, entry: Entry) -> None:
         os.utime(self._path(entry), (entry.priority, entry.priority))
 
-    def get(self, entry: Entry) -> bytes:
-        return self._path(entry).read_bytes()
+    def get(self, entry: Entry, length: int) -> memoryview:
+        return unseal(np.fromfile(self._path(entry), np.uint8).data, entry.key, length)
 
     def delete(self, entry: Entry) -> None:
         with contextlib.suppress(OSError):

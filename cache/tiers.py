@@ -6,12 +6,12 @@ losing a block drops its descendants. One thread does all the changing.
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cache.blocks import Entry
 from cache.keys import NO_PARENT, BlockHash
-from cache.sealing import HEADER_BYTES, BadBlockError, unseal
+from cache.sealing import HEADER_BYTES, BadBlockError
 from cache.shares import Accounts, Share
 from cache.stores import Store
 
@@ -19,6 +19,7 @@ logger = logging.getLogger("ray.serve")
 
 TIER_NAMES = ("device", "host", "disk")
 DEVICE, HOST, DISK = range(3)
+_NOTHING = memoryview(b"")
 
 
 class Listing(NamedTuple):
@@ -92,18 +93,18 @@ class Tiers:
                 tier.remove(entry.key)
         self._settle(entry)
 
-    def evicted(self, entry: Entry, sealed: bytes | None) -> None:
+    def evicted(self, entry: Entry, payload: memoryview | None) -> None:
         self._on_device.discard(entry.key)
-        self._put(self.lower if sealed else [], entry, sealed or b"")
+        self._put(self.lower if payload else [], entry, payload or _NOTHING)
 
-    def read(self, keys: Sequence[BlockHash]) -> list[bytes]:
+    def read(self, keys: Sequence[BlockHash]) -> list[tuple[Entry, memoryview]]:
         """The leading `keys` that a lower tier has whole."""
         blocks = []
         for key in keys:
             tier = next((tier for tier in self.lower if key in tier.entries), None)
-            if not (sealed := tier and self._get(tier, tier.entries[key])):
+            if not tier or (payload := self._get(tier, entry := tier.entries[key])) is None:
                 break
-            blocks.append(sealed)
+            blocks.append((entry, payload))
         return blocks
 
     def priority(self, key: BlockHash) -> float:
@@ -125,15 +126,15 @@ class Tiers:
             for tenant in shares:
                 self._shrink(tier, tenant)
 
-    def persist(self, entry: Entry, sealed: bytes) -> None:
-        """Copy a block to the disk, where it competes with the others by priority."""
-        self._put([tier for tier in self.lower if tier.number == DISK], entry, sealed)
+    def persist(self, blocks: Iterable[tuple[Entry, memoryview]]) -> None:
+        """Copy blocks to the disk, where they compete with the others by priority."""
+        for entry, payload in blocks:
+            self._put([tier for tier in self.lower if tier.number == DISK], entry, payload)
 
     def persist_host(self) -> None:
-        host = self.lower[0]
-        for entry in list(host.entries.values()) if host.number == HOST else ():
-            if entry.key in host.entries:
-                self.persist(entry, host.store.get(entry))
+        if (host := self.lower[0]).number == HOST:
+            present = (entry for entry in list(host.entries.values()) if entry.key in host.entries)
+            self.persist((entry, host.store.get(entry, self.block_bytes)) for entry in present)
 
     def take_listings(self) -> list[Listing]:
         listings, self._listings = self._listings, []
@@ -143,17 +144,17 @@ class Tiers:
         share = self._shares.get(entry.tenant)
         return share is not None and share.generation == entry.generation
 
-    def _put(self, tiers: Sequence[Tier], entry: Entry, sealed: bytes) -> None:
+    def _put(self, tiers: Sequence[Tier], entry: Entry, payload: memoryview) -> None:
         if tiers:
             tier, known = tiers[0], entry.key in tiers[0].entries
             tier.enter(entry)
             self._settle(entry)
-            self._shrink(tier, entry.tenant, {entry.key: sealed})  # first, to stay within the size
+            self._shrink(tier, entry.tenant, {entry.key: payload})  # first, to stay within the size
             try:
                 if known and entry.key in tier.entries:
                     tier.store.touch(entry)
                 elif entry.key in tier.entries:
-                    tier.store.put(entry, sealed)
+                    tier.store.put(entry, payload)
             except OSError as error:
                 if not self._complained:
                     logger.warning("Dropping blocks that the disk doesn't take: %s", error)
@@ -161,23 +162,26 @@ class Tiers:
                 tier.remove(entry.key)
         self._settle(entry)
 
-    def _shrink(self, tier: Tier, tenant: str, in_hand: Mapping[BlockHash, bytes] = {}) -> None:
+    def _shrink(
+        self, tier: Tier, tenant: str, in_hand: Mapping[BlockHash, memoryview] = {}
+    ) -> None:
         below = [other for other in self.lower if other.number > tier.number]
         while victim := tier.excess(tenant):
-            sealed = (in_hand.get(victim.key) or tier.store.get(victim)) if below else b""
+            payload = (
+                (in_hand.get(victim.key) or tier.store.get(victim, self.block_bytes))
+                if below
+                else _NOTHING
+            )
             tier.remove(victim.key)
-            self._put(below, victim, sealed)
+            self._put(below, victim, payload)
 
-    def _get(self, tier: Tier, entry: Entry) -> bytes | None:
+    def _get(self, tier: Tier, entry: Entry) -> memoryview | None:
         try:
-            sealed = tier.store.get(entry)
-            if tier.number == DISK:
-                unseal(sealed, entry.key, self.block_bytes)
+            return tier.store.get(entry, self.block_bytes)
         except (OSError, BadBlockError):
             tier.remove(entry.key)
             self._settle(entry)
             return None
-        return sealed
 
     def _settle(self, changed: Entry) -> None:
         """Note the block's best tier. If it has none, its descendants are of no use."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from ray import serve
 
+from cluster.api.access import is_loopback
 from cluster.config import Settings
 from cluster.control import ray_serve
 from cluster.control.supervisor import Supervisor
@@ -18,6 +19,10 @@ def build(args: dict[str, Any]) -> serve.Application:
     options = ray_serve.options(settings.drain_timeout)
     # New gateways start before the old ones drain. Two supervisors would undo each other's work.
     supervisor = serve.deployment(Supervisor).options(**options).bind(settings, source)
+    if (http := ray_serve.own_listener()) and is_loopback(
+        http.host or ""
+    ):  # or nobody could reach it
+        options = ray_serve.options(settings.drain_timeout, resources=ray_serve.ON_HEAD)
     gateway = serve.deployment(Gateway).options(
         num_replicas=settings.gateway.replicas, max_surge_percent=100, **options
     )

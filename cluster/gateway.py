@@ -1,8 +1,9 @@
 """The ingress deployment. Its public methods are the handle."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -10,10 +11,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from actors.config import ModelSource
+from actors.replica.discovery import watch
 from cluster.api.app import create_api
+from cluster.api.listener import Listener
 from cluster.cache_api.prefixes import Found, Holding, Prefix
 from cluster.config import Settings
 from cluster.config.tenants import DEFAULT
+from cluster.control import ray_serve
 from cluster.errors import RequestError, builtin_errors, builtin_for
 from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
 from cluster.jobs.workflows import WorkflowBody
@@ -40,9 +44,18 @@ class Gateway:
         async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):  # Serve then starts us again.
             records = await supervisor.options(_by_reference=True).records.remote()
         self._services = Services(settings, source, records)
+        self._api, self._listener = create_api(self._services), None
+        if http := await asyncio.to_thread(ray_serve.own_listener):
+            self._listener = Listener(self._api, http, ray_serve.session_folder())
+        context, self._has_run = serve.get_replica_context(), False
+        watch(
+            context.app_name,
+            context.deployment,
+            partial(self._notice, context.replica_id.unique_id),
+        )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_api(self._services)
+        return self._api
 
     async def generate(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Result:
         """Complete a string, a list of token ids or a list of chat messages."""
@@ -148,7 +161,18 @@ class Gateway:
 
     async def __del__(self) -> None:
         if hasattr(self, "_services"):
+            self._services.jobs.worker.taking = False
+            if self._listener:  # Serve has waited only for the calls that it made itself.
+                await self._listener.drain()
             await self._services.close()
+
+    def _notice(self, id: str, running: Container[str]) -> None:
+        """Serve itself says that we are leaving only after the last handle call has ended."""
+        if self._has_run and id not in running:  # What is new may need the successors' config.
+            self._services.jobs.worker.taking = False
+            if self._listener:
+                self._listener.close()
+        self._has_run |= id in running
 
     async def _job(self, id: str, tenant: str) -> Job:
         job = await self._services.jobs.service.find(self._services.registry.active(tenant), id)

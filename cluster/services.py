@@ -7,7 +7,7 @@ from functools import partial
 
 from actors.config import ModelSource
 from actors.protocol import SHARED
-from actors.replica.client import PoolClients
+from actors.replica.discovery import PoolWatch
 from cache.directory import Directory
 from cache.load_reports import LoadReports
 from cluster.cache_api.explain import Explainer
@@ -46,7 +46,12 @@ class Services:
         self.settings, self._name = settings, secrets.token_hex(8)
         self.registry = Registry(redis, prefix, records, settings.default_fields())
         self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread, self._vet)
-        self.fleet = Fleet(source, self.registry, settings.chat_template, PoolClients)
+        self.fleet = Fleet(
+            source,
+            self.registry,
+            settings.chat_template,
+            lambda pool: PoolWatch(pool, self.follow_pools),
+        )
         self.meter = Meter(redis, prefix, gateways)
         self._limiter = limiter = Limiter(redis, prefix, gateways)
         self.history = History(redis, prefix)
@@ -65,10 +70,9 @@ class Services:
         self.follow_pools()
         self._chores = start_chores(
             (self.registry.refresh, TENANTS_SECONDS),
-            (self._refresh_pools, 0.1),
+            (self._refresh_pools, TENANTS_SECONDS),
             (self._exchange_demand, 0.5),
             (self._refresh_hardware, 5),
-            (self._notice_draining, 1),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush_soon, 0),
             (self.history.flush, 1),
@@ -123,8 +127,3 @@ class Services:
 
     async def _refresh_hardware(self) -> None:
         self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine.settings)
-
-    async def _notice_draining(self) -> None:
-        """New jobs are then left to the successors, whose config they may need."""
-        if self.jobs.worker.taking and await asyncio.to_thread(ray_serve.is_draining):
-            self.jobs.worker.taking = False

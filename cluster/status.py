@@ -6,8 +6,7 @@ from typing import Any, TypedDict
 
 from redis.asyncio import Redis
 
-from actors.protocol import POOL_APP_PREFIX, ReplicaInfo, base_of, prefill_of
-from actors.replica.client import DEPLOYMENT
+from actors.protocol import POOL_APP_PREFIX, POOL_DEPLOYMENT, ReplicaInfo, base_of, prefill_of
 from cache.connection import REDIS_ERRORS
 from cluster.config import APP_NAME, Settings
 from cluster.control import embedded_redis, ray_serve
@@ -39,7 +38,7 @@ class Inspector:
         self, name: str, hardware: Hardware, deployments: Deployments | None = None
     ) -> PoolState:
         target, ready = self._fleet.targets.get(name, 0), len(self._fleet.members(name))
-        deployed = (deployments or {}).get((POOL_APP_PREFIX + name, DEPLOYMENT))
+        deployed = (deployments or {}).get((POOL_APP_PREFIX + name, POOL_DEPLOYMENT))
         reason = hardware.shortage(self._fleet.targets) or (deployed.trouble if deployed else None)
         stalled = ready < target or (deployed and deployed.failed)  # Old replicas may still serve.
         return PoolState(target=target, ready=ready, reason=reason if stalled else None)
@@ -79,6 +78,7 @@ class Inspector:
             "role": split if pool == base_of(pool) else "prefill",
             "node": info.node,
             "pid": info.pid,
+            "engine_pid": info.engine_pid,
             "running": load.running,
             "waiting": load.waiting,
             "routed": member.inflight.requests,

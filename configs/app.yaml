@@ -1,4 +1,5 @@
 # An ordinary Ray Serve config. docs/configuration.md lists every key of `args`; all are optional.
+proxy_location: Disabled  # The gateways listen themselves, which is faster than Serve's proxy.
 http_options:
   host: 127.0.0.1  # Set `admin_key` before listening on any other address.
   port: 8000

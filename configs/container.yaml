@@ -1,4 +1,5 @@
 # What the Dockerfile's image serves, unless it is given another config.
+proxy_location: Disabled  # The gateways listen themselves.
 http_options: {host: 0.0.0.0, port: 8000}
 
 applications:

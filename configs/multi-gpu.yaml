@@ -1,6 +1,6 @@
 # For a Ray cluster of several GPU machines: see docs/deployment.md.
 # `warmfront check` accepts it. It has not been run on GPUs.
-proxy_location: EveryNode
+proxy_location: Disabled  # The gateways listen themselves, on the nodes that Serve puts them on.
 http_options: {host: 0.0.0.0, port: 8000}  # plain HTTP, for a load balancer that ends TLS
 
 applications:

@@ -7,6 +7,7 @@ metadata:
 spec:
   upgradeStrategy: {type: None}  # A second Ray cluster would scale by the same Redis keys.
   serveConfigV2: |
+    proxy_location: EveryNode  # KubeRay sends traffic only to pods whose Serve proxy answers.
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
       - name: warmfront

@@ -1,4 +1,5 @@
 # Several questions about one document, then a summary. See docs/workflows.md.
+proxy_location: Disabled  # The gateways listen themselves.
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -86,7 +86,8 @@ class Server:
                     child.kill()
 
     def client(self, key=None):
-        headers = {"authorization": f"Bearer {key}"} if key else {}
+        """Each request has a connection of its own, and so may reach any gateway."""
+        headers = {"connection": "close"} | ({"authorization": f"Bearer {key}"} if key else {})
         return httpx.Client(base_url=self.url, headers=headers, timeout=120)
 
     def openai(self, tenant=None, key=None):
@@ -102,7 +103,7 @@ class Server:
             assert self.process.poll() is None, self.log.read_text()
             with contextlib.suppress(httpx.TransportError):
                 # Several times, to hear from each gateway.
-                return all(self.http.get("/ready?pools=all").is_success for _ in range(8))
+                return all(self.http.get("/ready?pools=all").is_success for _ in range(16))
 
         eventually(ready, 240)
 
@@ -139,7 +140,7 @@ class Server:
 
     def complete_when_idle(self, *args, **options):
         """Routed with no load in view. Each look reaches one gateway, so there are several."""
-        eventually(lambda: not any(self.recorded_load() for _ in range(6)))
+        eventually(lambda: not any(self.recorded_load() for _ in range(12)))
         return self.complete(*args, **options)
 
     def redis(self):

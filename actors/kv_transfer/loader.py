@@ -7,16 +7,17 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import islice, repeat
 from typing import NamedTuple
 
 from actors.engine.core import Engine
 from actors.engine.request import RequestState
-from actors.kv_transfer.offloader import KVOffloader
+from actors.kv_transfer.offloader import Blocks, KVOffloader
 from actors.kv_transfer.remote import TRANSFER_ERRORS
-from actors.protocol import Peer
+from actors.protocol import LinkAddress
 from cache.chains import Holder
 from cache.keys import BlockHash
 from cache.tiers import TIER_NAMES
@@ -45,7 +46,7 @@ class Rate:
 
 
 class Leg(NamedTuple):
-    source: Holder
+    read: Callable[[int], Awaitable[Sequence[memoryview]]]  # a batch, from that block on
     stop: int  # how many blocks the request should have afterwards
     rate: Rate
     names: Iterator[str]  # of where each block comes from
@@ -55,7 +56,7 @@ class Leg(NamedTuple):
 
 class KVLoader:
     def __init__(
-        self, engine: Engine, offloader: KVOffloader, reach: Callable[[Peer], Holder]
+        self, engine: Engine, offloader: KVOffloader, reach: Callable[[LinkAddress], Holder]
     ) -> None:
         self._engine, self._offloader, self._reach = engine, offloader, reach
         self._scheduler, engine.scheduler.fetch = engine.scheduler, self.fetch
@@ -71,7 +72,7 @@ class KVLoader:
         start = request.computed // self._scheduler.config.block_size
         if not (legs := self._legs(request, keys, start)):
             return None
-        future = asyncio.run_coroutine_threadsafe(self._run(request, keys, start, legs), self._loop)
+        future = asyncio.run_coroutine_threadsafe(self._run(request, start, legs), self._loop)
         future.add_done_callback(lambda _: self._engine.wake())
         return future
 
@@ -79,36 +80,60 @@ class KVLoader:
         peer, legs = request.peer, []
         tiers = self._offloader.tiers_of(keys[start:])
         if tiers and (rate := self._rates[max(tiers)]).beats(len(tiers), self._compute(len(tiers))):
+            early = {start: self._offloader.read_lower(keys, start)}
             start += len(tiers)
-            legs.append(Leg(self._offloader, start, rate, (TIER_NAMES[tier] for tier in tiers)))
+            legs.append(
+                Leg(
+                    partial(self._from_tiers, keys, early),
+                    start,
+                    rate,
+                    (TIER_NAMES[tier] for tier in tiers),
+                )
+            )
         if peer and not request.started and (missing := min(peer.blocks, len(keys)) - start) > 0:
             (least, most), rate, seconds = PEER_SECONDS, self._rates["peer"], self._compute(missing)
             if peer.prefilled or rate.beats(missing, seconds):
                 timeout = most if peer.prefilled else min(max(seconds, least), most)
-                source, names = self._reach(peer), repeat("prefill" if peer.prefilled else "peer")
+                source, names = (
+                    partial(self._from_peer, peer.address, keys[: start + missing]),
+                    repeat("prefill" if peer.prefilled else "peer"),
+                )
                 legs.append(Leg(source, start + missing, rate, names, timeout, not peer.prefilled))
         return legs
+
+    async def _from_tiers(
+        self, keys: list[BlockHash], early: dict[int, Future[Blocks]], start: int
+    ) -> list[memoryview]:
+        if start not in early:
+            asked = self._engine.ask(partial(self._offloader.read, keys, start))
+            early[start] = await asyncio.wrap_future(asked)
+        return [payload for _, payload in await asyncio.wrap_future(early.pop(start))]
+
+    async def _from_peer(
+        self, peer: LinkAddress, keys: list[BlockHash], start: int
+    ) -> list[memoryview]:
+        return await self._offloader.unseal(
+            keys[start:], await self._reach(peer).export(keys, start)
+        )
 
     def _compute(self, blocks: int) -> float:
         """Seconds. Until the speed has been measured, fetching is taken to win."""
         tokens = blocks * self._scheduler.config.block_size
         return tokens / self._scheduler.pacer.tokens_per_second or math.inf
 
-    async def _run(
-        self, request: RequestState, keys: list[BlockHash], held: int, legs: list[Leg]
-    ) -> None:
+    async def _run(self, request: RequestState, held: int, legs: list[Leg]) -> None:
         # The steps that the engine runs meanwhile are no cost of fetching.
         offloader, clock = self._offloader, self._engine.idle_clock
         for leg in legs:
             first, began = held, None
             try:
                 async with asyncio.timeout(leg.timeout), self._turns:
-                    began, wanted = clock(), keys[: leg.stop]
-                    while held < leg.stop and (sealed := await leg.source.export(wanted, held)):
-                        if not await offloader.fill(request, held, sealed, leg.came_back):
+                    began = clock()
+                    while held < leg.stop and (batch := await leg.read(held)):
+                        if not await offloader.fill(request, held, batch, leg.came_back):
                             return  # It was preempted or cancelled.
-                        held += len(sealed)
-                        request.fetched += islice(leg.names, len(sealed))
+                        held += len(batch)
+                        request.fetched += islice(leg.names, len(batch))
             except TRANSFER_ERRORS as error:
                 logger.warning("Computing blocks that couldn't be fetched: %r", error)
             except Exception:

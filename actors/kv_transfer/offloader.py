@@ -19,13 +19,14 @@ from actors.engine.request import RequestState
 from cache.blocks import BlockEvent, Entry
 from cache.chains import Chain, hottest_chains
 from cache.keys import BlockHash
-from cache.sealing import seal, unseal
+from cache.sealing import BATCH_BYTES, seal, unseal
 from cache.shares import Share
 from cache.tiers import DISK, Listing, Tiers
 
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
-BATCH_BYTES = 64 << 20
+Blocks = list[tuple[Entry, memoryview]]
+
 BACKLOG_BYTES = 1 << 30  # of evicted blocks waiting for the worker; past it they are dropped
 
 
@@ -56,9 +57,9 @@ class KVOffloader:
         room = BACKLOG_BYTES // self.tiers.block_bytes - (self._handed_over - self._stored)
         leaving = [e for e in events if e.left is not None] if self.tiers.lower else []
         leaving = leaving[max(0, len(leaving) - room) :]  # Leaves come first, and matter least.
-        sealed = self._read([(e.entry, e.left) for e in leaving if e.left is not None])
+        read = self._read([(e.entry, e.left) for e in leaving if e.left is not None])
         self._handed_over += len(leaving)
-        self._submit(partial(self._apply, events, sealed, len(leaving)))
+        self._submit(partial(self._apply, events, read, len(leaving)))
 
     async def set_shares(self, shares: Mapping[str, Share]) -> None:
         def on_engine() -> Future[None]:
@@ -69,17 +70,23 @@ class KVOffloader:
         await asyncio.shield(asyncio.wrap_future(await self._ask(on_engine)))
 
     async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
-        def on_engine() -> Future[list[bytes]]:
-            self.drain()
-            if blocks := self._pool.match(keys[start : start + self._batch]):
-                sealed = self._read([(self._pool.entry(block), block) for block in blocks])
-                return self._submit(lambda: list(sealed().values()))
-            return self._submit(partial(self.tiers.read, keys[start : start + self._batch]))
+        blocks = await asyncio.wrap_future(await self._ask(partial(self.read, keys, start)))
+        sealing = (seal(e.key, e.parent, e.depth, payload) for e, payload in blocks)
+        return await asyncio.to_thread(list, sealing)
 
-        return await asyncio.wrap_future(await self._ask(on_engine))
+    def read(self, keys: Sequence[BlockHash], start: int) -> Future[Blocks]:
+        """On the engine's thread: one batch from `keys[start]` on, from whichever tier has it."""
+        self.drain()
+        if blocks := self._pool.match(keys[start : start + self._batch]):
+            return self._submit(self._read([(self._pool.entry(block), block) for block in blocks]))
+        return self.read_lower(keys, start)
 
-    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
-        payloads = await self._unseal(chain.keys[start:], sealed)
+    def read_lower(self, keys: Sequence[BlockHash], start: int) -> Future[Blocks]:
+        """Ahead of the evictions that haven't been drained, which could push these blocks down."""
+        return self._submit(partial(self.tiers.read, keys[start : start + self._batch]))
+
+    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes | memoryview]) -> int:
+        payloads = await self.unseal(chain.keys[start:], sealed)
 
         def write(blocks: list[int], first: int) -> None:
             self._write(blocks, payloads[first - start :][: len(blocks)])
@@ -89,17 +96,16 @@ class KVOffloader:
         return held
 
     async def fill(
-        self, request: RequestState, start: int, sealed: list[bytes], came_back: bool
+        self, request: RequestState, start: int, payloads: Sequence[memoryview], came_back: bool
     ) -> bool:
         """Put blocks from `start` on into a request's own, if it still awaits them."""
-        payloads = await self._unseal(request.keys[start:], sealed)
 
         def on_engine() -> bool:
             there = request.computed == start * self._engine.scheduler.config.block_size
             if not (request.waiting_for_kv and request.blocks and there and request.publishes):
                 return False
-            self._write(request.blocks[start : start + len(sealed)], payloads)
-            self._kv.cache_loaded(request, len(sealed), self.tiers.priority, came_back)
+            self._write(request.blocks[start : start + len(payloads)], payloads)
+            self._kv.cache_loaded(request, len(payloads), self.tiers.priority, came_back)
             return True
 
         return await self._ask(on_engine)
@@ -130,8 +136,8 @@ class KVOffloader:
 
         def on_engine(entries: Sequence[Entry]) -> Future[None]:
             present = [(e, block) for e in entries for block in self._pool.match([e.key])]
-            sealed, by_key = self._read(present), {entry.key: entry for entry in entries}
-            return self._submit(lambda: _persist(self.tiers, by_key, sealed()))
+            read = self._read(present)
+            return self._submit(lambda: self.tiers.persist(read()))
 
         entries = sorted(await self._ask(self._pool.entries), key=lambda e: e.rank, reverse=True)
         for first in range(0, min(len(entries), self.tiers.lower[-1].total), self._batch):
@@ -139,7 +145,13 @@ class KVOffloader:
             await asyncio.wrap_future(await self._ask(partial(on_engine, batch)))
         await asyncio.wrap_future(self._submit(self.tiers.persist_host))
 
-    async def _unseal(self, keys: Sequence[BlockHash], sealed: Sequence[bytes]) -> list[memoryview]:
+    async def close(self) -> None:
+        for tier in self.tiers.lower:
+            await asyncio.wrap_future(self._submit(tier.store.close))
+
+    async def unseal(
+        self, keys: Sequence[BlockHash], sealed: Sequence[bytes | memoryview]
+    ) -> list[memoryview]:
         sizes = repeat(self.tiers.block_bytes)
         return await asyncio.to_thread(list, map(unseal, sealed, keys, sizes))
 
@@ -147,24 +159,20 @@ class KVOffloader:
         self.drain()
         self._engine.runner.submit(StepPlan(kv_operations=[WriteBlocks(blocks, payloads)]))
 
-    def _read(self, blocks: Sequence[tuple[Entry, int]]) -> Callable[[], dict[BlockHash, bytes]]:
-        """On the engine's thread. The result, called on another, gives them sealed."""
+    def _read(self, blocks: Sequence[tuple[Entry, int]]) -> Callable[[], Blocks]:
+        """On the engine's thread. The result, called on another, gives their KV."""
         places, size = [block for _, block in blocks], self._batch
         reads = [ReadBlocks(places[at : at + size]) for at in range(0, len(places), size)]
         try:
             future = self._engine.runner.submit(StepPlan(kv_operations=[*reads]))
         except MemoryError as error:
             logger.warning("No memory to copy %d blocks, which are misses: %s", len(blocks), error)
-            return dict
-        return lambda: {
-            entry.key: seal(entry.key, entry.parent, entry.depth, payload)
-            for (entry, _), payload in zip(blocks, future.result().payloads, strict=True)
-        }
+            return list
+        entries = [entry for entry, _ in blocks]
+        return lambda: list(zip(entries, future.result().payloads, strict=True))
 
-    def _apply(
-        self, events: Sequence[BlockEvent], sealed: Callable[[], dict[BlockHash, bytes]], count: int
-    ) -> None:
-        blocks = sealed()
+    def _apply(self, events: Sequence[BlockEvent], read: Callable[[], Blocks], count: int) -> None:
+        blocks = {entry.key: payload for entry, payload in read()}
         for event in events:
             if event.stored:
                 self.tiers.stored(event.entry)
@@ -187,10 +195,3 @@ class KVOffloader:
 
     async def _ask(self, command: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._engine.ask(command))
-
-
-def _persist(
-    tiers: Tiers, entries: Mapping[BlockHash, Entry], sealed: Mapping[BlockHash, bytes]
-) -> None:
-    for key, block in sealed.items():
-        tiers.persist(entries[key], block)

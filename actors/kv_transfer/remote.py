@@ -15,10 +15,10 @@ TRANSFER_ERRORS = (ReplicaLostError, BadBlockError, TimeoutError)
 class Remote:
     client: EngineClient
 
-    async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
+    async def export(self, keys: Sequence[BlockHash], start: int) -> list[memoryview]:
         return list(await self.client.rpc("export", keys, start))
 
-    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes]) -> int:
+    async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes | memoryview]) -> int:
         return int(await self.client.rpc("insert", chain, start, sealed))
 
     async def hottest(self, tenant: str | None, blocks: int) -> list[Chain]:

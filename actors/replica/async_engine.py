@@ -3,26 +3,35 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from actors.engine.core import Engine
+from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.plan import Runner
 from actors.engine.scheduler import Scheduler
+from actors.kv_transfer.handover import hand_over, warm_up
 from actors.kv_transfer.loader import KVLoader
 from actors.kv_transfer.offloader import KVOffloader
+from actors.kv_transfer.remote import Remote
 from actors.protocol import (
     EngineError,
     EngineOutput,
     EngineRequest,
     Fork,
-    Peer,
+    LinkAddress,
+    LoadReport,
     Reading,
+    ReplicaInfo,
     Running,
     parent_of,
 )
+from actors.replica.link_client import LinkClient
+from actors.replica.load import LoadReporter
 from actors.replica.recent import RecentPrompts
-from cache.chains import Holder
 from cache.keys import BlockHash
+from cache.latest import Latest
 from cache.tiers import DEVICE, TIER_NAMES, Listing, Tiers
 
 
@@ -33,31 +42,85 @@ class _Open(NamedTuple):
 
 
 class AsyncEngine:
-    """`add` and `abort` are as `EngineClient`'s."""
+    """What the link serves. Its public coroutines, and some of its offloader's, are the RPCs."""
 
     def __init__(
         self,
-        id: str,
-        scheduler: Scheduler,
+        info: ReplicaInfo,
         runner: Runner,
         tiers: Tiers,
-        reach: Callable[[Peer], Holder],
-        announce: Callable[[list[Listing]], None],
-        stuck_seconds: float,
+        tokenizer: Callable[[], dict[str, bytes]],
     ) -> None:
-        soon = asyncio.get_running_loop().call_soon_threadsafe
-        self._id, self._scheduler, self._recent = id, scheduler, RecentPrompts()
+        soon, model = asyncio.get_running_loop().call_soon_threadsafe, info.model
+        kv = KVCacheManager(runner.kv_cache_groups, model.settings)
+        self._scheduler = scheduler = Scheduler(model.settings, kv, model.double_cost_context)
+        self._info, self._tokenizer, self._recent = info, tokenizer, RecentPrompts()
         self._open: dict[str, _Open] = {}
-        self.core = Engine(scheduler, runner, lambda new: soon(self._receive, new), stuck_seconds)
-        self.offloader = KVOffloader(self.core, tiers, lambda new: soon(announce, new))
-        KVLoader(self.core, self.offloader, reach)
+        self._listings, self._leaving = asyncio.Queue[list[Listing]](), False
+        self._peers = Latest[LinkAddress, LinkClient](1024)
+        self.core = Engine(
+            scheduler, runner, lambda new: soon(self._receive, new), model.settings.step_timeout
+        )
+        self.offloader = KVOffloader(
+            self.core, tiers, lambda new: soon(self._listings.put_nowait, new)
+        )
+        self._reporter = LoadReporter(scheduler)
+        KVLoader(self.core, self.offloader, self._reach)
 
     def add(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> None:
-        self._open[request.id] = _Open(request, on_output, [])
-        self.core.add(request)
+        if self._leaving:
+            on_output(
+                EngineOutput.failure(request.id, EngineError("replica", "refused", "it left"))
+            )
+        else:
+            self._open[request.id] = _Open(request, on_output, [])
+            self.core.add(request)
 
-    def abort(self, request_id: str) -> None:
-        self.core.abort(request_id)
+    def abort(self, request_id: str, error: EngineError | None = None) -> None:
+        self.core.abort(request_id, error)
+
+    async def rpc(self, method: str, *args: object) -> Any:
+        return await (getattr(self, method, None) or getattr(self.offloader, method))(*args)
+
+    async def describe(self) -> ReplicaInfo:
+        tiers = {
+            TIER_NAMES[tier.number]: {"total": tier.total, "cached": len(tier.entries)}
+            for tier in self.offloader.tiers.lower
+        }
+        adapters = self._scheduler.adapters.loaded
+        return replace(self._info, load=self.core.load, tiers=tiers, adapters=adapters)
+
+    async def tokenizer(self) -> dict[str, bytes]:
+        return await asyncio.to_thread(self._tokenizer)
+
+    async def check_health(self) -> None:
+        self.core.check_health()
+        self.offloader.check_health()
+
+    async def listings(self) -> list[Listing]:
+        """Waits for changes to which blocks are here."""
+        batches = [await self._listings.get()]
+        batches += [self._listings.get_nowait() for _ in range(self._listings.qsize())]
+        return [listing for batch in batches for listing in batch]
+
+    async def exchange_load(self, remote: dict[str, int]) -> tuple[dict[str, int], LoadReport]:
+        return await asyncio.wrap_future(self.core.ask(partial(self._reporter.exchange, remote)))
+
+    async def warm_up(self, donors: list[LinkAddress], tenant: str | None) -> None:
+        await warm_up(
+            self.offloader, [*map(self._reach, donors)], tenant, self._scheduler.pool.total
+        )
+
+    async def drain(self) -> None:
+        """Return once no request is left, and take no more. Serve knows of none of them."""
+        while self._open:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        self._leaving = True
+
+    async def hand_over(self, heirs: list[LinkAddress]) -> None:
+        passing = hand_over(self.offloader, [*map(self._reach, heirs)], self._scheduler.pool.total)
+        await asyncio.gather(self.offloader.persist(), passing)
+        await self.offloader.close()
 
     async def running(self) -> list[Running]:
         """Without waiting for the step under way, which may be the operator's very concern."""
@@ -66,7 +129,7 @@ class AsyncEngine:
             Running(
                 id=parent_of(request.id),
                 tenant=request.tenant,
-                replica=self._id,
+                replica=self._info.id,
                 state="running" if request in scheduler.running else "waiting",
                 seconds=round(scheduler.clock() - request.arrived_at, 3),
                 prompt_tokens=len(request.prompt),
@@ -89,6 +152,10 @@ class AsyncEngine:
     async def read_metrics(self) -> Reading:
         self._recent.keep(self._scheduler.pool.shares.copy())
         return await asyncio.wrap_future(self.core.ask(self._reading))
+
+    def _reach(self, address: LinkAddress) -> Remote:
+        self._peers.put(address, client := self._peers.get(address) or LinkClient(address))
+        return Remote(client)
 
     def _reading(self) -> Reading:
         scheduler, pool, lower = self._scheduler, self._scheduler.pool, self.offloader.tiers.lower

@@ -18,6 +18,9 @@ from benchmarks.tiny import WHOLE_VOCABULARY, save_model
 
 FAULTS = (
     Rig.kill_replica,
+    Rig.kill_engine,
+    Rig.cut_links,
+    Rig.freeze_link,
     Rig.kill_gateway,
     Rig.kill_supervisor,
     Rig.kill_node,
@@ -81,7 +84,7 @@ def leftovers(rig: Rig) -> list[str]:
 
 
 async def run(rig: Rig, seed: int, seconds: float) -> list[str]:
-    traffic = Traffic(rig.urls, random.Random(seed))
+    traffic = Traffic(rig.url, random.Random(seed))
     await traffic.learn_answers()
     clients = asyncio.gather(*map(traffic.client, CLIENTS))
     try:

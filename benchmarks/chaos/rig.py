@@ -1,10 +1,12 @@
 """Two Ray nodes, an external Redis and Warmfront on this machine, and the ways to break them."""
 
 import contextlib
+import ctypes
 import os
 import random
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -16,12 +18,14 @@ import httpx
 import psutil
 from redis import Redis
 
+from actors.replica.link import SILENCE_SECONDS
 from benchmarks.cluster import START_SECONDS, free_port, write_config
 from cluster.cli.main import RAY_DEFAULTS
 from cluster.control.embedded_redis import find_binary
 
 GATEWAYS, REPLICAS = 2, 2
 FREEZE_SECONDS = 4
+PIDFD_GETFD = 438  # Linux's call for a copy of another process's descriptor
 NODES = {"head": "127.0.0.2", "worker": "127.0.0.3"}  # Ray swaps 127.0.0.1 for a public address.
 
 
@@ -41,16 +45,15 @@ class Rig:
 
     def __init__(self, folder: Path, rng: random.Random) -> None:
         self.folder, self._rng = folder, rng
-        self._ports = {name: free_port() for name in ("head", "worker", "ray", "redis")}
-        self.urls = [f"http://127.0.0.1:{self._ports[node]}" for node in ("head", "worker")]
+        self._ports = {name: free_port() for name in ("http", "ray", "redis")}
+        self.url = f"http://127.0.0.1:{self._ports['http']}"
         self.redis = Redis("127.0.0.1", self._ports["redis"])
-        self._http = httpx.Client(base_url=self.urls[0], timeout=10)
+        self._http = httpx.Client(base_url=self.url, timeout=10, headers={"connection": "close"})
         self._started: dict[str, psutil.Popen] = {}
         self._env = os.environ | RAY_DEFAULTS
         self._env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         self._env["RAY_ADDRESS"] = f"{NODES['head']}:{self._ports['ray']}"
         self._env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # also read on Linux: allows a worker
-        self._env["RAY_SERVE_WORKER_PROXY_HTTP_PORT"] = str(self._ports["worker"])
 
     def start(self, **args: Any) -> None:
         self._start_redis()
@@ -60,7 +63,7 @@ class Rig:
         self._start_worker()
         args |= {"shared": {"replicas": REPLICAS}, "gateway": {"replicas": GATEWAYS}}
         redis = f"redis://127.0.0.1:{self._ports['redis']}"
-        config = write_config(self.folder, self._ports["head"], redis_url=redis, **args)
+        config = write_config(self.folder, self._ports["http"], redis_url=redis, **args)
         self._run("warmfront", Path(sys.executable).with_name("warmfront"), "serve", config)
         self.wait_until_whole()
         if len({replica["node"] for replica in self.replicas()}) != 2:
@@ -89,14 +92,44 @@ class Rig:
         wait_for(lambda: all(whole() for _ in range(4)), "the cluster to be whole")
 
     def kill_replica(self) -> None:
-        busy: list[dict[str, int]] = []
+        self._kill_one([self._busy_replica()])
+
+    def kill_engine(self) -> None:
+        self._kill_one([{"pid": self._busy_replica()["engine_pid"]}])
+
+    def cut_links(self) -> None:
+        """Those between the gateways and a busy engine, with both ends alive."""
+        ours = self._descendants()
+        engine = ours[self._busy_replica()["engine_pid"]]
+        ends = {
+            c.laddr for g in self.status()["gateways"] for c in ours[g["pid"]].net_connections()
+        }
+        with os.fdopen(os.pidfd_open(engine.pid)) as process:
+            for link in (each for each in engine.net_connections() if each.raddr in ends):
+                copy = ctypes.CDLL(None).syscall(PIDFD_GETFD, process.fileno(), link.fd, 0)
+                with socket.socket(fileno=copy) as connection:
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def freeze_link(self) -> None:
+        """One end of it, for longer than the other will wait."""
+        ends = (
+            self._busy_replica()["engine_pid"],
+            self._rng.choice(self.status()["gateways"])["pid"],
+        )
+        (process := self._descendants()[self._rng.choice(ends)]).suspend()
+        time.sleep(SILENCE_SECONDS + 2)
+        with contextlib.suppress(psutil.NoSuchProcess):  # Its replica may have replaced it.
+            process.resume()
+
+    def _busy_replica(self) -> Any:
+        busy: list[Any] = []
 
         def find_busy() -> bool:
             busy[:] = [replica for replica in self.replicas() if replica["running"]]
             return bool(busy)
 
         wait_for(find_busy, "a replica to have work")
-        self._kill_one(busy)
+        return self._rng.choice(busy)
 
     def kill_gateway(self) -> None:
         self._kill_one(self.status()["gateways"])

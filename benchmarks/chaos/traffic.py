@@ -29,7 +29,7 @@ _STYLES: list[dict[str, object]] = [
 
 
 class CutOffError(Exception):
-    """The answer ended without a word from Warmfront, as when its gateway or proxy dies."""
+    """The answer ended without a word from Warmfront, as when its gateway dies."""
 
 
 @dataclass
@@ -41,17 +41,18 @@ class Ended:
 
 
 class Traffic:
-    def __init__(self, urls: list[str], rng: random.Random) -> None:
+    def __init__(self, url: str, rng: random.Random) -> None:
         self.ended: list[Ended] = []
         self.stopping = False
-        self._proxies, self._rng = list(map(client_of, urls)), rng
+        self._http, self._rng = client_of(url), rng
+        self._http.headers["connection"] = "close"  # so that no request meets an earlier fault
         self._cases: list[tuple[dict[str, object], str]] = []
 
     async def learn_answers(self) -> None:
         heads = [[self._rng.randrange(100, 30_000) for _ in range(n)] for n in (20, 200, 700)]
         for n, style in enumerate(_STYLES * len(heads)):
             body = style | {"prompt": [*heads[n % len(heads)], 100 + n], "max_tokens": 100}
-            self._cases.append((body, await self._plain(self._proxies[0], body, {})))
+            self._cases.append((body, await self._plain(body, {})))
 
     async def client(self, kind: str) -> None:
         while not self.stopping:
@@ -73,32 +74,26 @@ class Traffic:
         if kind == "job":
             return await self._job(body, expected, headers)
         send = self._stream if kind == "stream" else self._plain
-        try:
-            text = await send(self._rng.choice(self._proxies), body, headers)
-        except httpx.ConnectError:  # A load balancer would go on to the next node too.
-            text = await send(self._proxies[0], body, headers)
+        text = await send(body, headers)
         return "right" if text == expected else "wrong"
 
-    async def _plain(self, proxy: httpx.AsyncClient, body: object, headers: dict[str, str]) -> str:
-        return _text((await proxy.post(ROUTE, json=body, headers=headers)).text)
+    async def _plain(self, body: object, headers: dict[str, str]) -> str:
+        return _text((await self._http.post(ROUTE, json=body, headers=headers)).text)
 
-    async def _stream(
-        self, proxy: httpx.AsyncClient, body: dict[str, object], headers: dict[str, str]
-    ) -> str:
-        response = await proxy.post(ROUTE, json=body | {"stream": True}, headers=headers)
+    async def _stream(self, body: dict[str, object], headers: dict[str, str]) -> str:
+        response = await self._http.post(ROUTE, json=body | {"stream": True}, headers=headers)
         events = [event.removeprefix("data: ") for event in response.text.strip().split("\n\n")]
         return "".join(map(_text, events[:-1] if events[-1] == "[DONE]" else [*events, ""]))
 
     async def _job(self, body: dict[str, object], expected: str, headers: dict[str, str]) -> str:
-        proxy = self._proxies[0]
-        sent = await proxy.post(ROUTE, json=body, headers=headers | {"x-synchronous": "false"})
+        sent = await self._http.post(ROUTE, json=body, headers=headers | {"x-synchronous": "false"})
         if not sent.is_success:
             return "refused" if sent.status_code == 503 else _text(sent.text)
         headers = headers | {"x-starting-token": sent.headers["x-next-token"]}
         while True:
             await asyncio.sleep(0.5)
             try:
-                page = await proxy.post(ROUTE, headers=headers)
+                page = await self._http.post(ROUTE, headers=headers)
                 if page.status_code == 400:
                     return "lost"
                 if page.status_code not in (202, 503):

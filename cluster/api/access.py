@@ -102,10 +102,18 @@ def _is_direct_and_local(request: Request) -> bool:
         return False
     urls = ["//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")]
     try:
-        hosts = [request.client.host, *(urlsplit(url).hostname or "" for url in urls)]
-        return all(host == "localhost" or ip_address(host).is_loopback for host in hosts)
+        return all(
+            map(is_loopback, [request.client.host, *(urlsplit(u).hostname or "" for u in urls)])
+        )
     except ValueError:
         return False
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _would_queue(scope: Scope) -> bool:

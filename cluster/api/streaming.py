@@ -20,9 +20,10 @@ from cluster.validation import Json
 logger = logging.getLogger("ray.serve")
 
 DONE = "data: [DONE]\n\n"
-# Serve never makes us wait for a slow reader, so this is also the most that can pile up for one.
+# Serve's proxy never makes us wait for a slow reader, so this much can pile up for one there.
 MAX_STREAM_BYTES = 256 * 2**20
 
+_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 Vet = Callable[[Json], Awaitable[None]]  # sees the whole answer, or each event, before it is sent
 
 
@@ -61,7 +62,9 @@ class EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._source):
-            await super().__call__(scope, receive, send)
+            await self.stream_response(
+                send
+            )  # Both kinds of server cancel this if the client leaves.
 
     async def stream_response(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -84,4 +87,4 @@ class EventStream(StreamingResponse):
 
 def event_line(event: Json) -> str:
     name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {json.dumps(event, allow_nan=False, separators=(',', ':'))}\n\n"
+    return f"{name}data: {_to_json(event)}\n\n"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 from actors.kv_transfer.remote import TRANSFER_ERRORS
 from cache.chains import Chain
 from cache.keys import NO_PARENT, BlockHash, block_keys, root_key
-from cache.sealing import BadBlockError, seal, unseal
+from cache.sealing import BATCH_BYTES, BadBlockError, seal, unseal
 from cache.tiers import TIER_NAMES
 from cluster.cache_api.tree import Node, build_tree
 from cluster.errors import RequestError, UnavailableError
@@ -20,7 +20,7 @@ from cluster.requests.preprocessing import adapter_of, tenant_root, tokenize
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel
 
-WRITE_BYTES = 64 << 20  # in one call to a replica
+STEP_SECONDS = 30.0  # for a call that a replica answers between two steps
 
 
 class Holding(TypedDict):
@@ -104,7 +104,7 @@ class CacheApi:
         if not (target := await self._warmest(tenant, model, keys, pool.members())):
             raise UnavailableError("no replica answered")
         chain, held = Chain(tenant.name, tenant.generation, keys), 0
-        step = max(1, WRITE_BYTES // _block_bytes(model))
+        step = max(1, BATCH_BYTES // _block_bytes(model))
         try:
             for start in range(0, len(sealed), step):
                 held = await target.client.rpc("insert", chain, start, sealed[start : start + step])
@@ -149,7 +149,8 @@ class CacheApi:
 
         async def ask_one(member: Member) -> None:
             with contextlib.suppress(*TRANSFER_ERRORS):
-                answers[member.info.id] = await member.client.rpc(method, *args)
+                async with asyncio.timeout(STEP_SECONDS):
+                    answers[member.info.id] = await member.client.rpc(method, *args)
 
         await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.info).values()))
         return answers

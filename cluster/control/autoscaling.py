@@ -6,7 +6,7 @@ from collections.abc import Collection
 from statistics import mean
 from typing import NamedTuple
 
-from cache.load_reports import LoadReport
+from actors.protocol import LoadReport
 from cluster.config.tenants import Autoscale
 
 WINDOW_SECONDS = 3.0  # that load is averaged over, and must last, before it counts

@@ -47,8 +47,7 @@ def redis_address(settings: Settings) -> RedisAddress:
 
 
 def application(state_dir: Path, stamp: str) -> serve.Application:
-    on_head = {"node:__internal_head__": 0.001}
-    options = ray_serve.options(3 * LINGER_SECONDS, stamp=stamp, resources=on_head)
+    options = ray_serve.options(3 * LINGER_SECONDS, stamp=stamp, resources=ray_serve.ON_HEAD)
     return serve.deployment(EmbeddedRedis).options(**options).bind(state_dir, _socket(state_dir))
 
 

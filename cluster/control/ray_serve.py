@@ -1,16 +1,17 @@
 """Deploying, scaling and inspecting Serve applications. Every call here blocks.
 
-This is the only module that uses Serve's private client.
+Only this module and `actors.replica.discovery` use Serve's private client.
 """
 
 import json
-from contextlib import suppress
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve._private.common import DeploymentID
+from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
@@ -18,6 +19,7 @@ from actors.config import EngineSettings, ModelSource
 from actors.protocol import POOL_APP_PREFIX
 from cluster.control.sizing import Hardware
 
+ON_HEAD = {"node:__internal_head__": 0.001}
 _STAMP, _MODEL = "WARMFRONT_SETTINGS", "WARMFRONT_MODEL"
 
 _ENVIRONMENT = {
@@ -104,14 +106,19 @@ def deployments() -> dict[tuple[str, str], Deployed]:
     }
 
 
-def is_draining() -> bool:
-    """Whether the replica that asks is being stopped. Serve tells it only afterwards."""
-    own, controller = serve.get_replica_context(), _client()._controller
-    asked = controller.get_deployment_details.remote(own.app_name, own.deployment)
-    with suppress(KeyError):  # while the application is being built or deleted
-        states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
-        return bool(states[own.replica_id.unique_id] == "STOPPING")
-    return False
+def own_listener() -> HTTPOptions | None:
+    """Where gateways must listen themselves. None if Serve's proxy is on, or Serve is off."""
+    client: Any = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    if not client or ray.get(client._controller.get_proxy_location.remote()) != "Disabled":
+        return None
+    http: HTTPOptions = ray.get(client._controller.get_http_config.remote())
+    return http
+
+
+def session_folder() -> Path:
+    """This cluster's own, on this node."""
+    node: Any = ray._private.worker._global_node
+    return Path(node.get_session_dir_path())
 
 
 def hardware(engine: EngineSettings) -> Hardware:

@@ -11,10 +11,8 @@ from ray import serve
 from ray.autoscaler.sdk import request_resources
 
 from actors.config import ModelSource
-from actors.protocol import POOL_APP_PREFIX
-from actors.replica.client import DEPLOYMENT
+from actors.protocol import POOL_APP_PREFIX, POOL_DEPLOYMENT
 from actors.replica.deployment import Replica, Surroundings
-from actors.replica.pin_router import PinRouter
 from cluster.config import Settings
 from cluster.config.tenants import Autoscale
 from cluster.control import embedded_redis, ray_serve
@@ -130,7 +128,6 @@ class Reconciler:
             source = self._pinned_source()
             deployment = serve.deployment(Replica).options(
                 num_replicas=target,
-                request_router_config={"request_router_class": PinRouter},
                 max_constructor_retry_count=3,
                 max_surge_percent=SURGE_PERCENT if spare else 0,
                 **ray_serve.options(
@@ -140,7 +137,7 @@ class Reconciler:
             return deployment.bind(source, *arguments, SURROUNDINGS)
 
         if not self._ensure(app, state, stamp, application) and state and state.target != target:
-            ray_serve.scale(app, DEPLOYMENT, target)
+            ray_serve.scale(app, POOL_DEPLOYMENT, target)
 
     def _ensure(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from redis.asyncio import Redis
 
+from actors.protocol import LoadReport
 from cache.load_reports import LoadReports
 from cluster.config.tenants import Autoscale
 from cluster.control.autoscaling import Autoscaler
@@ -52,7 +53,10 @@ class Scaling:
                 targets[pool] = limits.min  # where it starts from, should it get a range
                 self._autoscalers.pop(pool, None)
                 continue
-            latest, now = (await self._reports.of_pool(pool)).values(), time.monotonic()
+            latest, now = (
+                [LoadReport(*each) for each in await self._reports.of_pool(pool)],
+                time.monotonic(),
+            )
             autoscaler = self._autoscalers.setdefault(pool, Autoscaler(known.get(pool, 0), now))
             targets[pool] = autoscaler.decide(limits, latest, pool in active, now)
         self._autoscalers = {pool: a for pool, a in self._autoscalers.items() if pool in ranges}

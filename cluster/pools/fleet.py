@@ -8,9 +8,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from actors.config import ModelInfo, ModelSource
-from actors.protocol import SHARED, EngineClient, ReplicaInfo, ReplicaLostError, base_of, prefill_of
+from actors.protocol import (
+    SHARED,
+    EngineClient,
+    Hello,
+    LinkAddress,
+    ReplicaInfo,
+    ReplicaLostError,
+    base_of,
+    prefill_of,
+)
+from actors.replica.link_client import LinkClient
 from cache.load_reports import LoadReports
 from cache.shares import Share
 from cluster.control.sizing import pool_ranges
@@ -36,23 +47,23 @@ class Member:
     shares: dict[str, Share]  # as it was last told them
 
 
-class Clients(Protocol):
-    """One pool's."""
+class Watch(Protocol):
+    """One pool's running replicas."""
 
-    def live(self) -> set[str]: ...
-
-    def client(self, replica: str) -> EngineClient: ...
+    live: dict[str, Hello]
+    stop: Callable[[], None]
 
 
 class Pool:
-    def __init__(self, name: str, clients: Clients) -> None:
-        self.name, self.clients = name, clients
+    def __init__(self, name: str, watch: Watch) -> None:
+        self.name, self.watch = name, watch
         self.met: dict[str, Member] = {}  # distrusted ones too, whose requests may still be running
         self._members: dict[str, Member] = {}
+        # A link closes when its replica ends, and until then serves the requests that drain.
+        self.clients = WeakValueDictionary[str, EngineClient]()
 
     def members(self) -> dict[str, Member]:
-        live = self.clients.live()
-        if not live.issuperset(self.met):
+        if not self.met.keys() <= (live := self.watch.live.keys()):
             self.met = {id: member for id, member in self.met.items() if id in live}
             self._members = {id: member for id, member in self._members.items() if id in live}
         return self._members
@@ -80,9 +91,10 @@ class Fleet:
         source: ModelSource,
         registry: Registry,
         chat_template: str | None,
-        connect: Callable[[str], Clients],
+        watch: Callable[[str], Watch],
+        connect: Callable[[LinkAddress], EngineClient] = LinkClient,
     ) -> None:
-        self._connect = connect
+        self._watch, self._connect = watch, connect
         self.targets: dict[str, int] = {}
         self.pools: dict[str, Pool] = {}
         self._source, self._registry, self._chat_template = source, registry, chat_template
@@ -97,13 +109,13 @@ class Fleet:
         for name in self.pools.keys() - targets.keys():
             self.pools[name].members()  # which forgets those that have left
             if not self.pools[name].met and base_of(name) not in (SHARED, *self._registry.tenants):
-                del self.pools[name]
+                self.pools.pop(name).watch.stop()
         for name in targets:
             if name not in self.pools:
-                self.pools[name] = Pool(name, self._connect(name))
+                self.pools[name] = Pool(name, self._watch(name))
             pool, shares = self.pools[name], self._registry.shares(name)
             members = pool.members()
-            for replica in pool.clients.live() - self._errands.keys():
+            for replica in pool.watch.live.keys() - self._errands.keys():
                 if replica not in members or members[replica].shares != shares:
                     self._errands[replica] = asyncio.create_task(self._attend(pool, replica))
 
@@ -206,12 +218,14 @@ class Fleet:
             del self._errands[replica]
 
     async def _meet(self, pool: Pool, replica: str) -> Member | None:
-        """One that speaks another version doesn't answer, and the old model's linger a moment."""
-        info: ReplicaInfo | None = await _ask(client := pool.clients.client(replica), "describe")
-        if not info or info.source != self._source:
-            return None
         if known := pool.met.get(replica):
-            return known
+            return known if await _ask(known.client, "describe") else None
+        if not (hello := pool.watch.live.get(replica)):
+            return None
+        client = pool.clients.setdefault(replica, self._connect(hello.address))
+        info: ReplicaInfo | None = await _ask(client, "describe")
+        if not info or info.source != self._source:  # The old model's replicas linger a moment.
+            return None
         fingerprint, settings = info.model.fingerprint, info.model.settings
         async with self._loading:
             if fingerprint not in self._tokenizers:

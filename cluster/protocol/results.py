@@ -1,9 +1,13 @@
 """What callers get back. Plain dicts, so that they unpickle without this package."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, NotRequired, TypedDict, cast
+from copy import copy
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from cluster.text.logprobs import Logprob
+
+_ADDED = {"text", "token_ids", "reasoning", "reasoning_tokens", "logprobs"}
 
 
 class Tokens(NamedTuple):
@@ -56,34 +60,30 @@ class Prewarmed(TypedDict):
 
 def join(deltas: Iterable[CompletionDelta]) -> list[CompletionDelta]:
     """Each choice as one delta, in order."""
-    by_choice: dict[int, list[CompletionDelta]] = {}
+    choices = defaultdict[int, Any](dict)
     for delta in deltas:
-        by_choice.setdefault(delta["index"], []).append(delta)
-    return [_whole(parts) for _, parts in sorted(by_choice.items())]
+        extend(choices[delta["index"]], delta)
+    return [choices[index] for index in sorted(choices)]
 
 
 def result_of(choices: Sequence[CompletionDelta]) -> Result:
     return cast(Result, {**choices[0], "choices": choices} if choices[1:] else choices[0])
 
 
-def _whole(parts: list[CompletionDelta]) -> CompletionDelta:
-    whole = parts[-1].copy()
-    whole["text"] = "".join(part["text"] for part in parts)
-    whole["token_ids"] = [token for part in parts for token in part["token_ids"]]
-    if any("reasoning" in part for part in parts):
-        whole["reasoning"] = "".join(part.get("reasoning", "") for part in parts)
-        whole["reasoning_tokens"] = sum(part.get("reasoning_tokens", 0) for part in parts)
-    if "logprobs" in whole:
-        whole["logprobs"] = [entry for part in parts for entry in part["logprobs"]]
-    calls: list[ToolCallDelta] = []
-    for call in (call for part in parts for call in part.get("tool_calls", [])):
-        if "id" in call:
-            calls.append({**call, "function": dict(call["function"])})
-        else:
+def extend(delta: CompletionDelta, more: CompletionDelta) -> None:
+    """Add the choice's next delta to one that nobody else has."""
+    whole, calls = cast(dict[str, Any], delta), delta.get("tool_calls", [])
+    for key, value in more.items():
+        if key in _ADDED and key in whole:
+            whole[key] += value
+        elif key != "tool_calls":
+            whole[key] = copy(value)
+    for call in more.get("tool_calls", ()):
+        if calls and "id" not in call:
             calls[-1]["function"]["arguments"] += call["function"]["arguments"]
-    if calls:
-        whole["tool_calls"] = calls
-    return whole
+        else:
+            calls.append({**call, "function": dict(call["function"])})
+            delta["tool_calls"] = calls
 
 
 class Tally:

@@ -23,9 +23,10 @@ from cluster.errors import (
     HopelessError,
     RateLimitError,
     RequestError,
+    TooLargeError,
     UnavailableError,
 )
-from cluster.protocol.results import CompletionDelta
+from cluster.protocol.results import CompletionDelta, extend
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement, Placer, Survey, Take
 
@@ -34,7 +35,35 @@ logger = logging.getLogger("ray.serve")
 FATAL_LOSSES = 2  # after which the request itself is taken to be what kills replicas
 ATTEMPTS = 8  # counting those that reached no replica, as when a whole node has died
 
-Emit = Callable[[CompletionDelta | Exception], None]
+UNREAD_BYTES, UNREAD_SECONDS = 4 << 20, 2.0  # A reader that is behind by both is dropped.
+
+Emit = Callable[[CompletionDelta], None]
+
+
+class _Unread:
+    """The deltas that wait for their reader. Those of one choice become one."""
+
+    def __init__(self) -> None:
+        self.deltas: dict[int, CompletionDelta] = {}
+        self.error: Exception | None = None
+        self.changed, self._bytes, self._since = asyncio.Event(), 0, 0.0
+
+    def add(self, delta: CompletionDelta) -> None:
+        if not self.deltas:
+            self._bytes, self._since = 0, time.monotonic()
+        self.changed.set()
+        if (waiting := self.deltas.setdefault(delta["index"], delta)) is not delta:
+            extend(waiting, delta)
+            scores = sum(1 + len(entry["top_logprobs"]) for entry in delta.get("logprobs", ()))
+            self._bytes += 48 * len(delta["token_ids"]) + 400 * scores  # about, as objects
+            if self._bytes > UNREAD_BYTES and time.monotonic() > self._since + UNREAD_SECONDS:
+                raise TooLargeError(
+                    f"over {UNREAD_BYTES >> 20} MiB were left unread", param="stream"
+                )
+
+    def fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.changed.set()
 
 
 @dataclass
@@ -45,23 +74,32 @@ class Dispatcher:
         self, choices: Sequence[Choice], model: ModelInfo, earlier: Sequence[CompletionDelta]
     ) -> AsyncGenerator[CompletionDelta]:
         """What follows the `earlier` deltas, until it is closed or a choice fails."""
-        arrived: asyncio.Queue[CompletionDelta | Exception] = asyncio.Queue()
+        unread = _Unread()
+
+        def stop() -> None:
+            for task in filter(None, (choice.task for choice in choices)):
+                if not task.cancelling():
+                    task.cancel()
 
         async def run(choice: Choice) -> None:
             try:
-                await self._run(choice, model, arrived.put_nowait)
+                await self._run(choice, model, unread.add)
             except Exception as error:
-                arrived.put_nowait(error)
+                unread.fail(error)
+                stop()  # now, since the reader may be stuck
 
         for choice in choices:
             choice.task = asyncio.create_task(run(choice)) if choice.resume(earlier) else None
         try:
-            while not isinstance(delta := await arrived.get(), Exception):
-                yield delta
-            raise delta
+            while unread.deltas or not unread.error:
+                await unread.changed.wait()
+                unread.changed.clear()
+                deltas, unread.deltas = unread.deltas, {}
+                for delta in deltas.values():
+                    yield delta
+            raise unread.error
         finally:
-            for task in filter(None, (choice.task for choice in choices)):
-                task.cancel()
+            stop()
 
     async def _run(self, choice: Choice, model: ModelInfo, emit: Emit) -> None:
         first, summary, losses = choice.engine_request, choice.request.summary, 0
@@ -87,7 +125,12 @@ class Dispatcher:
                 return
             if error.scope == "request":
                 raise _error_for_caller(error, asked)
-            logger.warning("Request %s lost its replica: %s", first.id, error.message)
+            logger.warning(
+                "Request %s lost its replica: replica %s: %s",
+                first.id,
+                placement.replica,
+                error.message,
+            )
             if (losses := losses + placement.to_blame) >= FATAL_LOSSES:
                 problem = f"{FATAL_LOSSES} replicas were lost, or failed, during this request"
                 raise HopelessError(f"{problem}, so it is not tried again")
@@ -107,7 +150,9 @@ class Dispatcher:
                 choice.count, lambda new: (new.token_ids, new.finish_reason)
             )
         if not error:
-            asked.peer = Peer(pool, placement.replica, len(asked.keys), True)
+            asked.peer = Peer(
+                survey.members[placement.replica].client.address, len(asked.keys), True
+            )
         elif error.code in ("cancelled", "expired"):
             raise _error_for_caller(error, asked)
         else:

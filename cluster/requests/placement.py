@@ -91,7 +91,7 @@ class Placer:
         gain = (best.held_tokens - choice.held_tokens) // size
         if not self._routing.pull_from_peers or gain < LEAST_PULL_BLOCKS or best.id == choice.id:
             return None
-        return Peer(survey.members[best.id].pool.name, best.id, best.held_tokens // size)
+        return Peer(survey.members[best.id].client.address, best.held_tokens // size)
 
     async def _lookup(self, routed: Request, replicas: list[str]) -> dict[str, Match]:
         lookup = partial(self._directory.lookup, routed.tenant, replicas, routed.keys)

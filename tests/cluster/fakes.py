@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from types import SimpleNamespace
 
-from actors.protocol import SHARED, EngineError, EngineOutput
+from actors.protocol import SHARED, EngineError, EngineOutput, Hello
 from cluster.pools.fleet import Fleet, Member
 from cluster.routing.inflight import InflightTracker
 from tests.fakes import next_token
@@ -58,15 +58,19 @@ class FakeFleet(Fleet):
 
     def __init__(self, registry, served, replicas, prefill=None):
         self.engines = {SHARED: replicas, f"{SHARED}.prefill": prefill or {}}
-        super().__init__("source", registry, None, self._clients)
+        super().__init__("source", registry, None, self._watch_of, self._client_of)
         self.follow(dict.fromkeys(self.engines, 0) | {k: len(v) for k, v in self.engines.items()})
         for name, engines in self.engines.items():
             pool = self.pools[name]
             for id, engine in engines.items():
+                engine.address = id
                 engine.info = SimpleNamespace(id=id, source="source", model=served.info)
                 tracker, shares = InflightTracker(id, 999), registry.shares(name)
                 pool.add(Member(engine.info, served, tracker, pool, engine, shares))
 
-    def _clients(self, pool):
-        engines = self.engines.get(pool, {})
-        return SimpleNamespace(live=lambda: set(engines), client=engines.get)
+    def _watch_of(self, pool):
+        live = {id: Hello(0, id, "") for id in self.engines.get(pool, ())}
+        return SimpleNamespace(live=live, stop=list)
+
+    def _client_of(self, address):
+        return next(pool[address] for pool in self.engines.values() if address in pool)

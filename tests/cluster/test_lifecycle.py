@@ -1,11 +1,13 @@
 """Clusters that need a start of their own."""
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import time
 
+import httpx
 import psutil
 import pytest
 
@@ -78,10 +80,10 @@ def test_tenants_usage_and_warmth_survive_scaling_and_restarts_and_no_signal_lea
 
 @pytest.mark.long
 def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, tiny_model):
-    """This is also the one cluster that Ray's own `serve run` starts."""
+    """This is also started by Ray's own `serve run`, and behind Serve's proxy."""
     redis, port = RedisServer(tmp_path), free_port()
     config = {"model": str(tiny_model), "redis_url": "env:REDIS", "tenants": {"acme": {}}}
-    command = [BIN / "serve", "run", write_config(tmp_path, port, **config)]
+    command = [BIN / "serve", "run", write_config(tmp_path, port, proxy=True, **config)]
 
     def follow_up_is_warm(first_token):
         prompts = [[first_token + n] * 100 for n in range(3)]
@@ -93,6 +95,9 @@ def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, t
     try:
         with Server(command, tmp_path, port, env={"REDIS": redis.url}) as server:
             assert follow_up_is_warm(100)
+            with server.send({"prompt": "Go", "max_tokens": 8000, "n": 8, "stream": True}):
+                eventually(lambda: server.work()["running"])
+            eventually(lambda: '"status": 499' in server.log.read_text())
             assert not server.status()["redis"]["connected"]
             assert server.http.patch("/admin/tenants/acme", json={"replicas": 1}).status_code == 503
             assert "REDIS IS AWAY" in server.log.read_text()
@@ -125,3 +130,25 @@ def test_a_model_that_cannot_be_served_ends_the_command_with_the_cause(tmp_path,
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert run.returncode == 1
     assert "dynamic" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.long
+def test_under_serve_run_the_gateways_listen_and_a_second_cluster_does_not_join_them(
+    tmp_path, tiny_model
+):
+    def start(name, replicas):
+        (folder := tmp_path / name).mkdir()
+        args = {
+            "served_model_name": name,
+            "shared": {"replicas": replicas},
+            "gateway": {"replicas": 2},
+        }
+        config = write_config(folder, port, model=str(tiny_model), **args)
+        return Server([BIN / "serve", "run", config], folder, port)
+
+    port = free_port()
+    with start("first", 1) as server, contextlib.ExitStack() as stack:
+        stack.push(second := start("second", 0))
+        eventually(lambda: f"can't listen on 127.0.0.1 port {port}" in second.log.read_text(), 240)
+        names = {httpx.get(f"{server.url}/v1/models").json()["data"][0]["id"] for _ in range(30)}
+        assert (names, server.complete("Go")["usage"]["completion_tokens"]) == ({"first"}, 4)

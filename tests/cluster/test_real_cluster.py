@@ -108,7 +108,7 @@ def test_a_replica_stays_under_1_2_gb_beside_its_pages(server):
     for replica in server.replicas():
         blocks, cache = replica["blocks"], replica["settings"]["kv_cache"]["value"]
         touched = cache * (blocks["cached"] + blocks["held"]) / blocks["total"]
-        beside = psutil.Process(replica["pid"]).memory_info().rss - touched
+        beside = psutil.Process(replica["engine_pid"]).memory_info().rss - touched
         print(f"{beside / 1e9:.2f} GB beside the pages")
         assert beside < 1.2e9
 

@@ -200,7 +200,7 @@ def main(commit):
         command = install(commit, code)
         (code / "sitecustomize.py").write_text(FUTURE_CLOCK)
         save_model(folder / "model")
-        command += ["serve", "--no-ray-dashboard", write_config(folder, port, **CONFIG)]
+        command += ["serve", "--no-ray-dashboard", write_config(folder, port, proxy=True, **CONFIG)]
         with StoredCluster(command, folder, port, ADMIN, {"PYTHONPATH": str(code)}) as server:
             answers = fill(server)
         with embedded_data(folder / "state") as client:

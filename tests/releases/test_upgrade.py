@@ -76,7 +76,11 @@ def test_an_upgrade_under_traffic_replaces_every_process_and_loses_nothing(tmp_p
     installed, port = tmp_path / "installed", free_port()
     env = {"PYTHONPATH": str(installed)}
     config = {"model": str(tiny_model), "shared": {"replicas": 2}, "tenants": {"busy": {}}}
-    command = [*install(RELEASE, installed), "serve", write_config(tmp_path, port, **config)]
+    command = [
+        *install(RELEASE, installed),
+        "serve",
+        write_config(tmp_path, port, proxy=True, **config),
+    ]
 
     def get(path):
         return server.http.get(path).raise_for_status().json()
@@ -104,7 +108,7 @@ def test_an_upgrade_under_traffic_replaces_every_process_and_loses_nothing(tmp_p
             for package in PACKAGES:
                 shutil.rmtree(installed / package)
                 shutil.copytree(ROOT / package, installed / package)
-            changed = write_config(tmp_path, port, **config, release="next")
+            changed = write_config(tmp_path, port, proxy=True, **config, release="next")
             deploy = [BIN / "serve", "deploy", "--address", address, changed]
             subprocess.run(deploy, cwd=tmp_path, env=os.environ | env, check=True)
             assert psutil.wait_procs(old, timeout=400)[1] == []

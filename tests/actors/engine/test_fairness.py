@@ -4,7 +4,7 @@ from itertools import count, repeat
 import pytest
 
 from actors.protocol import FLEX, PRIORITY
-from actors.replica.peers import Correspondent, Tally
+from actors.replica.load import LoadReporter
 from benchmarks.scheduling import result_of
 from cache.shares import Share
 from tests.fakes import (
@@ -71,12 +71,12 @@ def test_backlogged_tenants_are_served_by_weight_whatever_is_short(limits, shape
 def test_service_on_other_replicas_counts():
     """`b` has all of one replica, so `a` should get nearly all of the other."""
     replicas = {name: make_scheduler(999, shares=dict.fromkeys("ab", Share())) for name in "xy"}
-    writers = {name: Correspondent(scheduler) for name, scheduler in replicas.items()}
-    tallies, latest, served = {name: Tally(name) for name in "xy"}, {}, Counter()
+    reporters = {name: LoadReporter(scheduler) for name, scheduler in replicas.items()}
+    served, news = Counter(), {}
     for _ in range(200):
         served += run(replicas["x"], {"a": 5, "b": 5}, 2) + run(replicas["y"], {"b": 5}, 2)
         for name in "xy":
-            latest[name] = writers[name].exchange(tallies[name].news(latest))
+            news, _ = reporters[name].exchange(news)
     assert 0.8 < served["a"] / served["b"] < 1
     assert replicas["x"].computed["b"] > 0.05 * replicas["x"].computed["a"], "and none starves"
 

@@ -5,7 +5,6 @@ import errno
 import random
 import threading
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
@@ -41,6 +40,7 @@ class Replica:
     def __init__(self, model, device, folder, host=0, disk=0, blocks=8):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
         runner, self.info = load(model, settings)
+        runner.copier.reserve(0)
         self.copier, loop = runner.copier, asyncio.get_running_loop()
         self.disk, sealed = (
             DiskStore(folder, "pool") if disk else None,
@@ -152,7 +152,7 @@ async def test_a_bad_file_is_a_miss_that_takes_its_descendants(start, tmp_path, 
 
 async def test_blocks_that_there_is_no_memory_to_copy_are_misses(start, monkeypatch):
     replica = await start(host=20)
-    monkeypatch.setattr(replica.copier, "_indices", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(replica.copier, "_row", lambda: torch.empty(2**60, dtype=torch.uint8))
     cold = await push_down(replica)
     assert await replica.offloader.export(make_request("", document(1, 7)).keys, 0) == []
     assert await replica.run(document(0)) == (cold, 0)
@@ -163,7 +163,7 @@ async def test_a_full_disk_is_a_miss(start, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     replica = await start(disk=20)
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr("cache.stores.header_for", full)
     cold = await push_down(replica)
     assert (await replica.tiers(document(0)), files(tmp_path)) == ([], [])
     assert await replica.run(document(0)) == (cold, 0)
@@ -206,7 +206,7 @@ async def test_a_purge_or_no_cache_or_a_deletion_empties_every_tier(start, tmp_p
 
 
 async def test_blocks_are_pulled_from_any_of_a_peers_tiers(start):
-    warm, replica, peer = await start(host=2, disk=20), await start(), Peer("pool", "warm", 6)
+    warm, replica, peer = await start(host=2, disk=20), await start(), Peer("warm", 6)
     cold, _ = await warm.run(document(0))
     await warm.run(document(1, 4))
     assert set(await warm.tiers(document(0))) == {DEVICE, HOST, DISK}
@@ -226,7 +226,7 @@ async def test_a_slow_peer_costs_a_bounded_wait_and_its_late_data_is_dropped(sta
             raise AssertionError("the call should have been cancelled")
 
     replica.peer = Slow()
-    assert await replica.run(document(0), peer=Peer("pool", "slow", 6, prefilled=True)) == (cold, 0)
+    assert await replica.run(document(0), peer=Peer("slow", 6, prefilled=True)) == (cold, 0)
     answer.set()
     assert await replica.run(document(0)) == (cold, 96)
 
@@ -296,3 +296,12 @@ async def test_a_model_replaced_under_the_same_name_hits_nothing_on_the_kept_dis
         replica.stop()
     assert [cached for _, cached in answers] == [0, 0, 96]
     assert answers[0][0] == answers[2][0] != answers[1][0]
+
+
+async def test_host_memory_is_used_again_once_its_block_has_left_the_tier(start):
+    replica = await start(host=8)
+    before = len(replica.copier._free)
+    for seed in range(9):
+        await replica.run(document(seed))
+        await replica.tiers(document(seed))
+    assert before - len(replica.copier._free) == len(replica.offloader.tiers.lower[0].entries) == 8

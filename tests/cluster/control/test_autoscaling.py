@@ -3,7 +3,7 @@ from itertools import groupby
 
 import pytest
 
-from cache.load_reports import LoadReport
+from actors.protocol import LoadReport
 from cluster.config.tenants import Autoscale
 from cluster.control.autoscaling import Autoscaler
 

@@ -69,11 +69,12 @@ def test_status_shows_each_setting_and_where_it_came_from(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's memory map")
-def test_the_gateway_never_loads_torch(server):
+def test_only_an_engines_process_loads_torch(server):
     server.handle.generate.remote([{"role": "user", "content": "Hi"}], max_tokens=1).result()
 
     def has_torch(process):
         return any("libtorch" in m.path for m in psutil.Process(process["pid"]).memory_maps())
 
-    assert has_torch(server.replicas()[0])
+    assert has_torch({"pid": (replica := server.replicas()[0])["engine_pid"]})
+    assert not has_torch(replica)
     assert not has_torch(server.status()["gateways"][0])

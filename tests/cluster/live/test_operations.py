@@ -144,7 +144,7 @@ def test_explain_points_at_a_timestamp_and_quotes_earlier_prompts_only_to_the_ad
 def test_a_stream_whose_step_fails_goes_on_elsewhere(server, tenant):
     asked = {"model": "tiny", "prompt": "Go", "max_tokens": 300, "temperature": 0}
     client = server.openai(tenant).completions
-    pids = {replica["id"]: replica["pid"] for replica in server.replicas()}
+    pids = {replica["id"]: replica["engine_pid"] for replica in server.replicas()}
     with server.flag("slow"):
         stream = client.create(**asked, stream=True)
         with server.flag(f"broken-{pids[stream.response.headers['x-replica']]}"):

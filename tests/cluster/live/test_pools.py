@@ -68,7 +68,7 @@ def test_a_tenant_is_scaled_up_and_down_under_traffic_with_no_failure(server, te
         draining = server.openai(tenant).completions.create(**long, stream=True)
         holder = draining.response.headers["x-replica"]
         process = psutil.Process(
-            next(r["pid"] for r in server.replicas(tenant) if r["id"] == holder)
+            next(r["engine_pid"] for r in server.replicas(tenant) if r["id"] == holder)
         )
         process.suspend()
         assert server.command("scale", tenant, "0").returncode == 0
@@ -141,7 +141,7 @@ def test_a_frozen_replica_costs_a_bounded_wait(server, tenant, tokens):
     document = tokens(320)
     first = server.complete(document, tenant)
     process = psutil.Process(
-        next(r["pid"] for r in server.replicas() if r["id"] == first["replica"])
+        next(r["engine_pid"] for r in server.replicas() if r["id"] == first["replica"])
     )
     process.suspend()
     try:

@@ -77,7 +77,7 @@ async def test_a_long_prompt_is_fetched_from_a_prefill_replica_or_else_computed(
     decoder, helper = Formula(), Formula(0 if error else 9, error)
     await answer(start(replicas={"d": decoder}, prefill={"p": helper}))
     assert [request.max_tokens for request in helper.requests + decoder.requests] == [1, 8]
-    assert (decoder.requests[0].peer and decoder.requests[0].peer.replica) == peer
+    assert (decoder.requests[0].peer and decoder.requests[0].peer.address) == peer
 
 
 async def test_leaving_aborts_every_choice(start, model, until):
@@ -127,3 +127,30 @@ async def test_a_deleted_tenant_is_forgotten(start):
     gateway.generator.admission.take_active()
     parts = gateway.generator.admission, gateway.limiter, gateway.fleet
     assert "gone" not in repr(list(map(vars, parts)))
+
+
+async def test_a_reader_that_is_behind_gets_all_that_waits_in_one_delta(start, model, until):
+    gateway, model.allowance = start(), 1
+    async with aclosing(gateway.generator.generate(asking(gateway))) as deltas:
+        first, model.allowance = await anext(deltas), 99
+        await until(lambda: not model.counts["running"])
+        rest = await anext(deltas)
+    assert (len(rest["token_ids"]), rest["finish_reason"]) == (7, "length")
+    assert first["text"] + rest["text"] == (await answer(gateway))["text"]
+
+
+async def test_the_work_of_a_reader_that_has_stopped_ends_at_a_bound(
+    start, model, until, monkeypatch
+):
+    monkeypatch.setattr("cluster.requests.dispatch.UNREAD_BYTES", 1000)
+    monkeypatch.setattr("cluster.requests.dispatch.UNREAD_SECONDS", 0)
+    gateway, model.allowance = start(), 1
+    async with aclosing(
+        gateway.generator.generate(asking(gateway, max_tokens=5000, n=2))
+    ) as deltas:
+        await anext(deltas)
+        model.allowance = 10_000
+        await until(lambda: not model.counts["running"])
+        assert model.counts["tokens"] < 100
+        with pytest.raises(RequestError, match="left unread"):
+            [delta async for delta in deltas]

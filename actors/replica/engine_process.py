@@ -1,0 +1,88 @@
+"""The engine's own process, which its replica starts, and which ends when the replica does."""
+
+import asyncio
+import gc
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+from functools import partial
+from typing import BinaryIO
+
+import uvloop
+
+from actors.config import export_tokenizer
+from actors.protocol import PROTOCOL_VERSION, Hello, ReplicaInfo
+from actors.replica.async_engine import AsyncEngine
+from actors.replica.launch import EngineSpec
+from actors.replica.link_server import LinkServer
+from actors.worker import loading
+from cache.stores import DiskStore, MemoryStore, Store
+from cache.tiers import DISK, HOST, Tiers
+
+logger = logging.getLogger("ray.serve")
+
+_NICENESS = 15
+
+
+async def _start(spec: EngineSpec) -> Hello:
+    folder = spec.source.fetch()
+    export_tokenizer(folder)  # now, so that a broken one stops the start
+    runner, model = loading.load(folder, spec.settings)
+    runner.copier.reserve(model.settings.host_cache)
+    info = ReplicaInfo(spec.replica, spec.node, os.getppid(), os.getpid(), spec.source, model)
+    tiers = _open_tiers(spec, runner.copier.block_bytes)
+    engine = AsyncEngine(info, runner, tiers, partial(export_tokenizer, folder))
+    if model.settings.device == "cpu":
+        engine.core.ask(_yield_to_others)
+    return Hello(PROTOCOL_VERSION, LinkServer(engine, spec.host).address, model.fingerprint)
+
+
+def _open_tiers(spec: EngineSpec, block_bytes: int) -> Tiers:
+    stores: dict[int, tuple[Store, int]] = {}
+    if spec.settings.host_cache:
+        stores[HOST] = MemoryStore(), spec.settings.host_cache
+    try:
+        if spec.disk_root:
+            stores[DISK] = DiskStore(spec.disk_root, spec.pool), spec.settings.disk_cache
+    except OSError as error:
+        logger.error("Running without a disk tier: %s", error)
+    return Tiers(block_bytes, stores)
+
+
+def _yield_to_others() -> None:
+    """Lower this thread's priority, or on a full node requests queue where nothing is fair."""
+    if sys.platform == "linux":  # where a priority is a thread's own
+        os.nice(max(0, _NICENESS - os.nice(0)))
+
+
+async def _serve(spec: EngineSpec, reply: BinaryIO) -> None:
+    with reply:
+        try:
+            pickle.dump(await _start(spec), reply)
+        except Exception as error:
+            logger.exception("The engine can't start.")
+            pickle.dump(f"{type(error).__name__}: {error}", reply)
+            return
+    gc.freeze()
+    gc.enable()
+    await asyncio.Event().wait()
+
+
+def _end_with_the_replica() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for Serve, which lets us drain.
+    sys.setswitchinterval(0.0005)  # The link's thread has little to do, and must not wait to do it.
+    logging.basicConfig(format="%(levelname)s %(asctime)s engine -- %(message)s")
+    if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        return  # The replica has ended already.
+    spec = pickle.load(sys.stdin.buffer)  # from a pipe that only the replica has
+    threading.Thread(target=_end_with_the_replica, daemon=True).start()
+    uvloop.run(_serve(spec, os.fdopen(int(sys.argv[1]), "wb")))

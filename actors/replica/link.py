@@ -1,0 +1,135 @@
+"""The link between a gateway, or a peer, and an engine: its messages, and what both ends share.
+
+It is ZeroMQ, with a key for each replica. Messages are MessagePack, decoded into known types only.
+Sealed blocks follow their message as frames of their own, so that they are never copied.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import zmq
+from msgspec import Raw, Struct, msgpack
+
+from actors.protocol import (
+    EngineOutput,
+    EngineRequest,
+    Fork,
+    LinkAddress,
+    LoadReport,
+    Reading,
+    ReplicaInfo,
+    Running,
+)
+from cache.blocks import Entry
+from cache.chains import Chain
+from cache.keys import BlockHash
+from cache.shares import Share
+from cache.tiers import Listing
+
+SILENCE_SECONDS = 10.0  # after which either end gives the other up
+QUEUED_MESSAGES = 4096  # at each end of a connection
+MAX_MESSAGE_BYTES = 1 << 30
+USER = "warmfront"
+
+_Keys = list[BlockHash]
+# Their arguments and results. The first may be large, and so get a connection of their own.
+BULK_RPCS: dict[str, tuple[Any, Any]] = {
+    "export": (tuple[_Keys, int], None),  # gives blocks
+    "insert": (tuple[Chain, int], int),  # takes blocks
+    "hottest": (tuple[str | None, int], list[Chain]),
+    "locate": (tuple[list[_Keys]], list[list[int]]),
+    "entries": (tuple[str], list[tuple[Entry, int]]),
+    "tokenizer": (tuple[()], dict[str, bytes]),
+    "fork": (tuple[BlockHash, list[int]], Fork),
+}
+RPCS = BULK_RPCS | {
+    "describe": (tuple[()], ReplicaInfo),
+    "set_shares": (tuple[dict[str, Share]], None),
+    "running": (tuple[()], list[Running]),
+    "cancel": (tuple[str], bool),
+    # The rest are for the engine's own replica.
+    "check_health": (tuple[()], None),
+    "listings": (tuple[()], list[Listing]),
+    "read_metrics": (tuple[()], Reading),
+    "exchange_load": (tuple[dict[str, int]], tuple[dict[str, int], LoadReport]),
+    "warm_up": (tuple[list[LinkAddress], str | None], None),
+    "drain": (tuple[()], None),
+    "hand_over": (tuple[list[LinkAddress]], None),
+}
+
+
+class Add(Struct, tag=True, array_like=True):
+    request: EngineRequest
+
+
+class Abort(Struct, tag=True, array_like=True):
+    request_id: str
+
+
+class Rpc(Struct, tag=True, array_like=True):
+    id: int
+    method: str
+    args: Raw
+
+
+class EngineOutputs(Struct, tag=True, array_like=True):
+    """One a step, with all that is for this end. An empty one is the heartbeat."""
+
+    outputs: list[EngineOutput]
+
+
+class Reply(Struct, tag=True, array_like=True):
+    id: int
+    result: Raw
+    error: str = ""
+
+
+encode = msgpack.Encoder().encode
+decode_command = msgpack.Decoder(Add | Abort | Rpc).decode
+decode_answer = msgpack.Decoder(EngineOutputs | Reply).decode
+
+
+class Socket:
+    """A ZeroMQ socket on the event loop. `receive` gets all the messages that have come at once."""
+
+    def __init__(self, socket: "zmq.Socket[bytes]", receive: Callable[[list[list[Any]]], None]):
+        self.socket, self._receive, self._loop = socket, receive, asyncio.get_running_loop()
+        self._descriptor, self._reading_soon = socket.fileno(), False
+        self._loop.add_reader(self._descriptor, self.read)
+        self._read_soon()
+
+    def send(self, frames: Sequence[Any]) -> None:
+        """Never waits. Raises `zmq.Again` if the queue is full."""
+        self._read_soon()  # Any use of a socket may swallow its signal that something has come.
+        self.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._descriptor)
+        self.socket.close(0)
+
+    def _read_soon(self) -> None:
+        if not self._reading_soon:
+            self._reading_soon = True
+            self._loop.call_soon(self.read)
+
+    def read(self) -> None:
+        self._reading_soon, messages, socket = False, [], self.socket
+        while not socket.closed and int(socket.getsockopt(zmq.EVENTS)) & _READABLE:
+            messages.append([frame.buffer for frame in socket.recv_multipart(copy=False)])
+        if messages:
+            self._receive(messages)
+
+
+_READABLE = int(zmq.POLLIN)
+
+
+def new_socket(context: "zmq.Context[Any]", kind: int) -> "zmq.Socket[bytes]":
+    """ZeroMQ's own thread checks the other end, so a long step isn't mistaken for silence."""
+    socket: zmq.Socket[bytes] = context.socket(kind)
+    socket.heartbeat_ivl = int(250 * SILENCE_SECONDS)
+    socket.heartbeat_timeout = int(750 * SILENCE_SECONDS)
+    socket.handshake_ivl = socket.connect_timeout = int(1000 * SILENCE_SECONDS)
+    socket.sndhwm = socket.rcvhwm = QUEUED_MESSAGES
+    socket.maxmsgsize, socket.linger = MAX_MESSAGE_BYTES, 0
+    return socket

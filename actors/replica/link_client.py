@@ -1,0 +1,123 @@
+"""The end of the link that asks."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import zmq
+from msgspec import Raw, msgpack
+
+from actors.protocol import EngineError, EngineOutput, EngineRequest, LinkAddress, ReplicaLostError
+from actors.replica import link
+from actors.replica.link import Abort, Add, Reply, Rpc
+
+OnOutput = Callable[[EngineOutput], None]
+
+_ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_context: "zmq.Context[Any]" = zmq.Context.instance()
+_context.max_sockets = 16_384  # six for each replica
+_numbers = count()
+
+
+class LinkClient:
+    """Implements `EngineClient`. It connects when it is first used, and again after a loss."""
+
+    def __init__(self, address: LinkAddress) -> None:
+        self.address = address
+        self._tokens, self._bulk = _Connection(self), _Connection(self)
+
+    def add(self, request: EngineRequest, on_output: OnOutput) -> None:
+        message = link.encode(Add(request))
+        self._tokens.requests[request.id] = on_output
+        self._tokens.send([message])
+
+    def abort(self, request_id: str) -> None:
+        if request_id in self._tokens.requests:
+            self._tokens.send([link.encode(Abort(request_id))])
+
+    async def rpc(self, method: str, *args: Any) -> Any:
+        connection, id = self._bulk if method in link.BULK_RPCS else self._tokens, next(_numbers)
+        args, blocks = (args[:-1], args[-1]) if method == "insert" else (args, ())
+        connection.calls[id] = answer = asyncio.Future[tuple[Reply, list[memoryview]]]()
+        try:
+            connection.send([link.encode(Rpc(id, method, Raw(link.encode(args)))), *blocks])
+            reply, blocks = await answer
+        finally:
+            connection.calls.pop(id, None)
+        if reply.error:
+            raise ReplicaLostError(reply.error)
+        return (
+            blocks
+            if method == "export"
+            else msgpack.decode(reply.result, type=link.RPCS[method][1])
+        )
+
+    def close(self) -> None:
+        for connection in self._tokens, self._bulk:
+            connection.lose("it was closed")
+
+
+class _Connection:
+    def __init__(self, client: LinkClient) -> None:
+        self.requests: dict[str, OnOutput] = {}
+        self.calls: dict[int, asyncio.Future[tuple[Reply, list[memoryview]]]] = {}
+        self._client, self._sockets = client, list[link.Socket]()
+
+    def send(self, frames: Sequence[Any]) -> None:
+        try:
+            (self._sockets or self._open())[0].send(frames)
+        except zmq.ZMQError:
+            self.lose("it takes no more messages")
+
+    def lose(self, cause: str) -> None:
+        """End all that is under way. The other end aborts it when it finds the connection gone."""
+        for socket in self._sockets:
+            socket.close()
+        requests, problem = self.requests, f"the link to {self._client.address} is lost: {cause}"
+        self._sockets, self.requests = [], {}
+        for id, on_output in requests.items():
+            on_output(EngineOutput.failure(id, EngineError("replica", "lost", problem)))
+        for answer in self.calls.values():
+            if not answer.done():
+                answer.set_exception(ReplicaLostError(problem))
+
+    def _open(self) -> list[link.Socket]:
+        socket = link.new_socket(_context, zmq.DEALER)
+        socket.plain_username, socket.plain_password = (
+            link.USER.encode(),
+            self._client.address.key.encode(),
+        )
+        socket.reconnect_ivl = -1  # A new connection would know nothing of the old one's requests.
+        events = socket.get_monitor_socket(_ENDINGS, f"inproc://link-{next(_numbers)}")
+        self._sockets = [link.Socket(socket, self._receive), link.Socket(events, self._ended)]
+        socket.connect(self._client.address.url)
+        return self._sockets
+
+    def _ended(self, _: object) -> None:
+        self._sockets[0].read()  # what came before
+        self.lose("it was cut, refused or silent")
+
+    def _receive(self, messages: list[list[memoryview]]) -> None:
+        """If several steps have come, each request gets their tokens together."""
+        merged: dict[str, EngineOutput] = {}
+        for head, *blocks in messages:
+            if isinstance(message := link.decode_answer(head), Reply):
+                if (answer := self.calls.get(message.id)) and not answer.done():
+                    answer.set_result((message, blocks))
+                continue
+            for output in message.outputs:
+                if earlier := merged.pop(output.request_id, None):
+                    if output.error:  # whose tokens nobody would look at
+                        self._deliver(earlier)
+                    else:
+                        output.token_ids = [*earlier.token_ids, *output.token_ids]
+                        output.logprobs = [*earlier.logprobs, *output.logprobs]
+                merged[output.request_id] = output
+        for output in merged.values():
+            self._deliver(output)
+
+    def _deliver(self, output: EngineOutput) -> None:
+        find = self.requests.pop if output.finish_reason else self.requests.get
+        if on_output := find(output.request_id, None):
+            on_output(output)

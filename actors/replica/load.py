@@ -1,0 +1,36 @@
+"""What a replica tells its pool: whom it has served, and how busy it is."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from actors.engine.scheduler import Scheduler
+from actors.protocol import FLEX, LoadReport
+
+
+class LoadReporter:
+    """On the engine's thread."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._computed = scheduler, Counter[str]()
+        self._last = scheduler.clock()
+
+    def exchange(self, remote: Mapping[str, int]) -> tuple[dict[str, int], LoadReport]:
+        """Charge tenants for what the others computed. Returns what was computed here since."""
+        scheduler, now, pacer = self._scheduler, self._scheduler.clock(), self._scheduler.pacer
+        scheduler.policy.charge_remote(
+            {t: n for t, n in remote.items() if t in scheduler.pool.shares}
+        )
+        computed, self._computed = scheduler.computed - self._computed, scheduler.computed.copy()
+        then, self._last = self._last, now
+        # By the prefill rate, since a lone decode keeps a device busy and yet leaves it room.
+        speed, requests = pacer.tokens_per_second, scheduler.requests.values()
+        utilization = max(
+            computed.total() / max(now - then, 1e-3) / speed,
+            len(scheduler.running) / scheduler.config.max_running,
+        )
+        # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
+        urgent = [r for r in requests if r.service_tier != FLEX and not r.generated]
+        waiting = [r for r in urgent if not r.started and not r.preparing]
+        queued = sum(len(r.tokens) - r.computed if r.computed else r.uncached for r in urgent)
+        wait = max(queued / speed, now - waiting[0].arrived_at) if waiting else 0.0
+        return dict(computed), LoadReport(len(requests), wait, utilization)

@@ -1,0 +1,146 @@
+"""The link, with a fake engine behind it and a relay in between that can cut or freeze it."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from actors.protocol import EngineOutput, ReplicaLostError
+from actors.replica import link, link_server
+from actors.replica.link_client import LinkClient
+from actors.replica.link_server import LinkServer
+from tests.fakes import make_request
+
+pytestmark = pytest.mark.anyio
+
+
+class Scripted:
+    def __init__(self):
+        self.open, self.added, self.aborted = {}, asyncio.Queue(), asyncio.Queue()
+
+    def add(self, request, on_output):
+        self.open[request.id] = on_output
+        self.added.put_nowait(request)
+
+    def abort(self, request_id, error=None):
+        self.aborted.put_nowait(request_id)
+
+    async def rpc(self, method, *args):
+        return method == "cancel" or 1 / 0
+
+    def step(self, token, reason=None):
+        for id, on_output in self.open.items():
+            on_output(EngineOutput(id, [token], reason))
+
+
+class Relay:
+    def __init__(self, url):
+        self.flowing, self._writers, self._port = asyncio.Event(), [], int(url.rpartition(":")[2])
+        self.flowing.set()
+
+    async def serve(self, reader, writer):
+        their_reader, their_writer = await asyncio.open_connection("127.0.0.1", self._port)
+        self._writers += writer, their_writer
+        await asyncio.gather(self._pass(reader, their_writer), self._pass(their_reader, writer))
+
+    def cut(self):
+        for writer in self._writers:
+            writer.transport.abort()
+
+    async def _pass(self, reader, writer):
+        with contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                await self.flowing.wait()
+                writer.write(data)
+
+
+@pytest.fixture
+async def rig(monkeypatch):
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(link_server, "HEARTBEAT_SECONDS", 0.05)
+    server = LinkServer(engine := Scripted(), "127.0.0.1")
+    relay = Relay(server.address.url)
+    listening = await asyncio.start_server(relay.serve, "127.0.0.1", 0)
+    url = f"tcp://127.0.0.1:{listening.sockets[0].getsockname()[1]}"
+    yield engine, relay, (client := LinkClient(server.address._replace(url=url)))
+    for each in client, server, listening:
+        each.close()
+    relay.cut()
+
+
+async def begin(engine, client, id="a", **more):
+    client.add(make_request(id, [1], **more), (outputs := asyncio.Queue()).put_nowait)
+    await engine.added.get()
+    return outputs
+
+
+async def test_one_message_carries_all_of_a_steps_tokens(rig, monkeypatch):
+    (engine, _, client), sizes, decode = rig, [], link.decode_answer
+    queues = [await begin(engine, client, str(n)) for n in range(40)]
+    monkeypatch.setattr(
+        link, "decode_answer", lambda raw: sizes.append(len((m := decode(raw)).outputs)) or m
+    )
+    engine.step(7)
+    assert [(await queue.get()).token_ids for queue in queues] == [[7]] * 40
+    assert list(filter(None, sizes)) == [40]
+
+
+async def test_steps_that_are_read_together_give_one_output(rig):
+    engine, _, client = rig
+    outputs = await begin(engine, client)
+    steps = [
+        link.EngineOutputs([EngineOutput("a", [n], None if n < 2 else "stop")]) for n in range(3)
+    ]
+    client._tokens._receive([[link.encode(step)] for step in steps])
+    assert outputs.get_nowait() == EngineOutput("a", [0, 1, 2], "stop", logprobs=[])
+
+
+@pytest.mark.parametrize("fault", ["cut", "frozen"])
+async def test_a_lost_link_ends_its_requests_at_both_ends_and_is_made_again(rig, fault):
+    engine, relay, client = rig
+    outputs = await begin(engine, client)
+    relay.cut() if fault == "cut" else relay.flowing.clear()
+    assert (await outputs.get()).error[:2] == ("replica", "lost")
+    assert await engine.aborted.get() == "a"
+    relay.flowing.set()
+    assert await client.rpc("cancel", "a")
+
+
+async def test_a_wrong_key_reaches_nothing(rig):
+    engine, _, client = rig
+    stranger = LinkClient(client.address._replace(key="guess"))
+    stranger.add(make_request("a", [1]), (outputs := asyncio.Queue()).put_nowait)
+    assert (await outputs.get()).error.code == "lost"
+    assert await client.rpc("cancel", "a")
+    assert engine.open == {}
+
+
+async def test_a_bad_message_or_a_failed_call_harms_nothing_else(rig):
+    _, _, client = rig
+    client._tokens.send([b"\x80\x04not ours"])
+    for method, cause in ("stop", "KeyError"), ("running", "ZeroDivisionError"):
+        with pytest.raises(ReplicaLostError, match=cause):
+            await client.rpc(method)
+    assert await client.rpc("cancel", "a")
+
+
+async def test_a_resumed_request_gets_a_receipt(rig):
+    engine, _, client = rig
+    assert (await (await begin(engine, client, suspect=True)).get()).finish_reason is None
+
+
+async def test_a_full_queue_loses_nothing_and_past_a_bound_ends_the_requests(rig, monkeypatch):
+    def full(*_):
+        raise link_server.zmq.Again
+
+    engine, _, client = rig
+    outputs, tokens = await begin(engine, client), []
+    monkeypatch.setattr(link_server, "MOST_UNSENT", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(link.Socket, "send", full)
+        for token in range(3):
+            engine.step(token)
+        assert await engine.aborted.get() == "a"
+    while len(tokens) < 3:
+        tokens += (await outputs.get()).token_ids
+    assert tokens == [0, 1, 2]
