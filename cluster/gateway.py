@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Container
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -15,6 +14,7 @@ from actors.replica.discovery import watch
 from cluster.api.app import create_api
 from cluster.api.listener import Listener
 from cluster.cache_api.prefixes import Found, Holding, Prefix
+from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.config.tenants import DEFAULT
 from cluster.control import ray_serve
@@ -47,12 +47,10 @@ class Gateway:
         self._api, self._listener = create_api(self._services), None
         if http := await asyncio.to_thread(ray_serve.own_listener):
             self._listener = Listener(self._api, http, ray_serve.session_folder())
-        context, self._has_run = serve.get_replica_context(), False
-        watch(
-            context.app_name,
-            context.deployment,
-            partial(self._notice, context.replica_id.unique_id),
-        )
+        context, self._leaving = serve.get_replica_context(), False
+        self._id, self._listed = context.replica_id.unique_id, True
+        watch(context.app_name, context.deployment, self._note_running)
+        self._chores = start_chores((self._notice_draining, 0.25))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
@@ -160,19 +158,25 @@ class Gateway:
         return await self._services.status()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_services"):
-            self._services.jobs.worker.taking = False
+        if hasattr(self, "_chores"):
+            await stop(self._chores)
+            self._take_no_more()
             if self._listener:  # Serve has waited only for the calls that it made itself.
                 await self._listener.drain()
             await self._services.close()
 
-    def _notice(self, id: str, running: Container[str]) -> None:
-        """Serve itself says that we are leaving only after the last handle call has ended."""
-        if self._has_run and id not in running:  # What is new may need the successors' config.
-            self._services.jobs.worker.taking = False
-            if self._listener:
-                self._listener.close()
-        self._has_run |= id in running
+    def _note_running(self, running: Container[str]) -> None:
+        self._listed = self._id in running
+
+    async def _notice_draining(self) -> None:
+        if not (self._listed or self._leaving) and await asyncio.to_thread(ray_serve.is_draining):
+            self._take_no_more()
+
+    def _take_no_more(self) -> None:
+        """What is new is left to the successors, whose config it may need."""
+        self._leaving, self._services.jobs.worker.taking = True, False
+        if self._listener:
+            self._listener.close()
 
     async def _job(self, id: str, tenant: str) -> Job:
         job = await self._services.jobs.service.find(self._services.registry.active(tenant), id)

@@ -4,6 +4,7 @@ Only this module and `actors.replica.discovery` use Serve's private client.
 """
 
 import json
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,16 @@ def deployments() -> dict[tuple[str, str], Deployed]:
         for name, application in _client().get_serve_details()["applications"].items()
         for deployment, details in application["deployments"].items()
     }
+
+
+def is_draining() -> bool:
+    """Whether the replica that asks is being stopped. Serve says so only after its last call."""
+    own, controller = serve.get_replica_context(), _client()._controller
+    asked = controller.get_deployment_details.remote(own.app_name, own.deployment)
+    with suppress(KeyError):  # while the application is being built or deleted
+        states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
+        return bool(states[own.replica_id.unique_id] == "STOPPING")
+    return False
 
 
 def own_listener() -> HTTPOptions | None:
