@@ -111,7 +111,7 @@ class Dispatcher:
             asked = replace(first, id=id, output=tuple(choice.tokens), suspect=attempt > 0)
             if choice.tokens:
                 asked.queue_seconds, asked.scores_prompt = math.inf, False
-            survey = await self.placer.survey(asked, model)
+            survey = await self.placer.survey(asked, model, exact=False)
             with self.placer.place(asked, survey, survey.pool) as placement:
                 summary.pool, summary.routing_seconds = survey.pool, time.monotonic() - survey.began
                 if (

@@ -50,8 +50,11 @@ class Placer:
         self._fleet, self._directory, self._routing = fleet, directory, routing
         self.router, self._breaker = Router(routing.profile), Breaker()
 
-    async def survey(self, asked: EngineRequest, model: ModelInfo) -> Survey:
-        """Act on it without awaiting, so that the next request of a burst sees this one."""
+    async def survey(self, asked: EngineRequest, model: ModelInfo, *, exact: bool = True) -> Survey:
+        """Act on it without awaiting, so that the next request of a burst sees this one.
+
+        Unless it must be `exact`, the directory isn't asked when there is no choice of replica.
+        """
         anchors = anchors_of(asked.root, asked.prompt) if asked.cache_reuse else ()
         sizes = len(asked.prompt), asked.max_tokens, model.settings.block_size
         hints = asked.affinity, anchors, asked.adapter.digest if asked.adapter else ""
@@ -61,7 +64,8 @@ class Placer:
             began = time.monotonic()
             if all(m.model.info.fingerprint != model.fingerprint for m in pool.members().values()):
                 raise UnavailableError("the model was replaced during this request; try again")
-            listed = await self._lookup(routed, list(self._fleet.holders(asked.tenant, model)))
+            ids = list(self._fleet.holders(asked.tenant, model))
+            listed = await self._lookup(routed, ids) if exact or ids[1:] else {}
             members = self._fleet.holders(asked.tenant, model)
             if any(member.pool is pool for member in members.values()):  # or they all just left
                 return Survey(routed, pool.name, members, listed, began)

@@ -17,7 +17,7 @@ from cluster.config import Settings
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
 from cluster.requests.admission import Admission
-from cluster.requests.dispatch import Dispatcher
+from cluster.requests.dispatch import Dispatcher, _Unread
 from cluster.requests.generation import Generator
 from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
@@ -77,8 +77,12 @@ class Gateway:
 
 
 @pytest.fixture
-def model():
-    return Formula()
+def model(monkeypatch):
+    """It keeps to its reader's pace, so that each token is an event of its own."""
+    model, queues, add = Formula(), [], _Unread.add
+    monkeypatch.setattr(_Unread, "add", lambda *args: (queues.append(args[0]), add(*args)))
+    model.unread = queues
+    return model
 
 
 @pytest.fixture

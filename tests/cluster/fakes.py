@@ -14,11 +14,13 @@ class Formula:
     """An `EngineClient`. It makes `allowance` more tokens, and then waits.
 
     With an `error`, it gives that instead of waiting. An abort finds `prefilled` tokens computed.
+    While `unread` is a list, which gets each delta's queue, it waits for each token to be read.
     """
 
     def __init__(self, allowance=10**9, error=None):
         self.requests, self.counts, self.allowance, self.error = [], Counter(), allowance, error
         self.prefilled, self._tasks, self._aborted = 0, set(), set()
+        self.unread = None
 
     def add(self, request, on_output):
         self.requests.append(request)
@@ -36,17 +38,21 @@ class Formula:
         id, output, sampling = request.id, list(request.output), request.sampling
         seed = [sampling.seed, sampling.choice] if sampling.temperature else []
         self.counts["running"] += 1
+        queue = None
         while len(output) < request.max_tokens:
             await asyncio.sleep(0 if self.allowance > 0 else 0.01)
             if id in self._aborted:
                 on_output(EngineOutput(id, (), "aborted", 0, self.prefilled))
                 break
-            if self.allowance > 0:
+            if queue and queue.deltas:
+                await asyncio.sleep(0.001)
+            elif self.allowance > 0:
                 self.allowance -= 1
                 self.counts["tokens"] += 1
                 output.append(1000 + next_token(seed + request.prompt + output))
                 reason = "length" if len(output) == request.max_tokens else None
                 on_output(EngineOutput(id, output[-1:], reason, 0, len(request.prompt)))
+                queue = self.unread.pop() if self.unread else None
             elif self.error:
                 on_output(EngineOutput.failure(id, EngineError(*self.error)))
                 break

@@ -130,7 +130,7 @@ async def test_a_deleted_tenant_is_forgotten(start):
 
 
 async def test_a_reader_that_is_behind_gets_all_that_waits_in_one_delta(start, model, until):
-    gateway, model.allowance = start(), 1
+    gateway, model.allowance, model.unread = start(), 1, None
     async with aclosing(gateway.generator.generate(asking(gateway))) as deltas:
         first, model.allowance = await anext(deltas), 99
         await until(lambda: not model.counts["running"])
@@ -144,7 +144,7 @@ async def test_the_work_of_a_reader_that_has_stopped_ends_at_a_bound(
 ):
     monkeypatch.setattr("cluster.requests.dispatch.UNREAD_BYTES", 1000)
     monkeypatch.setattr("cluster.requests.dispatch.UNREAD_SECONDS", 0)
-    gateway, model.allowance = start(), 1
+    gateway, model.allowance, model.unread = start(), 1, None
     async with aclosing(
         gateway.generator.generate(asking(gateway, max_tokens=5000, n=2))
     ) as deltas:
