@@ -33,7 +33,6 @@ class SchedulerConfig:
     scheduling: Literal["fair", "fcfs"] = "fair"
     capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
     max_adapters: int = _number(4, most=1024)  # on the device at once
-    cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +42,7 @@ class EngineSettings(SchedulerConfig):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: Literal["auto", "reference", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
     threads: int = _number(AUTO)
     kv_cache: int = _number(AUTO, unit="bytes")  # an alternative to kv_blocks
     host_cache: int = _number(0, least=0, unit="bytes")

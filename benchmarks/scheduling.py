@@ -15,7 +15,7 @@ from actors.protocol import EngineOutput
 
 def bare_scheduler(clock: Callable[[], float] = time.monotonic, **settings: Any) -> Scheduler:
     """With no model behind it."""
-    config = replace(SchedulerConfig(max_step_ms=math.inf, cuda_graphs=False), **settings)
+    config = replace(SchedulerConfig(max_step_ms=math.inf), **settings)
     groups = [KVCacheGroup([0], FullAttention(config.block_size))]
     return Scheduler(config, KVCacheManager(groups, config, clock, clock))
 
@@ -34,6 +34,6 @@ def result_of(scheduler: Scheduler, plan: StepPlan, tokens: Iterable[int]) -> St
     """As if the requests that sample had drawn these tokens."""
     drawn, results = iter(tokens), {}
     for each in plan.scheduled:
-        samples = each.stop == len(scheduler.requests[each.id].tokens)
+        samples = each.stop >= len(scheduler.requests[each.id].tokens)
         results[each.id] = RequestResult(next(drawn) if samples else None)
     return StepResult(results)

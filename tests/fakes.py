@@ -1,5 +1,6 @@
 """A scheduler with no model behind it."""
 
+import contextlib
 import math
 import pickle
 import zlib
@@ -72,6 +73,34 @@ class Greedy:
         return StepFuture(lambda: StepResult(results))
 
 
+class Unfinished:
+    """A runner whose steps are never done when they are launched, as on a GPU."""
+
+    def __init__(self, runner):
+        self._runner = runner
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def submit(self, plan):
+        return self._runner.submit(plan)._replace(done=lambda: not plan.scheduled)
+
+
+class Overlap:
+    """In place of `step`, for one scheduler: launches a step, and then commits the one before."""
+
+    flight = None
+
+    def __call__(self, scheduler, runner):
+        plan, earlier, self.flight = scheduler.schedule(), self.flight, None
+        with contextlib.suppress(MemoryError):
+            self.flight = plan, runner.submit(plan)
+        outputs = scheduler.commit(earlier[0], earlier[1].result()) if earlier else []
+        if not self.flight:
+            scheduler.shrink(plan)
+        return outputs
+
+
 class Unpaced(Pacer):
     budget = math.inf
 
@@ -98,7 +127,7 @@ def make_model(vocab_size, eos_ids=(), sampling_defaults=None, kv_blocks=999, ma
     return ModelInfo("model", vocab_size, frozenset(eos_ids), sampling_defaults or {}, settings)
 
 
-def run_all(scheduler, runner, *asked):
+def run_all(scheduler, runner, *asked, step=step):
     """Run the requests together until nothing is left, and return their states."""
     requests = [scheduler.add(each) for each in asked]
     for _ in range(5000):

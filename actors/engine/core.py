@@ -1,4 +1,8 @@
-"""The step loop. It owns the scheduler, on a thread of its own; others send it commands."""
+"""The step loop. It owns the scheduler, on a thread of its own; others send it commands.
+
+A step is planned and launched while the one before it is still on the device. Only then does the
+loop wait for that one, and commit it.
+"""
 
 import contextlib
 import logging
@@ -8,10 +12,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Literal, TypeVar
+from typing import NamedTuple, TypeVar
 
 from actors.config import EngineSettings
-from actors.engine.plan import Runner, StepPlan, StepResult
+from actors.engine.plan import Runner, StepFuture, StepPlan
 from actors.engine.scheduler import Scheduler
 from actors.protocol import EngineError, EngineOutput, EngineRequest, Load
 
@@ -20,6 +24,11 @@ logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 
 EXPIRY_SECONDS = 0.25  # between two looks for requests that have waited too long
+
+
+class _Flight(NamedTuple):
+    plan: StepPlan
+    future: StepFuture
 
 
 class Engine:
@@ -36,6 +45,7 @@ class Engine:
         self.drain: Callable[[], object] = scheduler.kv.take_events
         self._report, self._stuck_seconds, self._busy_seconds = report, stuck_seconds, 0.0
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._flight: _Flight | None = None  # launched, and not yet committed
         self._step_began: float | None = None
         self._turn_began: float | None = None
         self._failure, self._stopping = "", False
@@ -49,7 +59,7 @@ class Engine:
         self._commands.put(partial(self.scheduler.abort, request_id, error))
 
     def ask(self, command: Callable[[], T]) -> Future[T]:
-        """Run `command` on the loop's thread, between two steps. If it raises, the loop ends."""
+        """Run `command` on the loop's thread, between two launches. If it raises, the loop ends."""
         answer: Future[T] = Future()
         answer.set_running_or_notify_cancel()  # so that the asker's leaving doesn't cancel it
         self._commands.put(lambda: answer.set_result(command()))
@@ -77,6 +87,8 @@ class Engine:
             raise RuntimeError(f"a step has been running for over {self._stuck_seconds:g} s")
 
     def _add(self, asked: EngineRequest) -> None:
+        if self._flight and asked.id in self.scheduler.requests:  # Its namesake has just ended.
+            self._report(self._step(StepPlan()))
         request = self.scheduler.add(asked, preparing=bool(asked.grammar or asked.adapter))
 
         def prepared(future: Future[EngineError | None]) -> None:
@@ -100,15 +112,18 @@ class Engine:
             if scheduler.clock() >= expire_at:
                 expire_at = scheduler.clock() + EXPIRY_SECONDS
                 scheduler.expire()
-            before, plan = len(scheduler.running), scheduler.schedule()
+            before, flying, plan = len(scheduler.running), self._flight, scheduler.schedule()
             self.drain()
             outputs = self._step(plan)
             self.drain()
             running = len(scheduler.running)
-            idle = not plan.scheduled and running == before  # A preemption alone makes room.
+            # A preemption alone makes room.
+            idle = not (plan.scheduled or flying) and running == before
             self.load = Load(running, len(scheduler.requests) - running, pool.held, pool.cached)
             if outputs:
                 self._report(outputs)
+        if self._flight and (outputs := self._step(StepPlan())):
+            self._report(outputs)
 
     def _take_commands(self, *, wait: bool) -> None:
         self._turn_began, commands = None, []
@@ -119,29 +134,46 @@ class Engine:
             command()
 
     def _step(self, plan: StepPlan) -> list[EngineOutput]:
+        """Launch `plan` and commit the step before it, and `plan` too if it is already done."""
         self._step_began = began = time.monotonic()
+        earlier, self._flight, outputs = self._flight, None, []
         try:
-            result = self.runner.submit(plan).result()
+            future = self._launch(plan)
+            if earlier:
+                outputs += self._commit(*earlier)
+            if not future:
+                self.scheduler.shrink(plan)
+            elif not plan.scheduled or future.done():
+                outputs += self._commit(plan, future)
+            else:
+                self._flight = _Flight(plan, future)
         except Exception as error:  # A request's own error is in its result instead.
-            if not isinstance(error, MemoryError) or plan.tokens <= 1:
-                return self._give_up(plan, error)
-            logger.warning("A step ran out of memory, so steps will be smaller: %s", error)
-            self.scheduler.shrink(plan)
-            return []
+            outputs += self._give_up([plan, earlier.plan] if earlier else [plan], error)
         finally:
             self._busy_seconds += time.monotonic() - began
             self._step_began = None
+        return outputs
+
+    def _launch(self, plan: StepPlan) -> StepFuture | None:
+        try:
+            return self.runner.submit(plan)
+        except MemoryError as error:
+            if plan.tokens <= 1:
+                raise
+            logger.warning("A step ran out of memory, so steps will be smaller: %s", error)
+            return None
+
+    def _commit(self, plan: StepPlan, future: StepFuture) -> list[EngineOutput]:
+        result = future.result()
         if plan.scheduled:
-            self.scheduler.pacer.observe(plan, time.monotonic() - began)
+            self.scheduler.pacer.observe(plan, result.seconds)
         return self.scheduler.commit(plan, result)
 
-    def _give_up(self, plan: StepPlan, error: Exception) -> list[EngineOutput]:
+    def _give_up(self, plans: list[StepPlan], error: Exception) -> list[EngineOutput]:
         """Send every request elsewhere, and fail the health check so as to be replaced."""
         logger.error("The device has failed.", exc_info=error)
-        self._failure = f"a step failed with {type(error).__name__}; see the replica's log"
-        in_step = {each.id for each in plan.scheduled}
-        for id, request in list(self.scheduler.requests.items()):
-            request.in_flight = 0
-            code: Literal["failed", "refused"] = "failed" if id in in_step else "refused"
-            self.scheduler.abort(id, EngineError("replica", code, self._failure))
-        return self.scheduler.commit(StepPlan(), StepResult())
+        self._failure = why = f"a step failed with {type(error).__name__}; see the replica's log"
+        in_step = {each.id for plan in plans for each in plan.scheduled}
+        return self.scheduler.abandon(
+            lambda id: EngineError("replica", "failed" if id in in_step else "refused", why)
+        )

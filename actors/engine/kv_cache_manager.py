@@ -51,7 +51,6 @@ class KVCacheManager:
     ) -> None:
         self.pool, self.clock = BlockPool(config.kv_blocks, wall_clock), clock
         self._specs, self._size = [group.spec for group in groups], config.block_size
-        self._ahead = config.cuda_graphs  # A decode that runs ahead needs a place for its token.
         self._reuse, self._tails = ChunkReuse(self.pool, self._size), Tails(self.pool, self._size)
         self._briefed = False
 
@@ -63,7 +62,7 @@ class KVCacheManager:
         return min((s.longest_hit(self.pool, islice(keys, most)) for s in self._specs), key=len)
 
     def allocate_slots(self, request: RequestState) -> bool:
-        if len(request.blocks) == (size := self.size(request)):
+        if len(request.blocks) >= (size := self.size(request)):
             return True
         fresh, hit = not request.blocks, self.get_computed_blocks(request)
         if not self.pool.grow(request.tenant, request.blocks, size, hit):
@@ -162,7 +161,14 @@ class KVCacheManager:
             pool.trim(tenant)
 
     def size(self, request: RequestState) -> int:
-        return self.blocks_for(len(request.tokens) + (self._ahead and request.continues))
+        """With a place for the token that a step in flight samples, unless that is its last."""
+        following = min(request.computed + request.in_flight + 1, request.longest - 1)
+        return self.blocks_for(max(len(request.tokens), following))
+
+    def has_room(self, request: RequestState) -> bool:
+        """Whether it holds the blocks for all that it could compute next."""
+        room = len(request.blocks) * self._size
+        return len(request.tokens) <= room > request.computed + request.in_flight
 
     def blocks_for(self, tokens: int) -> int:
         return max([spec.blocks_for(tokens) for spec in self._specs])
@@ -186,6 +192,8 @@ class KVCacheManager:
 
     def next_key(self, request: RequestState) -> BlockHash | None:
         """Of the first block that the request has yet to compute, if it could reuse it instead."""
+        if request.computed >= len(request.tokens) - 1:
+            return None
         index = (len(request.tokens) - self.uncached(request)) // self._size
         return self._keys(request)[index] if index < self._reusable(request) else None
 

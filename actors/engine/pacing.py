@@ -13,7 +13,9 @@ class Pacer:
 
     def __init__(self, step_seconds: float, double_cost_context: int) -> None:
         self.enabled = False
-        self.tokens_per_second = math.inf  # of full steps
+        self.tokens_per_second = math.inf  # of prefill
+        self.busy_seconds = 0.0  # that the device has spent on steps
+        self._decodes, self._decode_seconds = 1, 0.0  # of the last step that had nothing else
         self._step_seconds, self._context = step_seconds, double_cost_context
         self._budget = 4.0 * MIN_TOKENS
         self._fastest = 0.0  # of the smallest steps
@@ -26,11 +28,14 @@ class Pacer:
         return (stop - start) * (1 + start / self._context)
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
+        self.busy_seconds += seconds
         seconds = max(seconds, 1e-6)
-        tokens = plan.tokens
-        if tokens >= FULL_STEP_TOKENS:
-            spent = 1 / self.tokens_per_second or seconds / tokens
-            self.tokens_per_second = 1 / (spent + 0.1 * (seconds / tokens - spent))
+        sizes = [chunk.stop - chunk.start for chunk in plan.scheduled]
+        tokens, decodes = sum(sizes), sizes.count(1)
+        if tokens == decodes > 0:
+            self._decodes, self._decode_seconds = decodes, seconds
+        elif tokens - decodes >= FULL_STEP_TOKENS:
+            self._observe_prefill(tokens - decodes, decodes, seconds)
         if tokens <= MIN_TOKENS:
             self._fastest = min(self._fastest or seconds, seconds)
         work = sum(self.work(chunk.start, chunk.stop) for chunk in plan.scheduled)
@@ -38,3 +43,12 @@ class Pacer:
         limit = max(self._step_seconds, 2 * self._fastest)
         if work >= self._budget / 2 or (seconds > limit and tokens >= FULL_STEP_TOKENS):
             self._budget = max(MIN_TOKENS, (self._budget + work * limit / seconds) / 2)
+
+    def _observe_prefill(self, tokens: int, decodes: int, seconds: float) -> None:
+        """The prefill took what the step's decodes wouldn't have taken alone."""
+        own = seconds - self._decode_seconds * min(1, decodes / self._decodes)
+        # A decode costs at least what a prompt's token does. The lower bound is against noise.
+        most = seconds / (tokens + decodes)
+        each = min(max(own / tokens, most / 4), most)
+        spent = 1 / self.tokens_per_second or each
+        self.tokens_per_second = 1 / (spent + 0.1 * (each - spent))

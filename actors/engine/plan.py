@@ -1,7 +1,8 @@
 """The contract between the scheduler, which plans a step, and the runner, which runs it.
 
 A plan is plain data, and says only what changed. Between steps the runner keeps each running
-request's tokens and block table, and adds the tokens that it samples by itself.
+request's tokens and block table, and adds the tokens that it samples by itself. So a plan may
+schedule the token that the step before it, which is still in flight, is about to sample.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +35,6 @@ class ScheduledRequest(NamedTuple):
     kept_blocks: int  # Its block table is that many of those that it had, and then `new_blocks`.
     new_blocks: list[int]
     scored: range = range(0)  # the positions whose logits score the prompt's next token
-    continues: bool = False  # whether its length limit leaves room for a step after this one
 
 
 class CopyBlock(NamedTuple):
@@ -90,10 +90,12 @@ class RequestResult(NamedTuple):
 class StepResult(NamedTuple):
     results: Mapping[str, RequestResult] = {}  # for each scheduled request
     payloads: Sequence[memoryview] = ()
+    seconds: float = 0.0  # that the device took, not counting its wait for the step before
 
 
 class StepFuture(NamedTuple):
     result: Callable[[], StepResult]  # waits for the device
+    done: Callable[[], bool] = lambda: True  # whether the step has been computed
 
 
 class Runner(Protocol):
@@ -103,4 +105,8 @@ class Runner(Protocol):
         """Compile its grammar and read its adapter, off the step loop. Kept until it finishes."""
 
     def submit(self, plan: StepPlan) -> StepFuture:
-        """After a `MemoryError` the same tokens may be scheduled again. Any other is the end."""
+        """Launch a step. Of the earlier steps, only the last may have a result yet to be taken.
+
+        After a `MemoryError` the same tokens may be scheduled again. Any other is the end.
+        A plan that schedules nothing is no step: any thread may take its result, at any time.
+        """

@@ -1,6 +1,8 @@
 """Plans one step: who runs, starts and is preempted, under one budget for all their tokens."""
 
 import heapq
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from itertools import takewhile
 from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.pacing import MIN_TOKENS, Pacer
 from actors.engine.plan import NewRequest, ScheduledRequest, StepPlan
-from actors.engine.policy import Policy
+from actors.engine.policy import Policy, Rank
 from actors.engine.request import RequestState
 from actors.engine.resources import Holdings, Resource
 from cache.keys import BlockHash
@@ -33,14 +35,25 @@ class Parts:
     fetch: Fetch  # what a request that has just started should wait for, if anything
 
 
+class _VictimInFlightError(Exception):
+    def __init__(self, short: Resource, candidates: list[RequestState]) -> None:
+        self.short, self.candidates = short, candidates
+
+
 class Planner:
-    """Good for one step. Requests in a step under way are neither planned nor preempted."""
+    """Good for one step, which may follow one that is still in flight.
+
+    A request in that step can't be preempted. When one would be, all who could be sit this step
+    out instead, so that the next plan has its choice of them.
+    """
 
     def __init__(self, parts: Parts, plan: StepPlan) -> None:
         self._plan, holdings, policy = plan, parts.holdings, parts.policy
         self._parts, self._blocks = parts, parts.blocks
         self._holdings, self._policy = holdings, policy
-        self._unplanned = sorted((r for r in holdings.running if not r.in_flight), key=policy.rank)
+        self._ranks = policy.ranks(holdings.running)  # as they were before any was planned
+        self._unplanned = sorted(self._ranks, key=self._ranks.__getitem__)
+        self._sitting_out: set[RequestState] = set()
         self._admitted: list[RequestState] = []
         self.preempted: list[RequestState] = []
         # Once a request can't start, none behind it may, or small ones would pass it forever.
@@ -48,37 +61,51 @@ class Planner:
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
         self._exhausted: set[Resource] = set()  # the same, for those who need an optional resource
         self._scorable = SCORED_ROWS
-        self._coming: dict[
-            BlockHash | None, int
-        ] = {}  # blocks next to be computed, and at what tier
+        self._coming: dict[BlockHash | None, int] = {}  # blocks next to be computed, at what tier
         for request in holdings.running:
             self._announce(request)
 
-    def fill(self, tokens: int) -> None:
-        policy, work, chunks = self._policy, self._parts.pacer.budget, self._plan.scheduled
+    def fill(self, tokens: int) -> Counter[str]:
+        """Returns how many of the tokens each tenant got."""
+        policy, pacer, chunks = self._policy, self._parts.pacer, self._plan.scheduled
+        work, taken, served = pacer.budget, set[RequestState](), Counter[str]()
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
-        for request in heapq.merge(list(self._unplanned), waiting, key=policy.rank):
+        for request in heapq.merge(list(self._unplanned), waiting, key=self._rank):
             if tokens < 1 or work < 1:
                 break
-            if (
-                request.waiting_for_kv
-                or request in self.preempted
-                or self._must_wait_to_score(request)
-            ):
-                continue
-            prepare = self._keep if request in self._holdings.running else self._admit
-            if prepare(request):
+            if request.schedulable and self._make_room(request):
                 chunk = self._take(request, tokens, work, 1 if chunks else MIN_TOKENS)
                 chunks.append(chunk)
-                tokens -= chunk.stop - chunk.start
-                work -= self._parts.pacer.work(chunk.start, chunk.stop)
+                taken.add(request)
+                served[request.tenant] += (count := chunk.stop - chunk.start)
+                tokens -= count
+                work -= pacer.work(chunk.start, chunk.stop)
         for request in self._admitted:
             policy.dequeue(request)
         for request in self.preempted:
             self._parts.requeue(request)
-        running = (r for r in self._holdings.running if not r.waiting_for_kv)
-        unsated = (r for r in running if r.computed + r.in_flight < len(r.tokens))
+        unsated = (
+            r
+            for r in self._holdings.running
+            if (r.computed + r.in_flight < len(r.tokens) if r in taken else r.schedulable)
+        )
         policy.left_wanting(unsated, self._blocked)
+        return served
+
+    def _rank(self, request: RequestState) -> Rank:
+        return self._ranks.get(request) or self._policy.rank(request)
+
+    def _make_room(self, request: RequestState) -> bool:
+        if request in self._sitting_out or self._must_wait_to_score(request):
+            return False
+        try:
+            if request not in self._holdings.running:
+                return self._admit(request)
+            return self._blocks.has_room(request) or self._keep(request)
+        except _VictimInFlightError as wait:
+            self._sitting_out.update(wait.candidates)
+            self._close(request, wait.short)
+            return False
 
     def _take(
         self, request: RequestState, tokens: int, work: float, least: int
@@ -86,25 +113,27 @@ class Planner:
         if request.synced is None:
             known = list(request.tokens), len(request.prompt), request.sampling, request.lora_slot
             self._plan.new.append(NewRequest(request.id, *known))
-        self._plan.kv_operations += self._blocks.skip(request)
-        start, unscored = request.computed, len(request.unscored)
-        stop = request.runs[0].position if request.runs else len(request.tokens)
+        kept, request.synced = request.synced or 0, len(request.blocks)
+        start, blocks = request.computed + request.in_flight, request.blocks[kept:]
+        if kept and start >= len(request.tokens) - 1 and not request.scores_prompt:  # a decode
+            request.in_flight += 1
+            return ScheduledRequest(request.id, start, start + 1, kept, blocks)
+        if not request.in_flight:
+            self._plan.kv_operations += self._blocks.skip(request)
+        start, unscored = request.computed + request.in_flight, len(request.unscored)
+        stop = request.runs[0].position if request.runs else max(len(request.tokens), start + 1)
         affordable = max(least, work / self._parts.pacer.work(start, start + 1))
         if unscored > self._scorable:
             stop = request.scored + self._scorable
-        request.in_flight = int(min(stop - start, tokens, affordable))
-        stop, kept, request.synced = (
-            start + request.in_flight,
-            request.synced or 0,
-            len(request.blocks),
-        )
+        stop = start + int(min(stop - start, tokens, affordable))
         scored = range(request.scored, min(stop, request.scored + unscored))
+        request.in_flight += stop - start
+        request.scored += len(scored)
         self._scorable -= len(scored)
-        blocks = request.blocks[kept:]
-        return ScheduledRequest(request.id, start, stop, kept, blocks, scored, request.continues)
+        return ScheduledRequest(request.id, start, stop, kept, blocks, scored)
 
     def _must_wait_to_score(self, request: RequestState) -> bool:
-        if waits := bool(request.unscored) and not self._scorable:
+        if waits := not self._scorable and bool(request.unscored):
             self._blocked.add(request.tenant)
         return waits
 
@@ -134,7 +163,8 @@ class Planner:
         while request in self._holdings.running and (
             short := self._holdings.allocate_slots(request)
         ):
-            self._preempt(self._victims(request, short)[-1])
+            candidates = self._victims(request, short)
+            self._preempt([candidates[-1]], short, candidates)
             self._close(request, short)
         return request in self._holdings.running
 
@@ -147,40 +177,42 @@ class Planner:
         candidates = self._victims(request, short) if self._parts.may_preempt else []
         candidates = [c for c in candidates if not lent or c.tenant != request.tenant]
         if short.optional:
-            return self._free_adapter_slot(request, candidates)
+            return self._free_adapter_slot(request, short, candidates)
         victim = self._policy.displace(request, candidates, [*self._holdings.running], short.size)
         if victim:
-            self._preempt(victim)
+            self._preempt([victim], short, candidates)
         return victim is not None
 
-    def _free_adapter_slot(self, request: RequestState, candidates: list[RequestState]) -> bool:
+    def _free_adapter_slot(
+        self, request: RequestState, short: Resource, candidates: list[RequestState]
+    ) -> bool:
         """A slot is free only once all its users are preempted, so their first stands for them."""
         users: dict[int, list[RequestState]] = {}
-        for other in sorted(self._holdings.running, key=self._policy.rank):
+        for other in sorted(self._holdings.running, key=self._rank):
             if other.lora_slot is not None:
                 users.setdefault(other.lora_slot, []).append(other)
         groups, preemptible = {group[0]: group for group in users.values()}, set(candidates)
         whole = [first for first, group in groups.items() if preemptible.issuperset(group)]
         victim = self._policy.displace(request, whole, [*groups], lambda _: 1)
-        for other in groups[victim] if victim else ():
-            self._preempt(other)
+        if victim:
+            self._preempt(groups[victim], short, candidates)
         return victim is not None
 
     def _victims(self, request: RequestState, short: Resource) -> list[RequestState]:
-        tenant, rank = request.tenant, self._policy.rank
-        own = rank(request)
-        return [
-            other
-            for other in self._unplanned
-            if not other.in_flight
-            and rank(other) >= own
-            and (other.tenant == tenant or not short.per_tenant)
-        ]
+        own, tenant = self._rank(request), request.tenant
+        behind = self._unplanned[bisect_left(self._unplanned, own, key=self._rank) :]
+        return [other for other in behind if other.tenant == tenant or not short.per_tenant]
 
-    def _preempt(self, request: RequestState) -> None:
-        self._holdings.free(request)
-        self._unplanned.remove(request)
-        self.preempted.append(request)
+    def _preempt(
+        self, victims: list[RequestState], short: Resource, candidates: list[RequestState]
+    ) -> None:
+        if any(victim.in_flight for victim in victims):
+            raise _VictimInFlightError(short, candidates)
+        for victim in victims:
+            self._holdings.free(victim)
+            self._unplanned.remove(victim)
+        self.preempted += victims
+        self._sitting_out.update(victims)
 
     def _close(self, request: RequestState, short: Resource) -> None:
         if short.optional:

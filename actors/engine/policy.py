@@ -26,8 +26,11 @@ class Policy:
         self._queue: list[RequestState] = []
 
     def rank(self, request: RequestState) -> Rank:
-        """Lower runs first. Ranks hold still while a step is being planned."""
+        """Lower runs first. No two are equal."""
         return (request.arrival,)
+
+    def ranks(self, requests: Collection[RequestState]) -> dict[RequestState, Rank]:
+        return {request: self.rank(request) for request in requests}
 
     def enqueue(self, request: RequestState) -> None:
         insort(self._queue, request, key=self.rank)
@@ -49,7 +52,7 @@ class Policy:
         """A step was planned without all that `running` wanted. `blocked` hit their own limits."""
 
     def charge(self, computed: Mapping[str, int]) -> None:
-        """Each tenant's tokens in a step that has ended."""
+        """Each tenant's tokens in a step that was just planned."""
 
     def charge_remote(self, computed: Mapping[str, int]) -> None:
         """Each tenant's tokens on the pool's other replicas, since the last call."""
@@ -76,8 +79,14 @@ class FairShare(Policy):
         self._queues: dict[tuple[int, str], list[RequestState]] = {}  # by tier and tenant
 
     def rank(self, request: RequestState) -> Rank:
-        turn = self._turn((request.service_tier, request.tenant))
-        return *turn, not request.decoding, *_place(request)
+        return self.ranks([request])[request]
+
+    def ranks(self, requests: Collection[RequestState]) -> dict[RequestState, Rank]:
+        turns = {name: self._turn(name) for name in {(r.service_tier, r.tenant) for r in requests}}
+        return {
+            r: turns[r.service_tier, r.tenant] + (not r.decoding, r.deadline, r.arrival)
+            for r in requests
+        }
 
     def enqueue(self, request: RequestState) -> None:
         if request.deadline is None:
@@ -125,7 +134,7 @@ class FairShare(Policy):
         wanting = [(request.service_tier, request.tenant) for request in running]
         wanting += [(tier, tenant) for tier, tenant in self._queues if tenant not in blocked]
         # A lower tier that isn't being served says nothing about how far service has come.
-        self._laggard = min(map(self._turn, wanting))[1] if wanting else None
+        self._laggard = min(map(self._turn, set(wanting)))[1] if wanting else None
 
     def charge(self, computed: Mapping[str, int]) -> None:
         before = {tenant: self._level(tenant) for tenant in computed}

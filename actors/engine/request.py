@@ -1,10 +1,11 @@
 """A request as the engine sees it: what was asked, and how far it is."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from actors.protocol import EngineError, EngineOutput, EngineRequest, FinishReason
+from actors.protocol import EngineError, EngineOutput, EngineRequest, FinishReason, TokenLogprobs
 from cache.blocks import BlockTable
 from cache.keys import BlockHash
 
@@ -39,8 +40,8 @@ class RequestState(EngineRequest):
     lora_slot: int | None = None
     computed: int = 0
     reached: int = 0  # the most that `computed` has been after a step
-    scored: int = 0  # positions of the prompt
-    in_flight: int = 0  # tokens in a step that was scheduled and not yet committed
+    scored: int = 0  # positions of the prompt, counting those in flight
+    in_flight: int = 0  # tokens after `computed`, in steps that are planned and not committed
     kv_loading: Future[None] | None = None  # the request isn't scheduled until this is done
     finish_reason: FinishReason | None = None
     error: EngineError | None = None
@@ -58,9 +59,14 @@ class RequestState(EngineRequest):
         return len(self.tokens) - len(self.prompt)
 
     @property
-    def continues(self) -> bool:
-        """Whether the token that it samples next may need KV of its own."""
-        return len(self.tokens) + 1 < self.longest
+    def schedulable(self) -> bool:
+        """Whether it has a token to compute. That may be one that a step in flight is sampling."""
+        planned, known = self.computed + self.in_flight, len(self.tokens)
+        if self.finish_reason or (self.kv_loading and self.waiting_for_kv):
+            return False
+        if self.in_flight and self.runs:  # A run is copied from where `computed` stands.
+            return False
+        return planned < known or planned == known < self.longest - 1
 
     @property
     def unscored(self) -> range:
@@ -77,10 +83,14 @@ class RequestState(EngineRequest):
 
     @property
     def decoding(self) -> bool:
-        return self.generated > 0 and self.computed == len(self.tokens) - 1
+        planned = self.computed + self.in_flight
+        return planned >= len(self.prompt) and planned >= len(self.tokens) - 1
 
-    def standing(self) -> EngineOutput:
-        """An output without tokens."""
-        reached = min(self.reached, len(self.prompt))
-        cached, reason = min(self.cached_tokens, reached), self.finish_reason
-        return EngineOutput(self.id, (), reason, cached, reached - cached, (), self.error)
+    def standing(
+        self, token_ids: Sequence[int] = (), logprobs: Sequence[TokenLogprobs] = ()
+    ) -> EngineOutput:
+        prompt, cached, reason = len(self.prompt), self.cached_tokens, self.finish_reason
+        reached = prompt if self.reached > prompt else self.reached  # `min` is slow, for each token
+        cached = reached if cached > reached else cached
+        computed = reached - cached
+        return EngineOutput(self.id, token_ids, reason, cached, computed, logprobs, self.error)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 
 from actors.config import SchedulerConfig
@@ -60,11 +60,11 @@ class Scheduler:
         self.policy.enqueue(request)
 
     def abort(self, request_id: str, error: EngineError | None = None) -> None:
-        """End a request at any stage. One in a step under way lets go when that is committed."""
+        """End a request at any stage. It keeps its blocks until no step in flight has it."""
         if (request := self.requests.get(request_id)) and not request.finish_reason:
             request.finish_reason, request.error = "error" if error else "aborted", error
+            self._outputs.append(request.standing())
             if not request.in_flight:
-                self._outputs.append(request.standing())
                 self._remove(request)
 
     def expire(self) -> None:
@@ -86,54 +86,74 @@ class Scheduler:
         self._pace()
 
     def schedule(self) -> StepPlan:
+        """Plan a step. The one before it may be in flight, and must be committed first."""
         parts = self._holdings, self.kv, self.policy, self.pacer, self._may_preempt, self._requeue
-        Planner(Parts(*parts, self.fetch), plan := self._next_plan).fill(self._step_tokens)
+        planner = Planner(Parts(*parts, self.fetch), plan := self._next_plan)
+        if served := planner.fill(self._step_tokens):
+            self.policy.charge(served)  # now, so that the next plan knows of this one
         self._next_plan = StepPlan()
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Apply a step that ran, and return all new outputs. Only now are its blocks published."""
-        requests, computed = [self.requests[each.id] for each in plan.scheduled], Counter[str]()
-        for request, scheduled in zip(requests, plan.scheduled, strict=True):
-            computed[request.tenant] += request.in_flight
-            request.in_flight, request.scored = 0, request.scored + len(scheduled.scored)
-            self._advance(request, scheduled.stop, result.results[request.id])
-        if computed:
-            self.policy.charge(computed)
-            self.computed.update(computed)
+        ended = []
+        for id, start, stop, _, _, _ in plan.scheduled:
+            request = self.requests[id]
+            self.computed[request.tenant] += stop - start
+            request.in_flight -= stop - start
+            self._advance(request, start, stop, result.results[id])
+            if request.finish_reason and not request.in_flight:
+                ended.append(request)
+        for request in ended:
+            self._remove(request)
+        if plan.scheduled:
             grown = math.ceil(1.02 * self._step_tokens)
             self._step_tokens = min(self.config.max_step_tokens, grown)
-        for request in requests:
-            if request.finish_reason:
-                self._remove(request)
         outputs, self._outputs = self._outputs, []
         return outputs
 
     def shrink(self, plan: StepPlan) -> None:
-        """Take back a step that ran out of memory, to try half of it."""
+        """Take back the only step in flight, which ran out of memory, to try half of it."""
         self._step_tokens = plan.tokens // 2
         copies = (op for op in plan.kv_operations if isinstance(op, CopyBlock | ShiftBlocks))
         unsure = {op.request_id for op in copies}  # which may not have been done
-        for request in (self.requests[each.id] for each in plan.scheduled):
-            request.in_flight = 0
-            if request.id in unsure:
+        for each in plan.scheduled:
+            request = self.requests[each.id]
+            request.in_flight, request.scored = 0, request.scored - len(each.scored)
+            if request.finish_reason:
+                self._remove(request)
+            elif request.id in unsure:
                 self._holdings.free(request)
                 self._requeue(request)
 
-    def _advance(self, request: RequestState, stop: int, result: RequestResult) -> None:
+    def abandon(self, error: Callable[[str], EngineError]) -> list[EngineOutput]:
+        """End every request with the error for its id. No step in flight will be committed."""
+        for request in list(self.requests.values()):
+            request.in_flight = 0
+            if request.finish_reason:
+                self._remove(request)
+            self.abort(request.id, error(request.id))
+        return self.commit(StepPlan(), StepResult())
+
+    def _advance(self, request: RequestState, start: int, stop: int, result: RequestResult) -> None:
         token, logprobs, error = result
+        # The KV is no good after a chunk that failed, nor for a token that was dropped.
+        if not error and start == request.computed and stop <= len(request.tokens):
+            request.computed = stop
+            if stop > request.reached:
+                request.reached = stop
+            if stop >= (request.published + 1) * self.config.block_size:
+                self.kv.cache_blocks(request)
+        if request.finish_reason:  # Its last output has gone.
+            return
         if error:
-            request.finish_reason, request.error, token = "error", error, None
-        else:
-            request.computed, request.reached = stop, max(stop, request.reached)
-            self.kv.cache_blocks(request)
-        if request.finish_reason:
+            request.finish_reason, request.error = "error", error
             self._outputs.append(request.standing())
-        elif token is not None or logprobs:
-            if token is not None:
-                self._append(request, token)
-            self._outputs.append(output := request.standing())
-            output.token_ids, output.logprobs = () if token is None else [token], logprobs
+        elif token is not None:
+            self._append(request, token)
+            self._outputs.append(request.standing([token], logprobs))
+        elif logprobs:
+            self._outputs.append(request.standing((), logprobs))
 
     def _append(self, request: RequestState, token: int) -> None:
         if request.generated == len(request.output):  # Its first here tells where its hits were.

@@ -1,6 +1,8 @@
 """Moves a step's small inputs and results, without waiting for other work on the device."""
 
+import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,14 +24,48 @@ def send_index(indices: Sequence[int], device: torch.device) -> Tensor:
     return send_list(indices, torch.int64, device)
 
 
-def receive(tensor: Tensor) -> Callable[[], list[int]]:
+def receive(tensor: Tensor) -> Callable[[], list[Any]]:
     """`tensor.tolist`, which would also wait for whatever is launched after this call."""
     if tensor.is_cpu:
         return tensor.tolist
     host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
 
-    def values() -> list[int]:
+    def values() -> list[Any]:
         copied.synchronize()
         return host.tolist()
 
     return values
+
+
+class Stopwatch:
+    """Follows the work that is launched from now until `stop`. On a CPU that is done by then."""
+
+    def __init__(self) -> None:
+        self._began = self._ended = time.monotonic()
+
+    def stop(self) -> None:
+        self._ended = time.monotonic()
+
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> float:
+        """Returns the seconds that the device took."""
+        return self._ended - self._began
+
+
+class CudaStopwatch(Stopwatch):
+    def __init__(self) -> None:
+        # A wait that spun would take a core from the processes that serve the tokens.
+        self._start, self._end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in "ab")
+        self._start.record()
+
+    def stop(self) -> None:
+        self._end.record()
+
+    def done(self) -> bool:
+        return bool(self._end.query())
+
+    def wait(self) -> float:
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000

@@ -24,14 +24,19 @@ class PersistentBatch:
             self.chunks[id] = chunk = Chunk(id, tokens, prompt_length, 0, 0, [], sampling)
             chunk.matcher, digest, weights = self.prepared.get(id, Prepared())
             chunk.lora_slot = None if slot is None else LoRASlot(slot, digest, weights)
-        chunks = [self.chunks[each.id] for each in plan.scheduled]
-        for chunk, each in zip(chunks, plan.scheduled, strict=True):
-            _, chunk.start, chunk.stop, kept, blocks, chunk.scored, chunk.continues = each
+        chunks = []
+        for id, start, stop, kept, blocks, scored in plan.scheduled:
+            chunks.append(chunk := self.chunks[id])
+            chunk.start, chunk.stop, chunk.scored = start, stop, scored
             cast(list[int], chunk.blocks)[kept:] = blocks
-            chunk.synced = min(chunk.synced, kept)
+            if kept < chunk.synced:
+                chunk.synced = kept
+            if stop > len(chunk.tokens):  # in place of a token that is still in flight
+                cast(list[int], chunk.tokens).append(0)
         return chunks
 
     def append(self, results: Mapping[str, RequestResult]) -> None:
+        """Take the tokens of a step that no other has followed yet."""
         for id, result in results.items():
             if result.token is not None:
                 cast(list[int], self.chunks[id].tokens).append(result.token)

@@ -1,7 +1,7 @@
 """From a step's chunks to their logits: replayed from graphs where it can be, or else eagerly."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,13 @@ from torch import Tensor
 from actors.adapters.lora import DeviceAdapters
 from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.models.interface import Model
-from actors.worker.lookahead import Decoder
+
+
+class Decoder(Protocol):
+    def covers(self, chunks: Sequence[Chunk]) -> bool: ...
+
+    def forward(self, batch: ForwardBatch, tokens: Tensor | None = None) -> Tensor:
+        """`tokens` are on the device, and replace the batch's."""
 
 
 class Fed(NamedTuple):

@@ -1,13 +1,16 @@
 """Log-probabilities of prompt tokens and of sampled ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from actors.kernels.interface import Chunk
-from actors.kernels.transfer import send_index
+from actors.kernels.transfer import receive, send_index
 from actors.protocol import TokenLogprobs
+from actors.worker.logits_processors import take_rows
+
+Scores = Callable[[], dict[str, list[TokenLogprobs]]]  # by request; waits for the device
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -16,35 +19,45 @@ class LogprobReader:
     """Reads a step's logits before sampling overwrites them."""
 
     def __init__(self, logits: Tensor, chunks: Sequence[Chunk]) -> None:
-        self._chunks = chunks
-        self._logprobs: dict[str, Tensor] = {}
-        start, sampling = 0, []
+        self.sampling: list[Chunk] = []  # whose rows are `to_sample`
+        self._owners: list[tuple[str, int]] = []  # of each row read, and how many tokens it wants
+        self._prompt_tokens: list[int] = []
+        self._places: list[
+            int
+        ] = []  # of each row's token, among the drawn ones, or if negative those
+        row, sampled, read = 0, list[int](), list[int]()
         for chunk in chunks:
-            stop = start + len(chunk.scored) + chunk.samples
-            if chunk.sampling.logprobs is not None and stop > start:
-                self._logprobs[chunk.request_id] = logits[start:stop].log_softmax(dim=1)
-            sampling += [stop - 1] * chunk.samples
-            start = stop
-        every = len(sampling) == len(logits)
-        self.to_sample = logits if every else logits[send_index(sampling, logits.device)]
+            first, samples = row, chunk.samples
+            row += len(chunk.scored) + samples
+            if (count := chunk.sampling.logprobs) is not None:
+                read += range(first, row)
+                self._owners += [(chunk.request_id, count)] * (row - first)
+                for position in chunk.scored:
+                    self._prompt_tokens.append(chunk.tokens[position + 1])
+                    self._places.append(-len(self._prompt_tokens))
+                self._places += [len(sampled)] * samples
+            if samples:
+                sampled.append(row - 1)
+                self.sampling.append(chunk)
+        self._logprobs = take_rows(logits, read).log_softmax(dim=1) if read else None
+        self.to_sample = take_rows(logits, sampled)
 
-    def scores(self, sampled: Sequence[int]) -> dict[str, list[TokenLogprobs]]:
-        drawn, scores = iter(sampled), {}
-        for chunk in self._chunks:
-            tokens = [chunk.tokens[position + 1] for position in chunk.scored]
-            tokens += [next(drawn)] if chunk.samples else []
-            if (logprobs := self._logprobs.get(chunk.request_id)) is not None:
-                scores[chunk.request_id] = _score(logprobs, tokens, chunk.sampling.logprobs or 0)
+    def scores(self, drawn: Tensor) -> Scores:
+        if (logprobs := self._logprobs) is None:
+            return dict
+        owners, device = self._owners, drawn.device
+        known = torch.cat([drawn, send_index(self._prompt_tokens[::-1], device)])
+        own = known[send_index(self._places, device)][:, None]
+        best = logprobs.topk(min(max(count for _, count in owners), logprobs.shape[1])).indices
+        ids = torch.cat([own, best], dim=1)
+        values = logprobs.gather(1, ids).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
+        all_ids, all_values = receive(ids), receive(values)
+
+        def scores() -> dict[str, list[TokenLogprobs]]:
+            found: dict[str, list[TokenLogprobs]] = {}
+            for (id, count), tokens, scored in zip(owners, all_ids(), all_values(), strict=True):
+                top = list(zip(tokens[1 : count + 1], scored[1 : count + 1], strict=True))
+                found.setdefault(id, []).append(TokenLogprobs(tokens[0], scored[0], top))
+            return found
+
         return scores
-
-
-def _score(logprobs: Tensor, tokens: list[int], count: int) -> list[TokenLogprobs]:
-    best = logprobs.topk(min(count, logprobs.shape[1]))
-    own = logprobs.gather(1, send_index(tokens, logprobs.device)[:, None])
-    values = torch.cat([own, best.values], dim=1).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
-    return [
-        TokenLogprobs(token, logprob, list(zip(ids, top, strict=True)))
-        for token, (logprob, *top), ids in zip(
-            tokens, values.tolist(), best.indices.tolist(), strict=True
-        )
-    ]

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -20,22 +21,20 @@ from actors.engine.plan import (
     WriteBlocks,
 )
 from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
-from actors.kernels.transfer import receive
+from actors.kernels.transfer import CudaStopwatch, Stopwatch
 from actors.models.interface import Model
 from actors.models.rope import shift_kv
 from actors.protocol import EngineError, EngineRequest, SamplingParams
 from actors.worker.batch import PersistentBatch
-from actors.worker.forward import ForwardPass
+from actors.worker.forward import Decoder, Fed, ForwardPass
+from actors.worker.launched import LaunchedStep
 from actors.worker.logprobs import LogprobReader
-from actors.worker.lookahead import Decoder, Lookahead
 from actors.worker.preprocessor import RequestPreprocessor
-from actors.worker.sampling import sample
+from actors.worker.sampling import Sampler
 from cache.copier import PageCopier
 from cache.pages import memory_errors
 
 logger = logging.getLogger("ray.serve")
-
-TOO_COMPLEX = EngineError("request", "grammar", "it is too complex to enforce on this output")
 
 
 class ModelRunner:
@@ -54,8 +53,10 @@ class ModelRunner:
         self.pages = pages  # as `cache.pages.allocate_pages` describes
         self.kv_cache_groups = [KVCacheGroup(range(len(pages)), FullAttention(pages.shape[-2]))]
         self.batch, self.copier = PersistentBatch(), PageCopier(pages)
-        self._model, self._kernels, self._graphs, self._threads = model, kernels, graphs, threads
-        self._ahead = Lookahead(graphs, pages.shape[-2]) if graphs else None
+        self._model, self._kernels, self._threads = model, kernels, threads
+        self.sampler = Sampler(on_host=pages.is_cpu)
+        self.stopwatch: Callable[[], Stopwatch] = CudaStopwatch if pages.is_cuda else Stopwatch
+        self._last: LaunchedStep | None = None
         self.forward = ForwardPass(model, kernels, pages, graphs)
         self._spare_block = [kernels.array(torch.zeros_like(layer[:1])) for layer in pages]
         self._caller: threading.Thread | None = None
@@ -67,9 +68,24 @@ class ModelRunner:
     @memory_errors()
     def submit(self, plan: StepPlan) -> StepFuture:
         chunks, reads = self.apply(plan)
-        results = self._isolating_errors(chunks) if chunks else {}
-        self.batch.append(results)
-        return StepFuture(lambda: StepResult(results, [row for read in reads for row in read()]))
+        if not chunks:
+            return StepFuture(lambda: StepResult({}, [row for read in reads for row in read()]))
+        earlier = self._last if self._last and not self._last.arrived else None
+        outcome: Callable[[list[memoryview]], StepResult]
+        try:
+            step = self._last = self._launch(chunks, earlier)
+        except MemoryError:
+            raise
+        except Exception:
+            if earlier:
+                earlier.wait()
+            began = time.monotonic()
+            self.batch.append(results := self._isolating_errors(chunks))
+            seconds = time.monotonic() - began
+            outcome, done = partial(StepResult, results, seconds=seconds), lambda: True
+        else:
+            outcome, done = step.result, step.stopwatch.done
+        return StepFuture(lambda: outcome([row for read in reads for row in read()]), done)
 
     @torch.inference_mode()
     def apply(self, plan: StepPlan) -> tuple[list[Chunk], list[Callable[[], list[memoryview]]]]:
@@ -89,35 +105,30 @@ class ModelRunner:
                     self.copier.write(blocks, payloads)
         return chunks, reads
 
-    @memory_errors()
-    @torch.inference_mode()
     def step(self, chunks: Sequence[Chunk]) -> dict[str, RequestResult]:
-        """Compute and sample. It changes only the chunks' own KV, and so can be repeated."""
-        reader = LogprobReader(self.logits(chunks), chunks)
-        sampling = [chunk for chunk in chunks if chunk.samples]
-        arrival = receive(drawn := sample(reader.to_sample, sampling))
-        # Logprobs are read after the tokens, and so would wait for the step that was started early.
-        if self._ahead and all(chunk.sampling.logprobs is None for chunk in chunks):
-            self._ahead.launch(chunks, drawn)
-        logprobs = reader.scores(tokens := arrival())
-        results, left = {}, iter(tokens)
-        for chunk in chunks:
-            token, id = next(left) if chunk.samples else None, chunk.request_id
-            error = TOO_COMPLEX if chunk.matcher and chunk.matcher.error else None
-            results[id] = RequestResult(token, logprobs.get(id, ()), error)
-        return results
+        """Compute, sample and wait. It changes only the chunks' own KV, and so can be repeated."""
+        return self._launch(chunks).results()
 
     @torch.inference_mode()
-    def logits(self, chunks: Sequence[Chunk]) -> torch.Tensor:
+    def logits(self, chunks: Sequence[Chunk], fed: Fed | None = None) -> torch.Tensor:
         """Compute every chunk. Returns float32 `[wanted positions, vocab]`, on the device."""
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
-        return (
-            self._ahead.logits(chunks, self.forward.logits)
-            if self._ahead
-            else self.forward.logits(chunks)
-        )
+        return self.forward.logits(chunks, fed)
+
+    @memory_errors()
+    @torch.inference_mode()
+    def _launch(self, chunks: Sequence[Chunk], earlier: LaunchedStep | None = None) -> LaunchedStep:
+        stopwatch, fed = self.stopwatch(), earlier.feed(chunks) if earlier else None
+        reader = LogprobReader(self.logits(chunks, fed), chunks)
+        sampling = reader.sampling
+        if earlier and fed and any(chunks[place].matcher for place in fed.chunks):
+            earlier.wait()  # A grammar needs its token, and the device has this step to go on with.
+        if earlier and len(sampling) < len(chunks):
+            fed = earlier.feed(sampling)
+        drawn = self.sampler.sample(reader.to_sample, sampling, fed)
+        return LaunchedStep(chunks, sampling, drawn, reader.scores(drawn), stopwatch)
 
     def _isolating_errors(self, chunks: Sequence[Chunk]) -> dict[str, RequestResult]:
         """Halve a step that fails, until the requests that cause it are alone."""
@@ -139,4 +150,4 @@ class ModelRunner:
         """Raise unless a step that is nobody's still runs."""
         probe = [Chunk("probe", [0], 1, 0, 1, [0], SamplingParams())]
         logits = self._model.forward(ForwardBatch.pack(probe, 1), self._spare_block)
-        sample(logits.float(), probe).tolist()
+        self.sampler.sample(logits.float(), probe).tolist()

@@ -6,7 +6,7 @@ import pytest
 
 from actors.engine.core import Engine
 from actors.protocol import EngineError, Load
-from tests.fakes import PagedEcho, continuation, make_request, make_scheduler
+from tests.fakes import PagedEcho, Unfinished, continuation, make_request, make_scheduler
 
 
 class Troubled(PagedEcho):
@@ -33,10 +33,10 @@ class Troubled(PagedEcho):
         return super().step(chunks)
 
 
-@pytest.fixture
-def rig():
+@pytest.fixture(params=[lambda model: model, Unfinished], ids=["in turn", "overlapped"])
+def rig(request):
     reports, model = SimpleQueue(), Troubled()
-    engine = Engine(make_scheduler(slots=2), model, reports.put)
+    engine = Engine(make_scheduler(slots=2), request.param(model), reports.put)
 
     def run(*requests, ending=None):
         """Returns the tokens, and each request's last output."""
@@ -57,6 +57,23 @@ def test_every_token_is_reported_once_and_the_blocks_end_up_cached(rig):
     engine, _, run = rig
     assert run(make_request("a", range(40), 9))[0] == continuation(range(40), 9)
     assert engine.load == Load(running=0, waiting=0, held_blocks=0, cached_blocks=3)
+
+
+def test_a_step_that_is_done_at_once_wastes_no_row_and_another_wastes_one(rig):
+    engine, model, run = rig
+    expected = continuation([1, 2], 3)
+    for _ in range(2):  # The id is free as soon as its last output has gone.
+        assert run(make_request("a", [1, 2], 9, stop_ids=frozenset(expected[-1:])))[0] == expected
+    engine.stop()
+    assert (model.computed, engine.scheduler.requests) == (8 if engine.runner is model else 10, {})
+
+
+def test_a_device_that_fails_after_the_launch_ends_each_request_once(rig, monkeypatch):
+    engine, model, run = rig
+    submit = model.submit
+    monkeypatch.setattr(model, "submit", lambda plan: submit(plan)._replace(result=lambda: 1 / 0))
+    assert run(make_request("a", [1]))[1]["a"].error[:2] == ("replica", "failed")
+    assert engine.ask(lambda: engine.scheduler.pool.held).result(30) == 0
 
 
 def test_a_failed_device_sends_all_requests_elsewhere_and_blames_only_those_in_its_step(rig):

@@ -21,9 +21,19 @@ _serial = count(1000)
 THREE_TO_ONE = {"a": Share(3), "b": Share(1)}
 
 
+@pytest.fixture(autouse=True, params=[0, 1], ids=["in turn", "overlapped"])
+def lag(request, monkeypatch):
+    """The steps that are left in flight."""
+    monkeypatch.setattr(instant_step, "lag", request.param, raising=False)
+    return request.param
+
+
 def instant_step(scheduler):
-    plan = scheduler.schedule()
-    return scheduler.commit(plan, result_of(scheduler, plan, repeat(0)))
+    plans = vars(scheduler).setdefault("plans", [])
+    plans.append(scheduler.schedule())
+    if len(plans) <= instant_step.lag:
+        return []
+    return scheduler.commit(plan := plans.pop(0), result_of(scheduler, plan, repeat(0)))
 
 
 def finish(scheduler, *asked):
@@ -131,10 +141,10 @@ def test_warm_requests_pass_a_cold_one_but_not_forever():
 
 
 @pytest.mark.parametrize("limits", [{"blocks": 999, "slots": 8}, {"blocks": 64}])
-def test_a_newcomer_does_not_wait_for_a_flood_to_finish(limits):
+def test_a_newcomer_does_not_wait_for_a_flood_to_finish(limits, lag):
     scheduler = make_scheduler(**limits)
     run(scheduler, {"flood": 32}, 30, length=100, max_tokens=500)
-    assert steps_until_first_token(scheduler, cold("chat", 64)) <= 2
+    assert steps_until_first_token(scheduler, cold("chat", 64)) <= 2 + 2 * lag
 
 
 @pytest.mark.parametrize("limits", [{"slots": 1}, {"blocks": 8}])
@@ -148,6 +158,14 @@ def test_a_higher_tier_preempts_a_lower_one_which_then_loses_nothing(limits):
     assert (urgent.generated, default.generated, flex.blocks) == (1, 0, [])
     run_all(scheduler, model)
     assert (output_of(flex), flex.cached_tokens) == (continuation(range(100), 20), 0)
+
+
+@pytest.mark.parametrize("limits", [{"slots": 4}, {"blocks": 30}])
+def test_a_higher_tier_waits_one_step_at_most_for_its_victims(limits, lag):
+    scheduler = make_scheduler(budget=999, **limits)
+    run(scheduler, {"a": 2, "b": 2}, 5, max_tokens=50)
+    urgent = cold("c", 300, service_tier=PRIORITY)
+    assert steps_until_first_token(scheduler, urgent) == 1 + 2 * lag
 
 
 def test_guaranteed_no_evict_admits_only_what_can_finish():

@@ -6,6 +6,7 @@ from actors.engine.plan import RequestResult, StepResult
 from actors.protocol import EngineError
 from cache.shares import Share
 from tests.fakes import (
+    Overlap,
     PagedEcho,
     continuation,
     make_request,
@@ -70,10 +71,12 @@ def test_a_prompt_larger_than_the_pool_is_refused_and_output_that_outgrows_it_en
     assert (request.finish_reason, len(request.tokens)) == ("length", 129)
 
 
-def test_requests_that_together_outgrow_the_pool_are_preempted_and_lose_nothing():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_requests_that_together_outgrow_the_pool_are_preempted_and_lose_nothing(overlap):
     scheduler, model = make_scheduler(blocks=12), PagedEcho()
     prompts = [[n] * 10 for n in range(6)]
-    requests = run_all(scheduler, model, *(make_request(str(p), p, 118) for p in prompts))
+    asked = [make_request(str(p), p, 118) for p in prompts]
+    requests = run_all(scheduler, model, *asked, step=Overlap() if overlap else step)
     assert [output_of(r) for r in requests] == [continuation(p, 118) for p in prompts]
     assert model.computed > 6 * 127, "some were preempted, and computed again"
     assert [r.cached_tokens for r in requests] == [0] * 6
@@ -118,6 +121,22 @@ def test_any_stop_id_ends_the_output(position):
     assert (output_of(request), request.finish_reason) == (expected, "stop")
 
 
+@pytest.mark.parametrize("reason", ["stop", "aborted", "error"])
+def test_a_request_that_ends_with_a_step_in_flight_says_so_at_once_and_lets_go_after(reason):
+    scheduler, model, (token,) = make_scheduler(), PagedEcho(), continuation(range(15), 1)
+    scheduler.add(make_request("a", range(15), 9, stop_ids=frozenset({token})))
+    first, second = scheduler.schedule(), scheduler.schedule()
+    result, extra = model.submit(first).result(), model.submit(second).result()
+    if reason == "aborted":
+        scheduler.abort("a")
+    elif reason == "error":
+        result = StepResult({"a": RequestResult(error=EngineError("request", "failed"))})
+    assert [output.finish_reason for output in scheduler.commit(first, result)] == [reason]
+    assert (scheduler.pool.held, scheduler.schedule().scheduled) == (1, [])
+    assert (scheduler.commit(second, extra), scheduler.requests) == ([], {})
+    assert (scheduler.pool.held, scheduler.pool.cached) == (0, reason == "stop")
+
+
 def test_an_order_resumes_from_output_made_elsewhere():
     expected = continuation(range(10), 30)
     order = make_request("a", range(10), 30, output=tuple(expected[:25]))
@@ -128,7 +147,7 @@ def test_an_order_resumes_from_output_made_elsewhere():
 def test_a_parked_request_lets_others_pass_until_its_future_is_done():
     scheduler, future = make_scheduler(), Future()
     scheduler.add(make_request("parked", [1])).kv_loading = future
-    scheduler.add(make_request("other", [2]))
+    scheduler.add(make_request("other", [2], 1))
     assert [c.id for c in scheduler.schedule().scheduled] == ["other"]
     future.set_result(None)
     assert [c.id for c in scheduler.schedule().scheduled] == ["parked"]

@@ -15,10 +15,12 @@ class Traffic(RuleBasedStateMachine):
     scheduler = None
 
     @initialize(
+        overlap=st.booleans(),
         scheduling=st.sampled_from(["fair", "fair", "fcfs"]),
         capacity_policy=st.sampled_from(["max_utilization"] * 2 + ["guaranteed_no_evict"]),
     )
-    def start(self, **policies):
+    def start(self, overlap, **policies):
+        self.overlap, self.ended = overlap, set()
         self.shares = dict.fromkeys("abc", Share())
         self.scheduler = make_scheduler(BLOCKS, 2, BUDGET, SLOTS, self.shares, **policies)
         self.model, self.plans, self.requests, self.streams = PagedEcho(2), [], [], {}
@@ -54,7 +56,7 @@ class Traffic(RuleBasedStateMachine):
         self.shares[tenant] = Share(**terms)
         self.scheduler.set_shares(self.shares)
 
-    @precondition(lambda self: len(self.plans) < 2)
+    @precondition(lambda self: len(self.plans) <= self.overlap)
     @rule()
     def schedule(self):
         before = set(self.scheduler.running)
@@ -69,14 +71,16 @@ class Traffic(RuleBasedStateMachine):
     def commit(self):
         plan = self.plans.pop(0)
         for update in self.scheduler.commit(plan, self.model.submit(plan).result()):
+            assert update.request_id not in self.ended
+            self.ended |= {update.request_id} if update.finish_reason else set()
             self.streams[update.request_id] += update.token_ids
 
     @rule(steps=st.integers(1, 6))
     def advance(self, steps):
         for _ in range(steps):
-            self.schedule()
-            while self.plans:
+            while len(self.plans) > self.overlap:
                 self.commit()
+            self.schedule()
 
     @invariant()
     def only_running_requests_hold_blocks(self):
@@ -85,6 +89,12 @@ class Traffic(RuleBasedStateMachine):
         assert len(holders) <= SLOTS
         assert pool.held == len({block for request in holders for block in request.blocks})
         assert sum(map(pool.accounts.usage, "abc")) == pool.held + pool.cached
+
+    @invariant()
+    def a_step_in_flight_has_its_blocks_and_stays_within_the_limits(self):
+        for each in (each for plan in self.plans for each in plan.scheduled):
+            request = self.scheduler.requests[each.id]
+            assert each.stop <= min(2 * len(request.blocks), request.longest - 1)
 
     @invariant()
     def nothing_is_cached_past_a_cap(self):
@@ -105,7 +115,11 @@ class Traffic(RuleBasedStateMachine):
             return
         for _ in range(30 * len(self.requests) + 1):
             self.advance(1 if self.scheduler.requests else 0)
+        self.advance(1)
+        while self.plans:
+            self.commit()
         assert not self.scheduler.requests
+        assert self.ended == set(self.streams)
         for request in self.requests:
             order, stream = request, self.streams[request.id]
             assert stream == continuation(order.prompt, len(stream))
@@ -121,4 +135,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+TestTraffic.settings = settings(max_examples=160, derandomize=True, deadline=None, database=None)

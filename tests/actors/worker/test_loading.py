@@ -108,7 +108,7 @@ def test_nothing_is_compiled_after_the_start(tmp_path):
 def test_a_step_in_which_nothing_samples_returns_no_tokens(folder):
     runner, _ = start(folder)
     assert runner.step([Chunk("a", [5, 6, 7], 3, 0, 2, [0], SamplingParams())])["a"].token is None
-    assert runner.submit(StepPlan()).result() == ({}, [])
+    assert runner.submit(StepPlan()).result()[:2] == ({}, [])
 
 
 def test_the_fingerprint_changes_exactly_when_kv_would(folder, tmp_path):

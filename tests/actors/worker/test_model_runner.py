@@ -3,7 +3,7 @@ import pytest
 from actors.config import EngineSettings
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from tests.fakes import make_request, make_scheduler, output_of, run_all
+from tests.fakes import Overlap, make_request, make_scheduler, output_of, run_all, step
 from tests.tiny import save_tiny_model
 
 
@@ -42,7 +42,8 @@ def runner(tmp_path):
 @pytest.mark.parametrize(
     "fault", [{"prompt": [5, 9999]}, {"sampling": SamplingParams(logit_bias={9999: 1})}]
 )
-def test_a_request_that_makes_a_step_raise_ends_alone(runner, fault):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_that_makes_a_step_raise_ends_alone(runner, fault, overlap):
     def bystanders():
         return [
             make_request(str(n), [n] * 9, 20, sampling=SamplingParams(seed=n)) for n in range(5)
@@ -51,7 +52,9 @@ def test_a_request_that_makes_a_step_raise_ends_alone(runner, fault):
     expected = list(map(output_of, run_all(make_scheduler(), runner, *bystanders())))
     asked = bystanders()
     asked.insert(2, make_request("culprit", **{"prompt": [5]} | fault, tenant="other"))
-    requests = run_all(make_scheduler(), runner, *asked)
+    requests = run_all(
+        make_scheduler(budget=12), runner, *asked, step=Overlap() if overlap else step
+    )
     assert requests.pop(2).error == ("request", "failed", "IndexError")
     assert list(map(output_of, requests)) == expected
 

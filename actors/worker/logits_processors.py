@@ -1,0 +1,162 @@
+"""What changes a step's logits before tokens are drawn: penalties, biases and grammars."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actors.kernels.interface import Chunk
+from actors.kernels.transfer import send, send_index, send_list
+from actors.worker.forward import Fed
+
+# Changes float32 `[chunks, vocab]` logits in place, from the chunks' settings and tokens so far.
+# The last token of a chunk that is fed isn't on the host yet, unless the chunk has a grammar.
+LogitsProcessor: TypeAlias = Callable[[Tensor, Sequence[Chunk], Fed | None], None]
+
+LARGEST_LOGIT = 1e37  # so that the difference of two is finite
+
+
+def take_rows(matrix: Tensor, rows: list[int]) -> Tensor:
+    """`matrix[rows]` for ascending rows, without the copy when they are all of them."""
+    return matrix if len(rows) == len(matrix) else matrix[send_index(rows, matrix.device)]
+
+
+@dataclass(slots=True)
+class _Tally:
+    tokens: Sequence[int]  # held, so that no other request's get their `id`
+    slot: int
+    counted: int = 0
+
+
+class Penalties:
+    """Repetition, presence and frequency, from a table of each request's tokens on the device.
+
+    An entry is twice a token's count in the output, plus 1 if the prompt has it. The table is only
+    a cache, with rows for the largest step so far: a request that lost its row is counted again.
+    """
+
+    def __init__(self, on_host: bool) -> None:
+        self._on_host, self._table = on_host, torch.empty(0)
+        self._tallies = OrderedDict[int, _Tally]()  # by `id` of the tokens, the longest idle first
+
+    def __call__(self, logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
+        terms = [
+            (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+            for s in [chunk.sampling for chunk in chunks]
+        ]
+        if not (rows := [row for row, each in enumerate(terms) if each != (1, 0, 0)]):
+            return
+        try:
+            slots = self._count(logits, chunks, rows, fed)
+        except BaseException:
+            self._tallies.clear()  # They may be ahead of the table.
+            raise
+        repeats = any(terms[row][0] != 1 for row in rows)
+        adds = any(terms[row][1:] != (0, 0) for row in rows)
+        factors = send(torch.from_numpy(np.array(terms, np.float64).T), logits.device)
+        if self._on_host:  # Only the tokens that were seen, which a GPU would have to wait for.
+            table = self._table.numpy()
+            seen = [np.flatnonzero(table[slots[row]] != 0) for row in rows]
+            owners, tokens = np.repeat(rows, list(map(len, seen))), np.concatenate(seen)
+            values = torch.from_numpy(logits.numpy()[owners, tokens])
+            entries = torch.from_numpy(table[np.array(slots)[owners], tokens])
+            _penalize(values, entries, torch.from_numpy(factors.numpy()[:, owners]), repeats, adds)
+            logits.numpy()[owners, tokens] = values.numpy()
+        else:  # The other rows' terms change nothing.
+            entries = self._table[send_index(slots, logits.device)]
+            _penalize(logits, entries, factors[:, :, None], repeats, adds)
+
+    def _count(
+        self, logits: Tensor, chunks: Sequence[Chunk], rows: list[int], fed: Fed | None
+    ) -> list[int]:
+        """Bring the table up to date for these rows. Returns a slot for every chunk."""
+        vocab, device, tallies = logits.shape[1], logits.device, self._tallies
+        if len(rows) > len(self._table) or self._table.shape[1] != vocab:
+            tallies.clear()
+            self._table = torch.empty(0)  # so that the two never take memory at once
+            size = 1 << (len(rows) - 1).bit_length()
+            self._table = logits.new_empty(size, vocab, dtype=torch.int32)
+        for key in tallies.keys() & {id(chunks[row].tokens) for row in rows}:
+            tallies.move_to_end(key)
+        slots, fresh, flying = [0] * len(chunks), [], set(fed.chunks if fed else ())
+        prompts, outputs, awaited = list[int](), list[int](), [0] * len(chunks)
+        for row in rows:
+            tokens = chunks[row].tokens
+            if not (tally := tallies.get(id(tokens))):
+                full = len(tallies) == len(self._table)
+                slot = tallies.popitem(last=False)[1].slot if full else len(tallies)
+                tally = tallies[id(tokens)] = _Tally(tokens, slot, chunks[row].prompt_length)
+                prompts += [slot * vocab + token for token in set(tokens[: tally.counted])]
+                fresh.append(slot)
+            slots[row], known = tally.slot, len(tokens) - (row in flying)
+            if tally.counted < known:
+                outputs += [tally.slot * vocab + token for token in tokens[tally.counted : known]]
+            if tally.counted <= known < len(tokens):
+                awaited[row] = 2
+            tally.counted = len(tokens)
+        table = self._table.view(-1)
+        if fresh:
+            self._table.index_fill_(0, send_index(fresh, device), 0)
+            table.index_fill_(0, send_index(prompts, device), 1)
+        if outputs:
+            table.index_add_(0, send_index(outputs, device), table.new_full([len(outputs)], 2))
+        if fed:
+            starts = send_index([slots[row] * vocab for row in fed.chunks], device)
+            amounts = send_list([awaited[row] for row in fed.chunks], torch.int32, device)
+            table.index_add_(0, starts + fed.tokens, amounts)
+        return slots
+
+
+def _penalize(logits: Tensor, entries: Tensor, terms: Tensor, repeats: bool, adds: bool) -> None:
+    """In place. The terms are float64, since a legal penalty may be 0 or infinite in float32."""
+    repetition, presence, frequency = terms
+    if repeats:
+        lowered = torch.div(logits, repetition, out=torch.empty_like(logits))
+        negative = torch.mul(logits, repetition, out=torch.empty_like(logits))
+        torch.where(logits > 0, lowered, negative, out=lowered)
+        torch.where(entries > 0, lowered, logits, out=logits)
+        del lowered, negative
+    if adds:
+        counts = entries >> 1
+        amounts = torch.addcmul(presence, frequency, counts, out=torch.empty_like(logits))
+        logits -= amounts.masked_fill_(counts == 0, 0)
+
+
+def add_bias(logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
+    rows, tokens, amounts = list[int](), list[int](), list[float]()
+    for row, chunk in enumerate(chunks):
+        if bias := chunk.sampling.logit_bias:
+            rows += [row] * len(bias)
+            tokens += bias
+            amounts += bias.values()
+    if rows:
+        places = send_index(rows, logits.device), send_index(tokens, logits.device)
+        logits[places] += send_list(amounts, logits.dtype, logits.device)
+
+
+def follow_grammars(logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
+    if not (rows := [row for row, chunk in enumerate(chunks) if chunk.matcher]):
+        return
+    masks = bytearray().join(
+        [c.matcher.allowed(c.tokens[c.prompt_length :]) for c in chunks if c.matcher]
+    )
+    octets = send(torch.frombuffer(masks, dtype=torch.uint8), logits.device).int()
+    barred = _clear_bits(logits.device).index_select(0, octets).view(torch.bool).view(len(rows), -1)
+    own = take_rows(logits, rows)
+    own.clamp_(min=-LARGEST_LOGIT / 2)  # A penalty must not sink a token to the barred.
+    own.masked_fill_(barred[:, : logits.shape[1]], -math.inf)
+    if own is not logits:
+        logits.index_copy_(0, send_index(rows, logits.device), own)
+
+
+@cache
+def _clear_bits(device: torch.device) -> Tensor:
+    """For each byte, an int64 whose bytes say which of its bits are 0."""
+    bits = np.unpackbits(~np.arange(256, dtype=np.uint8), bitorder="little")
+    return send(torch.from_numpy(bits.view(np.int64)), device)
