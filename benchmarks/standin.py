@@ -31,9 +31,8 @@ from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import Stopwatch
 from actors.protocol import EngineOutput, EngineRequest, SamplingParams
 from actors.worker import loading
-from actors.worker.forward import Fed
 from actors.worker.model_runner import ModelRunner
-from actors.worker.sampling import Sampler, random_words
+from actors.worker.sampling import Sampler
 from benchmarks.harness import alternate, random_tokens, report
 from benchmarks.scheduling import scheduler_for
 from cache.keys import block_keys
@@ -99,14 +98,19 @@ class SimulatedStopwatch(Stopwatch):
         return self._seconds
 
 
+class WideSampler(Sampler):
+    def random_words(self, chunks: Sequence[Chunk], count: int) -> torch.Tensor:
+        """As many as the real vocabulary takes: no other work of the host's grows with that."""
+        return super().random_words(chunks, 2 * math.ceil(REAL_VOCAB**0.5))[:, :count]
+
+
 class StandIn(ModelRunner):
     overlaps = True
 
     def __init__(self, real: ModelRunner, info: ModelInfo) -> None:
         self._device = SimulatedModel(real, info)
         super().__init__(self._device, real._kernels, real.pages, threads=1)
-        self.preprocessor, self.sampler = real.preprocessor, Sampler(on_host=False)
-        self.sampler.processors.append(_hash_for_the_real_vocabulary)
+        self.preprocessor, self.sampler = real.preprocessor, WideSampler(on_host=False)
         self.stopwatch = partial(SimulatedStopwatch, self._device)
 
     @property
@@ -121,12 +125,6 @@ class StandIn(ModelRunner):
             return future
         result = future.result()
         return StepFuture(lambda: result)
-
-
-def _hash_for_the_real_vocabulary(_: torch.Tensor, chunks: Sequence[Chunk], __: Fed | None) -> None:
-    """The one part of the sampler's host work that grows with the vocabulary."""
-    drawn = [chunk for chunk in chunks if not chunk.sampling.greedy]
-    random_words(drawn, 2 * math.isqrt(REAL_VOCAB))
 
 
 def load(folder: Path, settings: EngineSettings) -> tuple[StandIn, ModelInfo]:

@@ -192,8 +192,6 @@ class KVCacheManager:
 
     def next_key(self, request: RequestState) -> BlockHash | None:
         """Of the first block that the request has yet to compute, if it could reuse it instead."""
-        if request.computed >= len(request.tokens) - 1:
-            return None
         index = (len(request.tokens) - self.uncached(request)) // self._size
         return self._keys(request)[index] if index < self._reusable(request) else None
 

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -63,12 +63,13 @@ class Planner:
         self._scorable = SCORED_ROWS
         self._coming: dict[BlockHash | None, int] = {}  # blocks next to be computed, at what tier
         for request in holdings.running:
-            self._announce(request)
+            if request.computed < len(request.tokens) - 1:
+                self._announce(request)
 
-    def fill(self, tokens: int) -> Counter[str]:
+    def fill(self, tokens: int) -> dict[str, int]:
         """Returns how many of the tokens each tenant got."""
         policy, pacer, chunks = self._policy, self._parts.pacer, self._plan.scheduled
-        work, taken, served = pacer.budget, set[RequestState](), Counter[str]()
+        work, taken, served = pacer.budget, set[RequestState](), defaultdict[str, int](int)
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=self._rank):
             if tokens < 1 or work < 1:
@@ -79,7 +80,7 @@ class Planner:
                 taken.add(request)
                 served[request.tenant] += (count := chunk.stop - chunk.start)
                 tokens -= count
-                work -= pacer.work(chunk.start, chunk.stop)
+                work -= pacer.work(chunk.start, chunk.stop) if pacer.enabled else 0
         for request in self._admitted:
             policy.dequeue(request)
         for request in self.preempted:
@@ -96,7 +97,10 @@ class Planner:
         return self._ranks.get(request) or self._policy.rank(request)
 
     def _make_room(self, request: RequestState) -> bool:
-        if request in self._sitting_out or self._must_wait_to_score(request):
+        if request in self._sitting_out:
+            return False
+        if not self._scorable and request.unscored:
+            self._blocked.add(request.tenant)
             return False
         try:
             if request not in self._holdings.running:
@@ -131,11 +135,6 @@ class Planner:
         request.scored += len(scored)
         self._scorable -= len(scored)
         return ScheduledRequest(request.id, start, stop, kept, blocks, scored)
-
-    def _must_wait_to_score(self, request: RequestState) -> bool:
-        if waits := not self._scorable and bool(request.unscored):
-            self._blocked.add(request.tenant)
-        return waits
 
     def _admit(self, request: RequestState) -> bool:
         if not self._admitting or request.tenant in self._blocked:

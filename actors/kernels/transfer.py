@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def send_list(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return send(torch.tensor(values, dtype=dtype), device)
+    return send(torch.from_numpy(np.array(values)).to(dtype), device)  # numpy reads lists faster
 
 
 def send_index(indices: Sequence[int], device: torch.device) -> Tensor:

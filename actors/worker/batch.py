@@ -28,11 +28,11 @@ class PersistentBatch:
         for id, start, stop, kept, blocks, scored in plan.scheduled:
             chunks.append(chunk := self.chunks[id])
             chunk.start, chunk.stop, chunk.scored = start, stop, scored
-            cast(list[int], chunk.blocks)[kept:] = blocks
-            if kept < chunk.synced:
-                chunk.synced = kept
+            if blocks:
+                cast("list[int]", chunk.blocks)[kept:] = blocks
+                chunk.synced = min(chunk.synced, kept)
             if stop > len(chunk.tokens):  # in place of a token that is still in flight
-                cast(list[int], chunk.tokens).append(0)
+                cast("list[int]", chunk.tokens).append(0)
         return chunks
 
     def append(self, results: Mapping[str, RequestResult]) -> None:

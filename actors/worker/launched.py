@@ -34,7 +34,7 @@ class LaunchedStep:
             for chunk in chunks
         }
         self._rows = {chunk.request_id: row for row, chunk in enumerate(sampling)}
-        self._places = [(cast(list[int], chunk.tokens), chunk.stop) for chunk in sampling]
+        self._places = [(cast("list[int]", chunk.tokens), chunk.stop) for chunk in sampling]
 
     def feed(self, chunks: Sequence[Chunk]) -> Fed | None:
         """The tokens that this step draws for the next one's chunks."""

@@ -43,7 +43,7 @@ class Penalties:
 
     def __init__(self, on_host: bool) -> None:
         self._on_host, self._table = on_host, torch.empty(0)
-        self._tallies = OrderedDict[int, _Tally]()  # by `id` of the tokens, the longest idle first
+        self._tallies = OrderedDict[int, _Tally]()  # by the `id` of their tokens
 
     def __call__(self, logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
         terms = [
@@ -57,19 +57,19 @@ class Penalties:
         except BaseException:
             self._tallies.clear()  # They may be ahead of the table.
             raise
-        repeats = any(terms[row][0] != 1 for row in rows)
-        adds = any(terms[row][1:] != (0, 0) for row in rows)
-        factors = send(torch.from_numpy(np.array(terms, np.float64).T), logits.device)
+        columns = np.array(list(zip(*terms, strict=True)), np.float64)
+        repeats, adds = bool((columns[0] != 1).any()), bool(columns[1:].any())
         if self._on_host:  # Only the tokens that were seen, which a GPU would have to wait for.
             table = self._table.numpy()
             seen = [np.flatnonzero(table[slots[row]] != 0) for row in rows]
             owners, tokens = np.repeat(rows, list(map(len, seen))), np.concatenate(seen)
             values = torch.from_numpy(logits.numpy()[owners, tokens])
             entries = torch.from_numpy(table[np.array(slots)[owners], tokens])
-            _penalize(values, entries, torch.from_numpy(factors.numpy()[:, owners]), repeats, adds)
+            _penalize(values, entries, torch.from_numpy(columns[:, owners]), repeats, adds)
             logits.numpy()[owners, tokens] = values.numpy()
         else:  # The other rows' terms change nothing.
             entries = self._table[send_index(slots, logits.device)]
+            factors = send(torch.from_numpy(columns), logits.device)
             _penalize(logits, entries, factors[:, :, None], repeats, adds)
 
     def _count(
@@ -82,8 +82,10 @@ class Penalties:
             self._table = torch.empty(0)  # so that the two never take memory at once
             size = 1 << (len(rows) - 1).bit_length()
             self._table = logits.new_empty(size, vocab, dtype=torch.int32)
-        for key in tallies.keys() & {id(chunks[row].tokens) for row in rows}:
-            tallies.move_to_end(key)
+        own = {id(chunks[row].tokens) for row in rows}
+        if own - tallies.keys():  # A newcomer takes the row of one that isn't in this step.
+            for key in tallies.keys() - own:
+                tallies.move_to_end(key, last=False)
         slots, fresh, flying = [0] * len(chunks), [], set(fed.chunks if fed else ())
         prompts, outputs, awaited = list[int](), list[int](), [0] * len(chunks)
         for row in rows:

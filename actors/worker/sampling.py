@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -45,7 +44,8 @@ class Sampler:
         if not drawn:
             return logits.argmax(dim=1)
         weights = self.weights(take_rows(logits, drawn), [chunks[row].sampling for row in drawn])
-        tokens = _draw(weights, [chunks[row] for row in drawn])
+        words = self.random_words([chunks[row] for row in drawn], 2 * _side(logits.shape[1]))
+        tokens = _draw(weights, send(words, weights.device))
         if len(drawn) < len(chunks):
             tokens = logits.argmax(dim=1).index_put_((send_index(drawn, tokens.device),), tokens)
         return tokens
@@ -58,8 +58,8 @@ class Sampler:
         vocab, dtype, device = logits.shape[1], logits.dtype, logits.device
         logits.nan_to_num_(-LARGEST_LOGIT, LARGEST_LOGIT, -LARGEST_LOGIT)
         logits -= logits.amax(dim=1, keepdim=True)
-        temperatures = send_list([each.temperature for each in settings], torch.float64, device)
-        logits /= temperatures.clamp(max=HOTTEST).to(dtype)[:, None]
+        temperatures = [min(each.temperature, HOTTEST) for each in settings]
+        logits /= send_list(temperatures, dtype, device)[:, None]
         # Some processors' `exp` is many times slower where it underflows, as for a barred token.
         weights = logits.clamp_(min=UNREACHABLE - 1).exp_()
         functional.threshold(weights, math.exp(UNREACHABLE), 0, inplace=True)
@@ -74,27 +74,32 @@ class Sampler:
             floors[rows] = floors[rows].maximum(self._least_kept(take_rows(weights, cut), ks, ps))
         return weights.masked_fill_(weights < floors, 0)
 
+    def random_words(self, chunks: Sequence[Chunk], count: int) -> Tensor:
+        """int32 `[chunks, count]`, each row depending only on (seed, choice, output position)."""
+        digests = [
+            hashlib.shake_128(
+                b"%x %d %d" % (c.sampling.seed, c.sampling.choice, len(c.tokens) - c.prompt_length)
+            ).digest(4 * count)
+            for c in chunks
+        ]
+        return torch.frombuffer(bytearray().join(digests), dtype=torch.int32).view(-1, count)
 
-def _draw(weights: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+
+def _side(vocab: int) -> int:
+    return math.isqrt(vocab - 1) + 1
+
+
+def _draw(weights: Tensor, words: Tensor) -> Tensor:
     """Pick a group of tokens, then a token in it, each by an exponential race.
 
     Unlike a walk along cumulative sums, a race almost never changes its winner when batching
     changes the logits' last bits. Two levels need 2 * sqrt(vocab) random numbers, not vocab.
     """
     rows, vocab = weights.shape
-    side = math.isqrt(vocab - 1) + 1
+    side = _side(vocab)
     groups = functional.pad(weights, (0, side * side - vocab)).view(rows, side, side)
-    words = send(random_words(chunks, 2 * side), weights.device).long() & 0xFFFFFFFF
-    group_times, token_times = (-((words.double() + 0.5) / 2**32).log()).chunk(2, dim=1)
+    uniform = (words.long() & 0xFFFFFFFF).double().add_(0.5).div_(2**32)
+    group_times, token_times = uniform.log_().neg_().chunk(2, dim=1)
     group = (groups.sum(dim=2) / group_times).argmax(dim=1)
     members = groups[torch.arange(rows, device=weights.device), group]
     return group * side + (members / token_times).argmax(dim=1)
-
-
-def random_words(chunks: Sequence[Chunk], count: int) -> Tensor:
-    """int32 `[chunks, count]`, each row depending only on (seed, choice, output position)."""
-    keys = (
-        f"{c.sampling.seed:x} {c.sampling.choice} {len(c.tokens) - c.prompt_length}" for c in chunks
-    )
-    digests = bytearray().join([hashlib.shake_128(key.encode()).digest(4 * count) for key in keys])
-    return torch.from_numpy(np.frombuffer(digests, "<i4")).view(len(chunks), count)
