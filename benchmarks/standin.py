@@ -41,8 +41,8 @@ from cache.keys import block_keys
 LAYERS, HIDDEN, REAL_VOCAB, LAYER_WEIGHTS, KV_BYTES = 32, 4096, 128_256, 6.98e9, 131_072
 # An H100, at assumed shares of its peaks, with 55 GB of KV.
 BYTES_PER_SECOND, FLOPS, KV_TOKENS = 0.8 * 3.35e12, 0.6 * 989e12, 420_000
-# The host's time to launch a forward pass, also assumed: one graph, or ten kernels a layer.
-GRAPH_SECONDS, EAGER_SECONDS = 300e-6, LAYERS * 10 * 20e-6
+LAUNCH_SECONDS = 20e-6  # of the host's time, for a kernel or a graph: also assumed
+GRAPHED_ROWS = 512
 VOCAB = 64  # at which an operation on a batch's logits takes a CPU about as long as a launch
 
 
@@ -54,6 +54,13 @@ def step_seconds(batch: ForwardBatch) -> float:
     weights = 2 * (LAYER_WEIGHTS + head) / BYTES_PER_SECOND
     kv = KV_BYTES * batch.seq_lens.sum() / BYTES_PER_SECOND
     return float(max(weights, products) + max(kv, attention))
+
+
+def launches(batch: ForwardBatch) -> int:
+    """Decodes are one graph, a small mixed step has one a layer, and a large one is eager."""
+    rows = len(batch.tokens)
+    per_layer = 10 if rows > GRAPHED_ROWS else 3 if rows > len(batch.seq_lens) else 0
+    return 15 + LAYERS * per_layer  # The first are for the inputs and the logits.
 
 
 class SimulatedModel:
@@ -73,8 +80,7 @@ class SimulatedModel:
         self.last_seconds = seconds = step_seconds(batch)
         self.free_at = max(self.free_at, time.monotonic()) + seconds
         self.total_seconds += seconds
-        graphed = len(batch.tokens) == len(batch.seq_lens) and not lora
-        launched = time.thread_time() + (GRAPH_SECONDS if graphed else EAGER_SECONDS)
+        launched = time.thread_time() + launches(batch) * LAUNCH_SECONDS
         while time.thread_time() < launched:
             pass
         return self._logits[torch.from_numpy(batch.positions[batch.outputs] % VOCAB)]

@@ -7,14 +7,15 @@ from itertools import count
 import pytest
 import torch
 
+from actors.adapters.files import AdapterFiles
 from actors.config import EngineSettings
 from actors.engine.plan import ReadBlocks, StepPlan
-from actors.protocol import SamplingParams
+from actors.protocol import Adapter, SamplingParams
 from actors.worker.loading import load
 from actors.worker.preprocessor import Prepared
 from actors.worker.sampling import Sampler
 from tests.fakes import Overlap, make_request, make_scheduler, output_of, run_all, step
-from tests.tiny import save_tiny_model
+from tests.tiny import save_tiny_adapter, save_tiny_model
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -107,6 +108,37 @@ def test_a_step_that_runs_out_of_memory_late_counts_no_token_twice(runner, monke
     monkeypatch.setattr(runner.sampler, "processors", [*runner.sampler.processors, run_out])
     requests = run_all(make_scheduler(), runner, *asked, step=Overlap())
     assert list(map(output_of, requests)) == expected
+
+
+def test_adapters_that_take_turns_in_one_slot_give_the_same_output(tmp_path):
+    pytest.importorskip("peft")
+    folder, asked = save_tiny_model(tmp_path / "model"), []
+    runner, _ = load(folder, EngineSettings(dtype="float32", kv_blocks=64, threads=1))
+    for n in range(2):
+        save_tiny_adapter(path := tmp_path / str(n), folder, seed=n)
+        adapter = Adapter(str(path), AdapterFiles(path).digest())
+        asked.append(make_request(str(n), range(30), 9, model=str(n), adapter=adapter))
+    asked.append(make_request("base", range(30), 20))
+
+    def outputs(advance):
+        assert [runner.prepare(each).result() for each in asked] == [None] * 3
+        scheduler = make_scheduler(budget=20, max_adapters=1)
+        requests = run_all(scheduler, runner, *asked, step=advance)
+        advance(scheduler, runner)
+        return list(map(output_of, requests))
+
+    assert outputs(step) == outputs(Overlap())
+
+
+def test_a_run_is_reused_after_chunks_that_were_in_flight(runner):
+    def outcome(advance):
+        scheduler, shared = make_scheduler(budget=8), list(range(100, 148))
+        for name, prompt in ("a", [*shared, 1]), ("b", [*range(21), *shared, 1, 2]):
+            asked = make_request(name, prompt, 9, cache_reuse=16)
+            (request,) = run_all(scheduler, runner, asked, step=advance)
+        return request.cached_tokens, output_of(request)
+
+    assert outcome(Overlap()) == (48, outcome(step)[1])
 
 
 def test_reading_blocks_leaves_a_step_in_flight_alone(runner, fed):
