@@ -1,7 +1,7 @@
 """The arithmetic of adapters: each adds a low-rank product to its own requests' rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from actors.kernels.transfer import send
 # By projection: `[in, rank]`, and `[rank, out]` with the scale multiplied in.
 Weights: TypeAlias = dict[str, tuple[Tensor, Tensor]]
 Rows: TypeAlias = NDArray[np.int64]
+
+NO_ADAPTER = -1  # in place of a slot
 
 
 class LoRASlot(NamedTuple):
@@ -41,20 +43,37 @@ def read_weights(files: AdapterFiles, dtype: str) -> Weights:
     return weights
 
 
-class Lora:
-    """One step's adapters, each with its rows."""
+class Lora(Protocol):
+    """One step's adapters."""
+
+    def only(self, kept: Rows) -> "Lora":
+        """For arrays from which all other rows were dropped."""
+
+    def add(self, x: Tensor, y: Tensor, columns: Mapping[str, slice]) -> None:
+        """Adapt `y` in place. Its `columns` hold the named projections of `x`."""
+
+
+def slots_in(chunks: Sequence[Chunk]) -> dict[int, LoRASlot]:
+    return {chunk.lora_slot.slot: chunk.lora_slot for chunk in chunks if chunk.lora_slot}
+
+
+def slot_of_rows(chunks: Sequence[Chunk], batch: ForwardBatch) -> Rows:
+    slots = [chunk.lora_slot.slot if chunk.lora_slot else NO_ADAPTER for chunk in chunks]
+    return np.repeat(slots, np.diff(batch.query_start_loc))
+
+
+class GroupedLora:
+    """Implements `Lora`, one adapter at a time: the least arithmetic, and the most launches."""
 
     def __init__(self, groups: Sequence[tuple[Weights, Rows]], device: torch.device) -> None:
         self._groups, self._device = groups, device
         self._rows = [send(torch.from_numpy(rows), device) for _, rows in groups]
 
-    def only(self, kept: Rows) -> "Lora":
-        """For arrays from which all other rows were dropped."""
+    def only(self, kept: Rows) -> Lora:
         groups = [(weights, np.flatnonzero(np.isin(kept, rows))) for weights, rows in self._groups]
-        return Lora(groups, self._device)
+        return GroupedLora(groups, self._device)
 
     def add(self, x: Tensor, y: Tensor, columns: Mapping[str, slice]) -> None:
-        """Adapt `y` in place. Its `columns` hold the named projections of `x`."""
         for (weights, _), rows in zip(self._groups, self._rows, strict=True):
             if names := [name for name in columns if name in weights]:
                 own = x.index_select(0, rows)
@@ -71,18 +90,16 @@ class DeviceAdapters:
         self._slots: dict[int, tuple[str, Weights]] = {}
 
     def for_step(self, chunks: Sequence[Chunk], batch: ForwardBatch) -> Lora | None:
-        lora_slots = {chunk.lora_slot.slot: chunk.lora_slot for chunk in chunks if chunk.lora_slot}
-        if not lora_slots:
+        if not (lora_slots := slots_in(chunks)):
             return None
         for slot, lora_slot in lora_slots.items():
             if slot not in self._slots or self._slots[slot][0] != lora_slot.digest:
                 self._slots.pop(slot, None)  # first, so that both are never on the device
                 self._slots[slot] = lora_slot.digest, self._copy(lora_slot.weights)
-        slots = [chunk.lora_slot.slot if chunk.lora_slot else -1 for chunk in chunks]
-        owners = np.repeat(slots, np.diff(batch.query_start_loc))
+        owners = slot_of_rows(chunks, batch)
         groups = [(self._slots[slot][1], np.flatnonzero(owners == slot)) for slot in lora_slots]
-        return Lora(groups, self._device)
+        return GroupedLora(groups, self._device)
 
     def _copy(self, weights: Weights) -> Weights:
-        device = self._device
-        return {name: (down.to(device), up.to(device)) for name, (down, up) in weights.items()}
+        to = self._device
+        return {name: (send(down, to), send(up, to)) for name, (down, up) in weights.items()}

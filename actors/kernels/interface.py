@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from actors.kernels.transfer import send
 from actors.protocol import SamplingParams
 
 Array = TypeVar("Array")  # the back end's own array type, indexable as numpy's are
@@ -46,7 +47,15 @@ class Chunk:
         return [*self.scored, self.stop - 1] if self.samples else [*self.scored]
 
 
-@dataclass(frozen=True, slots=True)
+class Resident(NamedTuple):
+    """Block tables that stay on the device between steps."""
+
+    tables: torch.Tensor  # int32 [rows, most blocks]
+    mirror: NDArray[np.int32]  # the same, on the host
+    rows: NDArray[np.int64]  # [chunks]: the one that each chunk has
+
+
+@dataclass(slots=True)
 class ForwardBatch:
     """A step's chunks laid end to end without padding, one row per token. Lives on the host.
 
@@ -59,27 +68,51 @@ class ForwardBatch:
     slot_mapping: NDArray[np.int64]  # [rows]: block * block_size + offset, of the row's KV
     query_start_loc: NDArray[np.int64]  # [chunks + 1]
     seq_lens: NDArray[np.int64]  # [chunks]: cached tokens plus the chunk's own
-    block_table: NDArray[np.int64]  # [chunks, most blocks]: each chunk's blocks, padded with 0
+    block_table: NDArray[Any]  # int64 [chunks, most blocks] padded with 0, or `resident.mirror`
     outputs: NDArray[np.int64]  # the rows whose logits are wanted, ascending; may be empty
+    # Only for the back ends whose arrays are tensors:
+    resident: Resident | None = None
+    fed: tuple[NDArray[np.int64], torch.Tensor] | None = (
+        None  # rows, and their tokens on the device
+    )
 
     @classmethod
-    def pack(cls, chunks: Sequence[Chunk], block_size: int) -> Self:
+    def pack(
+        cls, chunks: Sequence[Chunk], block_size: int, resident: Resident | None = None
+    ) -> Self:
         """Lay out one or more chunks. The outputs are their `wanted` positions."""
         lengths = np.array([chunk.stop for chunk in chunks], np.int64)
         counts = np.array([chunk.stop - chunk.start for chunk in chunks], np.int64)
         starts = np.concatenate([[0], counts.cumsum()])
-        widths = -(-lengths // block_size)
-        tables = np.zeros((len(chunks), widths.max()), np.int64)
-        for table, width, chunk in zip(tables, widths, chunks, strict=True):
-            table[:width] = chunk.blocks[:width]
         owners = np.repeat(np.arange(len(chunks)), counts)
         positions = np.arange(starts[-1]) + (lengths - starts[1:])[owners]
-        slots = tables[owners, positions // block_size] * block_size + positions % block_size
+        tables: NDArray[Any]
+        if resident:
+            tables, owners = resident.mirror, resident.rows[owners]
+        else:
+            widths = -(-lengths // block_size)
+            tables = np.zeros((len(chunks), widths.max()), np.int64)
+            for table, width, chunk in zip(tables, widths, chunks, strict=True):
+                table[:width] = chunk.blocks[:width]
+        blocks = tables[owners, positions // block_size].astype(np.int64, copy=False)
+        slots = blocks * block_size + positions % block_size
         tokens = np.array([t for c in chunks for t in c.tokens[c.start : c.stop]], np.int64)
         shifts = (starts[1:] - lengths).tolist()
         rows = [p + shift for c, shift in zip(chunks, shifts, strict=True) for p in c.wanted]
         outputs = np.array(rows, np.int64)
-        return cls(tokens, positions, slots, starts, lengths, tables, outputs)
+        return cls(tokens, positions, slots, starts, lengths, tables, outputs, resident)
+
+    @property
+    def table_rows(self) -> NDArray[np.int64]:
+        """Each chunk's row of `block_table`."""
+        return self.resident.rows if self.resident else np.arange(len(self.seq_lens))
+
+    def feed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Put the `fed` tokens into `tokens`, a copy of the batch's on the device."""
+        if self.fed:
+            rows, fed = self.fed
+            tokens.index_copy_(0, send(torch.from_numpy(rows), tokens.device), fed)
+        return tokens
 
 
 class Kernels(Protocol[Array, Weight, Step]):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actors.kernels.interface import ForwardBatch
+from actors.kernels.transfer import send
 
 
 class TorchWeight(NamedTuple):
@@ -22,7 +23,7 @@ class TorchStep:
     batch: ForwardBatch
     tokens: Tensor
     slot_mapping: Tensor
-    block_table: Tensor
+    block_table: Tensor  # int32
 
 
 class ReferenceKernels:
@@ -38,7 +39,7 @@ class ReferenceKernels:
         torch.set_num_threads(threads)
 
     def array(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device).contiguous()
+        return send(tensor.contiguous(), self.device)
 
     def tensor(self, array: Tensor) -> Tensor:
         return array
@@ -48,8 +49,14 @@ class ReferenceKernels:
         return TorchWeight(matrix.to(self.device, self.dtype), bias)
 
     def prepare(self, batch: ForwardBatch) -> TorchStep:
-        arrays = batch.tokens, batch.slot_mapping, batch.block_table
-        return TorchStep(batch, *(self.array(torch.from_numpy(array)) for array in arrays))
+        arrays = batch.tokens, batch.slot_mapping
+        tokens, slots = (self.array(torch.from_numpy(array)) for array in arrays)
+        return TorchStep(batch, batch.feed(tokens), slots, self._tables(batch))
+
+    def _tables(self, batch: ForwardBatch) -> Tensor:
+        if batch.resident:
+            return batch.resident.tables
+        return self.array(torch.from_numpy(batch.block_table).int())
 
     def embed(self, weight: TorchWeight, step: TorchStep) -> Tensor:
         return weight.matrix[step.tokens]
@@ -88,10 +95,11 @@ class ReferenceKernels:
     ) -> Tensor:
         batch, block_size = step.batch, pages.shape[3]
         result = torch.empty_like(queries)
-        for chunk, length in enumerate(batch.seq_lens.tolist()):
+        for chunk, row in enumerate(batch.table_rows.tolist()):
+            length = int(batch.seq_lens[chunk])
             start, stop = batch.query_start_loc[chunk : chunk + 2].tolist()
             positions = torch.arange(length, device=self.device)
-            blocks = step.block_table[chunk, positions // block_size]
+            blocks = step.block_table[row, positions // block_size].long()
             keys, values = pages[blocks, :, :, positions % block_size].permute(1, 2, 0, 3)
             distance = positions[start - stop :, None] - positions
             result[start:stop] = functional.scaled_dot_product_attention(

@@ -36,7 +36,11 @@ def in_family(config: Any) -> bool:
 
 
 class Llama(Generic[Array, Weight, Step]):
-    """Implements `Model`."""
+    """Implements `Model`.
+
+    A forward pass is `embed`, then `queries` and `attend` for each layer, and then `logits`. These
+    are public so that graphs can capture them, together or apart.
+    """
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Weight, Step]) -> None:
         config = checkpoint.config
@@ -45,10 +49,11 @@ class Llama(Generic[Array, Weight, Step]):
         self.shape = AttentionShape(
             config.num_hidden_layers, heads, config.num_key_value_heads, head_dim
         )
-        self._kernels = kernels
+        self.kernels = kernels
         self.linears: dict[str, tuple[int, int]] = {}
         self._eps = float(config.rms_norm_eps)
         self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = hidden
         self.rope = Rope(config, head_dim, kernels.device)
         # The largest matrices go first, while there is little else in memory beside their copies.
         self._embedding, self._head = self._load_vocabulary(checkpoint)
@@ -61,51 +66,35 @@ class Llama(Generic[Array, Weight, Step]):
     def forward(
         self, batch: ForwardBatch, pages: Sequence[Array], lora: Lora | None = None
     ) -> torch.Tensor:
-        kernels = self._kernels
-        step = kernels.prepare(batch)
-        rotation = kernels.array(self.rope.rotation(torch.from_numpy(batch.positions)))
-        x = self._run_layers(step, rotation, pages, batch.outputs, lora)
-        if x is None:
-            return torch.empty(0, self.vocab_size, device=kernels.device)
-        return kernels.tensor(kernels.linear(x, self._head))
+        step = self.kernels.prepare(batch)
+        return self.run(step, torch.from_numpy(batch.positions), pages, batch.outputs, lora)
 
-    def decode(self, step: Step, positions: torch.Tensor, pages: Sequence[Array]) -> torch.Tensor:
-        """Every row's logits, from inputs on the device alone, so that a graph can capture it."""
-        kernels = self._kernels
-        x = self._run_layers(step, kernels.array(self.rope.rotation(positions)), pages, None, None)
-        assert x is not None
-        return kernels.tensor(kernels.linear(x, self._head))
-
-    def _run_layers(
+    def run(
         self,
         step: Step,
-        rotation: Array,
+        positions: torch.Tensor,
         pages: Sequence[Array],
         outputs: NDArray[np.int64] | None,
         lora: Lora | None,
-    ) -> Array | None:
-        """The head's input for the `outputs` rows, or by default for all. None if there is none."""
-        kernels, last = self._kernels, self._layers[-1]
-        residual, x = kernels.embed(self._embedding, step), None
+    ) -> torch.Tensor:
+        (residual, rotation), x = self.embed(step, positions), None
         if self._stack and not lora:
             x = self._stack(residual, rotation, pages, step)
         else:
-            for layer, kv in zip(self._layers, pages, strict=True):
-                x = self._attend(layer, residual, x, rotation, kv, step, lora)
-                x = x if layer is last else self._feed_forward(layer, residual, x, lora)
+            for index, kv in enumerate(pages):
+                queries = self.queries(index, residual, x, rotation, kv, step, lora)
+                x = self.attend(index, queries, kv, step)
         assert x is not None
-        if outputs is not None:  # All KV is stored, so only the rows that sample still matter.
-            if not len(outputs):
-                return None
-            rows = kernels.tensor(kernels.array(torch.from_numpy(outputs)))
-            x, residual = (kernels.array(kernels.tensor(a)[rows]) for a in (x, residual))
-            lora = lora.only(outputs) if lora else None
-        x = self._feed_forward(last, residual, x, lora)
-        return kernels.add_norm(residual, x, self._final_gain, self._eps)
+        return self.logits(residual, x, outputs, lora)
 
-    def _attend(
+    def embed(self, step: Step, positions: torch.Tensor) -> tuple[Array, Array]:
+        """The residual stream, and the rotation."""
+        kernels = self.kernels
+        return kernels.embed(self._embedding, step), kernels.array(self.rope.rotation(positions))
+
+    def queries(
         self,
-        layer: Layer[Array, Weight],
+        index: int,
         residual: Array,
         x: Array | None,
         rotation: Array,
@@ -113,35 +102,56 @@ class Llama(Generic[Array, Weight, Step]):
         step: Step,
         lora: Lora | None,
     ) -> Array:
-        kernels = self._kernels
+        """From `x`, the result of the attention before, up to layer `index`'s. Stores its KV."""
+        kernels, layer = self.kernels, self._layers[index]
+        if x is not None:
+            x = self._feed_forward(self._layers[index - 1], residual, x, lora)
         x = kernels.add_norm(residual, x, layer.attention_gain, self._eps)
         qkv = self._project(x, layer.qkv, lora)
         if layer.head_gains is not None:
             kernels.norm_heads(qkv, layer.head_gains, self._eps)
-        queries = kernels.rope_store(qkv, rotation, pages, step)
-        return kernels.attend(queries, pages, step, self.shape.head_dim**-0.5, layer.window)
+        return kernels.rope_store(qkv, rotation, pages, step)
+
+    def attend(self, index: int, queries: Array, pages: Array, step: Step) -> Array:
+        scale, window = self.shape.head_dim**-0.5, self._layers[index].window
+        return self.kernels.attend(queries, pages, step, scale, window)
+
+    def logits(
+        self, residual: Array, x: Array, outputs: NDArray[np.int64] | None, lora: Lora | None
+    ) -> torch.Tensor:
+        """From the last attention's result: for the `outputs` rows, or if None for all."""
+        kernels = self.kernels
+        if outputs is not None:  # All KV is stored, so only the rows that sample still matter.
+            if not len(outputs):
+                return torch.empty(0, self.vocab_size, device=kernels.device)
+            rows = kernels.tensor(kernels.array(torch.from_numpy(outputs)))
+            x, residual = (kernels.array(kernels.tensor(a)[rows]) for a in (x, residual))
+            lora = lora.only(outputs) if lora else None
+        x = self._feed_forward(self._layers[-1], residual, x, lora)
+        x = kernels.add_norm(residual, x, self._final_gain, self._eps)
+        return kernels.tensor(kernels.linear(x, self._head))
 
     def _feed_forward(
         self, layer: Layer[Array, Weight], residual: Array, x: Array, lora: Lora | None
     ) -> Array:
         """The rest of a layer, from its attention's result."""
-        kernels = self._kernels
+        kernels = self.kernels
         x = kernels.add_norm(residual, self._project(x, layer.out, lora), layer.mlp_gain, self._eps)
         x = kernels.swiglu(self._project(x, layer.gate_up, lora))
         return self._project(x, layer.down, lora)
 
     def _project(self, x: Array, fused: Fused[Weight], lora: Lora | None) -> Array:
-        y = self._kernels.linear(x, fused.weight)
+        y = self.kernels.linear(x, fused.weight)
         if lora:
-            lora.add(self._kernels.tensor(x), self._kernels.tensor(y), fused.columns)
+            lora.add(self.kernels.tensor(x), self.kernels.tensor(y), fused.columns)
         return y
 
     def _gain(self, tensor: torch.Tensor) -> Array:
-        return self._kernels.array(tensor.to(self._kernels.dtype))
+        return self.kernels.array(tensor.to(self.kernels.dtype))
 
     def _load_vocabulary(self, checkpoint: Checkpoint) -> tuple[Weight, Weight]:
         """The embedding and the output head, which share their memory when they are equal."""
-        config, pack = checkpoint.config, self._kernels.pack
+        config, pack = checkpoint.config, self.kernels.pack
         size = config.vocab_size, config.hidden_size
         table = checkpoint.read("model.embed_tokens.weight", *size)
         embedding = pack(table)
@@ -170,7 +180,7 @@ class Llama(Generic[Array, Weight, Step]):
             for name, width in widths.items():
                 self.linears[f"model.layers.{index}.{name}"] = width, inputs
                 columns[f"model.layers.{index}.{name}"] = slice(start, start := start + width)
-            return Fused(self._kernels.pack(matrix, torch.cat(biases) if biased else None), columns)
+            return Fused(self.kernels.pack(matrix, torch.cat(biases) if biased else None), columns)
 
         head_gains = None
         if family == "qwen3":

@@ -75,7 +75,8 @@ class ModuleModel:
             return kernels.tensor(result).view(1, rows, heads, head_dim)
 
         arrays = batch.tokens, batch.positions, batch.outputs
-        return self._run(attend, *(send(torch.from_numpy(a), kernels.device) for a in arrays))
+        tokens, positions, outputs = (send(torch.from_numpy(a), kernels.device) for a in arrays)
+        return self._run(attend, batch.feed(tokens), positions, outputs)
 
     def _run(
         self, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, outputs: Tensor

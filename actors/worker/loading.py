@@ -23,7 +23,7 @@ from actors.worker.preprocessor import RequestPreprocessor
 from cache.pages import PageShape, allocate_pages
 
 if TYPE_CHECKING:
-    from actors.worker.graphs import DecodeGraphs
+    from actors.worker.graphs import Graphs
 
 ON_CPU: dict[str, Any] = {"device": "cpu", "kernels": "cpu", "dtype": "float32"}
 ON_CPU |= {"max_step_tokens": 512, "max_running": 64, "max_step_ms": 150}
@@ -31,13 +31,13 @@ ON_GPU: dict[str, Any] = {"device": "cuda", "kernels": "cuda"}
 ON_GPU |= {"max_step_tokens": 8192, "max_running": 256, "max_step_ms": 100}
 
 
-def load(folder: Path, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
+def load(source: Path | Checkpoint, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
     """Resolve the settings on this node, load the model, check the kernels and warm up.
 
     Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
     """
     try:
-        return _load(Checkpoint(folder), settings)
+        return _load(source if isinstance(source, Checkpoint) else Checkpoint(source), settings)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise UnsupportedModelError(f"no memory for the model and its KV cache: {error}") from error
 
@@ -69,6 +69,8 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
 
     per_rank = sum(map(sum, model.linears.values())) * dtype.itemsize
     adapter_bytes = settings.max_adapters * settings.max_adapter_rank * per_rank
+    if trial and trial.adapters:  # Their memory is taken already.
+        adapter_bytes = 0
     blocks = kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
     graphed = trial is not None
     del trial
@@ -111,11 +113,10 @@ def _resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
     return replace(asked, **auto)
 
 
-def _graphs(model: Model, pages: torch.Tensor, settings: EngineSettings) -> "DecodeGraphs | None":
+def _graphs(model: Model, pages: torch.Tensor, settings: EngineSettings) -> "Graphs | None":
     from actors.worker.graphs import capture_graphs  # imports Triton
 
-    limits = min(settings.max_running, settings.max_step_tokens), settings.max_model_len
-    return capture_graphs(model, pages, *limits) if isinstance(model, Llama) else None
+    return capture_graphs(model, pages, settings) if isinstance(model, Llama) else None
 
 
 def _warm_up_steps(rows: int, requests: int, longest: int) -> list[list[Chunk]]:

@@ -6,12 +6,13 @@ With `TRITON_INTERPRET=1` set before Triton is imported, the same kernels run sl
 import math
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import __version__, cdiv, next_power_of_2
 
 from actors.config import UnsupportedModelError
 from actors.kernels.cuda import attention, rowwise
@@ -36,6 +37,7 @@ class CudaStep(TorchStep):
 
     decodes: Tensor
     prefills: Tensor
+    longest: int  # no context has more tokens
 
 
 class CudaKernels(ReferenceKernels):
@@ -49,21 +51,17 @@ class CudaKernels(ReferenceKernels):
         _check_support(device, dtype)
         super().__init__(device, dtype)
 
-    def array(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and self.device.type == "cuda":
-            # Only pinned memory is copied without waiting. Ours, so the caller may reuse theirs.
-            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-            return pinned.copy_(tensor).to(self.device, non_blocking=True)
-        return super().array(tensor)
-
     def prepare(self, batch: ForwardBatch) -> CudaStep:
         # One transfer for all. Triton compiles again for a pointer that isn't a multiple of 16
         # bytes, so every array starts at an even element.
-        arrays = batch.tokens, batch.slot_mapping, batch.block_table, *cut_spans(batch)
+        arrays = batch.tokens, batch.slot_mapping, *cut_spans(batch)
         padded = [np.resize(array, array.size + array.size % 2) for array in arrays]
         parts = self.array(torch.from_numpy(np.concatenate(padded))).split(list(map(len, padded)))
-        views = (part[: a.size].view(a.shape) for part, a in zip(parts, arrays, strict=True))
-        return CudaStep(batch, *views)
+        tokens, slots, decodes, prefills = (
+            part[: array.size].view(array.shape) for part, array in zip(parts, arrays, strict=True)
+        )
+        tables, longest = self._tables(batch), int(batch.seq_lens.max())
+        return CudaStep(batch, batch.feed(tokens), slots, tables, decodes, prefills, longest)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, gain: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
@@ -140,7 +138,7 @@ class CudaKernels(ReferenceKernels):
             tiles = cdiv(span * group, tile.queries)
             splits, target, log_sums = 1, result, None
             if span == 1:
-                splits = count_splits(len(spans) * tiles * kv_heads, table_width * block_size)
+                splits = count_splits(len(spans) * tiles * kv_heads, step.longest)
                 log_sums = queries.new_empty(len(spans), heads, splits, dtype=torch.float32)
                 target = log_sums.new_empty(*log_sums.shape, head_dim)
             _launch(
@@ -193,12 +191,28 @@ def _warps(elements: int) -> int:
     return min(max(elements // 256, 1), 8)
 
 
+@cache
+def _mend_interpreter() -> None:
+    """Triton 3.6's takes `int` of an array for a loop's bound, which NumPy refuses from 2.4."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    if __version__.startswith("3.6."):
+        interpreter._patch_lang_tensor = mended
+
+
 def _check_support(device: torch.device, dtype: torch.dtype) -> None:
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise UnsupportedModelError(f"the cuda kernels can't compute in {dtype}")
     if os.environ.get("TRITON_INTERPRET") == "1":
         if dtype == torch.bfloat16:
             raise UnsupportedModelError("TRITON_INTERPRET=1 gives wrong results in bfloat16")
+        _mend_interpreter()
     elif device.type != "cuda":
         raise UnsupportedModelError(f"the cuda kernels need a CUDA device, not {device}")
     elif not torch.cuda.is_available():

@@ -27,8 +27,8 @@ def attend(
 ):
     """Write one tile of `result`, which is shaped as `queries`: `[rows, heads, HEAD_DIM]`.
 
-    The grid is `(spans * TILES, KV_HEADS, splits)`. `spans` and `tables` are int64, which makes
-    every offset into `queries` and `pages` 64 bits wide. `scale` gives scores in base 2.
+    The grid is `(spans * TILES, KV_HEADS, splits)`. `spans` is int64 and `tables` int32. Every
+    offset into `queries` and `pages` is 64 bits wide. `scale` gives scores in base 2.
 
     Without `log_sums` there is one split. With it, spans have one token at most, and the outputs
     are for `merge`: float32 `[spans, heads, splits, HEAD_DIM]` and `[spans, heads, splits]`.
@@ -71,7 +71,7 @@ def attend(
     mixed = tl.zeros([QUERIES, LANES], tl.float32)
     for base in range(start, stop, KEYS):
         seen = base + tl.arange(0, KEYS)
-        blocks = tl.load(table + seen // BLOCK_SIZE, mask=seen < stop, other=0)
+        blocks = tl.load(table + seen // BLOCK_SIZE, mask=seen < stop, other=0).to(tl.int64)
         slots = (blocks * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + seen % BLOCK_SIZE
         keys = pages + slots[:, None] * HEAD_DIM + lanes
         # Masking the scores is not enough, since a weight of 0 times a stale NaN is NaN.

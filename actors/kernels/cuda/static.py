@@ -1,4 +1,4 @@
-"""A decode step's inputs at addresses that never change, which is what a CUDA graph reads."""
+"""A step's inputs at addresses that never change, which is what a CUDA graph reads."""
 
 import numpy as np
 import torch
@@ -6,60 +6,36 @@ from torch import Tensor
 
 from actors.kernels.cuda import CudaStep
 from actors.kernels.interface import Chunk, ForwardBatch
+from actors.kernels.transfer import send
 from actors.protocol import SamplingParams
 
 NO_SLOT = -1  # `rope_store` writes no KV for such a row
 
 
-class StaticDecodes:
-    """Holds up to `rows` decodes of up to `width` blocks each. The rows after them are padding.
+class StaticInputs:
+    """Holds up to `size` tokens over the resident `tables`. The rows after them are padding.
 
     A padding row has no slot and an empty span, so it neither writes nor reads any block.
     """
 
-    def __init__(self, rows: int, width: int, device: torch.device) -> None:
-        self._rows = rows + rows % 2  # keeps each array on 16 bytes, as `prepare` does
-        self._width, on_gpu = width, device.type == "cuda"
-        self._host = torch.zeros(self._rows * (7 + width), dtype=torch.int64, pin_memory=on_gpu)
-        self._device = torch.zeros(len(self._host), dtype=torch.int64, device=device)
-        self._staged = [array.numpy() for array in self._arrays(self._host)]
-        self._copied = torch.cuda.Event() if on_gpu else None
-        self._staged[3][:, :2] = np.arange(self._rows)[:, None]  # a span's chunk and its row
-        self._send(0)
+    def __init__(self, size: int, tables: Tensor, block_size: int) -> None:
+        even = size + size % 2  # keeps each array on 16 bytes, as `prepare` does
+        # Tokens, positions and slots, and then a span for each row.
+        self._padding = np.zeros((7, even), np.int64)
+        self._padding[2] = NO_SLOT
+        self._padding[3:].reshape(even, 4)[:, 1] = np.arange(even)
+        self._buffer = torch.tensor(self._padding, device=tables.device)
+        tokens, self.positions, slots = self._buffer[:3, :size]
+        spans, longest = self._buffer[3:].view(even, 4)[:size], tables.shape[1] * block_size
+        unread = ForwardBatch.pack([Chunk("", [0], 1, 0, 1, [0], SamplingParams())], 1)
+        self.step = CudaStep(unread, tokens, slots, tables, spans, spans[:0], longest)
 
-    def step(self, rows: int) -> tuple[CudaStep, Tensor]:
-        """Views of the first `rows` rows: as the kernels take them, and their positions."""
-        tokens, positions, slots, spans, tables = (a[:rows] for a in self._arrays(self._device))
-        unread = ForwardBatch.pack(
-            [Chunk("", [0], 1, 0, 1, [0], SamplingParams())], 1
-        )  # by these kernels
-        return CudaStep(unread, tokens, slots, tables, spans, spans[:0]), positions
-
-    def fill(self, batch: ForwardBatch, fed: Tensor | None = None) -> None:
-        """Replace the contents with `batch`, whose chunks have one token each, in one copy.
-
-        `fed` replaces its tokens with ones that are on the device.
-        """
-        if self._copied is not None:  # It was queued before the last step, and waits for no more.
-            self._copied.synchronize()
-        tokens, positions, slots, spans, tables = self._staged
-        count, width = batch.block_table.shape
-        tokens[:count], positions[:count] = batch.tokens, batch.positions
-        slots[:count], spans[:count, 2], spans[:count, 3] = batch.slot_mapping, batch.positions, 1
-        tables[:count, :width] = batch.block_table  # What lies past a row's length is never read.
-        self._send(count)
-        if fed is not None:
-            self._device[:count] = fed
-
-    def _send(self, count: int) -> None:
-        tokens, positions, slots, spans, _ = self._staged
-        tokens[count:], positions[count:], slots[count:], spans[count:, 2:] = 0, 0, NO_SLOT, 0
-        used = 7 * self._rows + count * self._width
-        self._device[:used].copy_(self._host[:used], non_blocking=True)
-        if self._copied is not None:
-            self._copied.record()
-
-    def _arrays(self, buffer: Tensor) -> list[Tensor]:
-        """Tokens, positions, slots, spans and tables: those last, to leave unused ones uncopied."""
-        *columns, spans, tables = buffer.split([n * self._rows for n in (1, 1, 1, 4, self._width)])
-        return [*columns, spans.view(self._rows, 4), tables.view(self._rows, self._width)]
+    def fill(self, batch: ForwardBatch) -> None:
+        """The spans are only filled if every chunk is a single token."""
+        host, rows = self._padding.copy(), len(batch.tokens)
+        host[:3, :rows] = batch.tokens, batch.positions, batch.slot_mapping
+        if rows == len(batch.seq_lens):
+            spans = host[3:].reshape(-1, 4)[:rows]
+            spans[:, 0], spans[:, 2], spans[:, 3] = batch.table_rows, batch.positions, 1
+        self._buffer.copy_(send(torch.from_numpy(host), self._buffer.device))
+        batch.feed(self.step.tokens)

@@ -36,25 +36,25 @@ class Tile(NamedTuple):
 def cut_spans(batch: ForwardBatch) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The spans of one token, and the longer ones.
 
-    Each is `[spans, 4]`: the chunk, its first row, that row's position, and the number of rows.
+    Each is `[spans, 4]`: the row of the block table, the first row, its position, and the count.
     """
     chunks = np.repeat(np.arange(len(batch.seq_lens)), np.diff(batch.query_start_loc))
     rows = np.flatnonzero(
         (np.arange(len(chunks)) - batch.query_start_loc[chunks]) % PREFILL_SPAN == 0
     )
     counts = np.diff(rows, append=len(chunks))
-    spans = np.stack([chunks[rows], rows, batch.positions[rows], counts], axis=1)
+    spans = np.stack([batch.table_rows[chunks[rows]], rows, batch.positions[rows], counts], axis=1)
     return spans[counts == 1], spans[counts > 1]
 
 
-def count_splits(programs: int, table_tokens: int) -> int:
+def count_splits(programs: int, longest: int) -> int:
     """How many times to launch each of a step's decode `programs`.
 
     Only shapes decide, so a captured launch suits any lengths: the kernel sizes the splits, and
     those past the end of a short context return at once.
     """
     wanted = min(max(BUSY_PROGRAMS // programs, FEWEST_SPLITS), MOST_SPLITS)
-    return min(wanted, -(-table_tokens // MIN_SPLIT))
+    return min(wanted, -(-longest // MIN_SPLIT))
 
 
 def choose_tile(span: int, head_dim: int, dtype: torch.dtype) -> Tile:

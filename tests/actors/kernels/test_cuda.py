@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -21,8 +21,8 @@ from actors.kernels.interface import Chunk, ForwardBatch
 from actors.models import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.protocol import SamplingParams
+from actors.worker.forward import ForwardPass
 from actors.worker.loading import load
-from actors.worker.model_runner import ModelRunner
 from cache.pages import PageShape, allocate_pages
 from tests.tiny import save_tiny_model
 
@@ -88,9 +88,6 @@ def poisoned_pages(kernels, batch, kv_heads, block_size, head_dim):
 
 @pytest.mark.skipif(INTERPRETED, reason="this is the interpreted run")
 def test_kernels_equal_the_reference_under_the_interpreter(pytestconfig):
-    if version("triton").startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.xfail("this interpreter can't run a loop with computed bounds on this NumPy")
-
     def run(chosen):
         return subprocess.run(
             [
@@ -255,9 +252,8 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
         return torch.cat([runner.logits(plan) for plan in plans])
 
     def chunk(length, start, stop, blocks):
-        return Chunk(
-            "request", range(10, 10 + length), length, start, stop, blocks, SamplingParams()
-        )
+        tokens = range(10, 10 + length)
+        return Chunk(str(blocks[0]), tokens, length, start, stop, blocks, SamplingParams())
 
     if INTERPRETED and family != "llama":  # Interpreted, the check at start outlasts the model.
         monkeypatch.setattr("actors.worker.loading.check_kernels", lambda *_: None)
@@ -270,26 +266,29 @@ def test_a_whole_model_gives_the_reference_logits(kernels, tmp_path, monkeypatch
 
 
 def test_padded_replays_equal_eager_steps_and_write_only_their_own_slots(kernels, tmp_path):
-    from actors.worker.graphs import CudaCapture, DecodeGraphs
+    from actors.worker.graphs import CudaCapture, DecodeGraphs, Graphs, PiecewiseGraphs
 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = build_model(Checkpoint(save_tiny_model(tmp_path, **sizes)), kernels)
     pages = randn(kernels, 1, 8, 2, 1, 4, 24)
-    eager = ModelRunner(model, kernels, pages.clone(), 1)
-    graphs = DecodeGraphs(model, pages, 4, 200, (lambda w: w) if INTERPRETED else CudaCapture())
-    replayed = ModelRunner(model, kernels, pages, 1, graphs)
-    # The second step pads the row that the first one used for block 6.
-    for tables in [[5, 1, 3], [2], [4], [6]], [[2], [5, 1, 3], [4, 0]]:
+    expected_pages, capture = pages.clone(), (lambda w: w) if INTERPRETED else CudaCapture()
+    graphs = Graphs(model, pages, EngineSettings(max_running=4, max_model_len=200))
+    for kind, size in (DecodeGraphs, 4), (PiecewiseGraphs, 7):
+        graphs.kinds.append(kind(model, pages, graphs.tables.tensor, None, [size], capture))
+    replayed = ForwardPass(model, kernels, pages, graphs)
+    # The second step pads the row that the first one used for block 6. The third has prefills.
+    steps = [[5, 1, 3], [2], [4], [6]], [[2], [5, 1, 3], [4, 0]], [[4, 0], [2]]
+    for tables, count in zip(steps, (1, 1, 3), strict=True):
         lengths = [4 * len(table) - len(tables) + 1 for table in tables]
         chunks = [
-            Chunk("request", range(9, 9 + n), n, n - 1, n, table, SamplingParams())
+            Chunk(str(table[0]), range(9, 9 + n), n, n - count, n, table, SamplingParams())
             for n, table in zip(lengths, tables, strict=True)
         ]
-        assert graphs.covers(chunks)
-        actual, expected = (each.logits(chunks) for each in (replayed, eager))
-        assert relative_error(actual, expected) < 2 * TOLERANCE[kernels.dtype]
-        assert_close(pages, eager.pages)
-        pages[:, 6] = eager.pages[:, 6] = 0
+        expected = model.forward(ForwardBatch.pack(chunks, 4), list(expected_pages))
+        with patch.object(model, "forward", None):
+            assert relative_error(replayed.logits(chunks), expected) < 2 * TOLERANCE[kernels.dtype]
+        assert_close(pages, expected_pages)
+        pages[:, 6] = expected_pages[:, 6] = 0
 
 
 def test_a_strided_array_is_refused(kernels):
