@@ -6,6 +6,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
 TORCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch===2.13.0,torch==2.13.0)
+# Without a GPU, the Triton of the machines that `scripts/gpu-check` is run on.
+TRITON := $(if $(findstring ===,$(TORCH)),triton,triton==3.6.*)
 
 .PHONY: serve test test-long test-tools test-setup lint redis
 
@@ -51,5 +53,5 @@ redis:
 # The CUDA kernels are tested without a GPU too. A CUDA build of torch brings its own Triton.
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps 'triton; sys_platform == "linux"'
+	$(PIP) --no-deps '$(TRITON); sys_platform == "linux"'
 	touch $@
