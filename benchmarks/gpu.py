@@ -1,23 +1,25 @@
 """The engine on random weights of Llama-3-8B's shape, beside this device's measured limits.
 
-A decode step can't beat reading the weights and its KV once, nor a prefill its products at the rate
-of one large matmul. The peer is transformers' continuous batching. Needs 16 GB of temporary disk.
+Each figure is of the whole loop on the engine's thread, which samples with top-p and a penalty. A
+decode step can't beat reading the weights and its KV once, nor a prefill its products at the rate
+of one large matmul. The peer is transformers' continuous batching, which samples greedily.
 """
 
 import argparse
-import tempfile
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from actors.config import EngineSettings
+from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from benchmarks.engine import DECODE_STEPS, Case, ours
+from benchmarks.engine import DECODE_STEPS, Case
+from benchmarks.engine_loop import EngineLoop, InMemory
 from benchmarks.harness import alternate, random_tokens, report
 
 LLAMA_3_8B: dict[str, Any] = {
@@ -83,6 +85,43 @@ def prefill_operations(config: Any, case: Case) -> int:
     return int((config.num_hidden_layers - 1) * layer + 2 * hidden * (hidden + 2 * kv))
 
 
+def add(loop: EngineLoop, context: int, most: int) -> str:
+    sampling = SamplingParams(top_p=0.9, repetition_penalty=1.1, seed=random.getrandbits(32))
+    return loop.add(random_tokens(context), most, sampling)
+
+
+def ours(loop: EngineLoop, case: Case) -> float:
+    """Tokens per second. Decodes are timed from when the last request has its first token."""
+    began, most = time.perf_counter(), 10**6 if case.decodes else 1
+    waiting, steps = {add(loop, case.context, most) for _ in range(case.requests)}, loop.steps()
+    while waiting:
+        prefilled, outputs = next(steps)
+        waiting -= {output.request_id for output in outputs if output.token_ids}
+    if not case.decodes:
+        return case.requests * case.context / (prefilled - began)
+    made = 0
+    while made < case.requests * DECODE_STEPS:
+        ended, outputs = next(steps)
+        made += sum(len(output.token_ids) for output in outputs)
+    loop.abort_all()
+    return made / (ended - prefilled)
+
+
+def mixed(loop: EngineLoop, clients: int, context: int, longest: int) -> float:
+    """Output tokens per second, while requests keep ending and new prompts join the decodes."""
+    lengths = random.Random(0).choices(range(1, longest + 1), k=3 * clients)
+    for _ in range(clients):
+        add(loop, context, lengths.pop())
+    began, made, steps = time.perf_counter(), 0, loop.steps()
+    while lengths:
+        ended, outputs = next(steps)
+        made += sum(len(output.token_ids) for output in outputs)
+        while lengths and len(loop.open) < clients:
+            add(loop, context, lengths.pop())
+    loop.abort_all()
+    return made / (ended - began)
+
+
 def theirs(model: Any, case: Case) -> float:
     """Tokens per second by the peer's own timestamps, which leave out its setting up."""
     # Enough that the first request is still decoding when the last one has begun.
@@ -108,6 +147,56 @@ def theirs(model: Any, case: Case) -> float:
     return float(made / (ended - prefilled))
 
 
+def measure(tiny: bool, graphs: bool, peer: bool, repeats: int) -> Iterator[tuple[str, Any]]:
+    """The conditions, and then each case's samples as soon as they are known."""
+    on_gpu = torch.cuda.is_available()
+    device, dtype = torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16
+    batch, context, prompt = (2, 16, 32) if tiny else (64, 1024, 4096)
+    clients, short = (3, 8) if tiny else (256, 256)
+    probe_bytes, probe_side = (1 << 16, 32) if tiny else (2 << 30, 8192)
+    cases = {
+        f"decode, batch {requests}, context {length}": Case(requests, length, decodes=True)
+        for requests, length in [(1, context), (batch, context), (clients, short)]
+    }
+    cases[f"prefill, {prompt} tokens"] = Case(1, prompt, decodes=False)
+
+    config = transformers.LlamaConfig(**(TINY if tiny else LLAMA_3_8B), eos_token_id=None)
+    with device:
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    # The first requests decode while the last ones' prompts are computed.
+    tokens = max(case.requests * (case.context + 8 * DECODE_STEPS) for case in cases.values())
+    blocks = tokens // EngineSettings.block_size
+    settings = EngineSettings(dtype="bfloat16", kv_blocks=blocks, threads=1, cuda_graphs=graphs)
+    began = time.perf_counter()
+    runner, info = load(InMemory(model), settings)
+    model = model if peer else None
+    conditions = {
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "tiny": tiny,
+        "cuda_graphs": info.settings.cuda_graphs,
+        "start_seconds": round(time.perf_counter() - began, 1),
+    }
+    yield "conditions", conditions
+
+    def limit(case: Case) -> float:
+        if not case.decodes:
+            return matmul_rate(probe_side, dtype, device) / prefill_operations(config, case)
+        steps = bandwidth(probe_bytes, device) / decode_bytes(config, case, dtype.itemsize)
+        return case.requests * steps
+
+    with EngineLoop(runner, info) as loop:
+        for name, case in cases.items():
+            sides: dict[str, Callable[[], float]] = {
+                "warmfront": partial(ours, loop, case),
+                "limit": partial(limit, case),
+            }
+            sides |= {"transformers": partial(theirs, model, case)} if peer else {}
+            yield f"{name} (tokens/s)", alternate(sides, repeats)
+        sides = {"warmfront": partial(mixed, loop, clients, short, short // 2)}
+        name = f"mixed, {clients} clients, prompts of {short}"
+        yield f"{name} (output tokens/s)", alternate(sides, repeats)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -117,46 +206,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--no-peer", action="store_true", help="leave transformers out")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args(arguments)
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu and not args.tiny:
+    if not torch.cuda.is_available() and not args.tiny:
         parser.error("torch finds no GPU, and only --tiny runs without one")
-    device, dtype = torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16
-    batch, context, prompt = (2, 16, 32) if args.tiny else (64, 1024, 4096)
-    probe_bytes, probe_side = (1 << 16, 32) if args.tiny else (2 << 30, 8192)
-    cases = {
-        f"decode, batch 1, context {context}": Case(1, context, decodes=True),
-        f"decode, batch {batch}, context {context}": Case(batch, context, decodes=True),
-        f"prefill, {prompt} tokens": Case(1, prompt, decodes=False),
-    }
-
-    config = transformers.LlamaConfig(**(TINY if args.tiny else LLAMA_3_8B), eos_token_id=None)
-    with device:
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    blocks = batch * (context + 4 * DECODE_STEPS) // EngineSettings.block_size
-    settings = EngineSettings(
-        dtype="bfloat16", kv_blocks=blocks, threads=1, cuda_graphs=not args.eager
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        runner, info = load(Path(folder), settings)
-
-    def limit(case: Case) -> float:
-        if not case.decodes:
-            return matmul_rate(probe_side, dtype, device) / prefill_operations(config, case)
-        steps = bandwidth(probe_bytes, device) / decode_bytes(config, case, dtype.itemsize)
-        return case.requests * steps
-
-    results = {}
-    for name, case in cases.items():
-        sides: dict[str, Callable[[], float]] = {
-            "warmfront": ours(runner, info, case),
-            "limit": partial(limit, case),
-        }
-        peer = {} if args.no_peer else {"transformers": partial(theirs, model, case)}
-        results[f"{name} (tokens/s)"] = alternate(sides | peer, args.repeats)
-    hardware = torch.cuda.get_device_name() if on_gpu else "cpu"
-    print(f"{hardware}, CUDA graphs {'on' if info.settings.cuda_graphs else 'off'}")
-    report("gpu", results, device=hardware, tiny=args.tiny, cuda_graphs=info.settings.cuda_graphs)
+    results = dict(measure(args.tiny, not args.eager, not args.no_peer, args.repeats))
+    print(conditions := results.pop("conditions"))
+    report("gpu", results, **conditions)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ def test_the_tiny_shape_runs_every_side(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "alternate", lambda sides, _: {k: [f()] for k, f in sides.items()})
     gpu.main(["--tiny"])
     results = json.loads((tmp_path / "gpu.json").read_text())["results"]
-    assert [list(sides) for sides in results.values()] == [
-        ["warmfront", "limit", "transformers"]
-    ] * 3
+    every = ["warmfront", "limit", "transformers"]
+    assert [list(sides) for sides in results.values()] == [every] * 4 + [["warmfront"]]
     assert all(rate > 0 for sides in results.values() for (rate,) in sides.values())
