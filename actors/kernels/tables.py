@@ -29,21 +29,26 @@ class BlockTables:
             self._allocate(max(rows, 2 * len(ids)), max(width, 2 * needed))
         if len(new := ids.difference(self._rows)) > len(self._free):
             self.forget(self._rows.keys() - ids)  # They are sent whole when they next run.
-        for chunk in chunks if new else ():
-            if chunk.request_id in new:
-                self._rows[chunk.request_id], chunk.synced = self._free.pop(), 0
+        for id in new:
+            self._rows[id], self._held[id] = self._free.pop(), 0
+        for chunk in chunks:
+            if chunk.synced > self._held[chunk.request_id]:  # It was raised for another row.
+                chunk.synced = self._held[chunk.request_id]
         if changed := [chunk for chunk in chunks if chunk.synced * size < chunk.stop]:
             self._update(changed)
         own = np.array([self._rows[chunk.request_id] for chunk in chunks], np.int64)
         return ForwardBatch.pack(chunks, size, Resident(self.tensor, self._mirror, own))
 
     def forget(self, request_ids: Iterable[str]) -> None:
-        self._free += [self._rows.pop(id) for id in request_ids if id in self._rows]
+        for id in request_ids:
+            if self._held.pop(id, None) is not None:
+                self._free.append(self._rows.pop(id))
 
     def _allocate(self, rows: int, width: int) -> None:
         self.tensor = torch.zeros(rows, width, dtype=torch.int32, device=self._device)
         self._mirror = np.zeros((rows, width), np.int32)
         self._rows, self._free = dict[str, int](), list(range(rows))
+        self._held = dict[str, int]()  # how many blocks each request's row has
 
     def _update(self, chunks: Sequence[Chunk]) -> None:
         """Queued behind the steps that are under way, which so still read what they should."""
@@ -58,4 +63,4 @@ class BlockTables:
         sent = send(torch.from_numpy(changes), self._device)
         self.tensor.view(-1).index_copy_(0, sent[0], sent[1].int())
         for chunk, stop in zip(chunks, stops, strict=True):  # last, since a failed step is repeated
-            chunk.synced = stop
+            chunk.synced = self._held[chunk.request_id] = stop

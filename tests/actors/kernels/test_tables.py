@@ -72,6 +72,14 @@ def test_changes_that_could_not_be_sent_are_sent_when_the_step_is_repeated(monke
     assert tables.pack([chunk]).resident.tables.tolist() == [[5, 6]]
 
 
+def test_a_chunk_that_other_tables_have_seen_is_sent_from_where_these_end():
+    chunks = decode("a", [5]), decode("a", [5, 6])
+    for tables in BlockTables(SIZE, CPU, (1, 2)), BlockTables(SIZE, CPU, (1, 2)):
+        for chunk in chunks:
+            tables.pack([chunk])
+        assert tables.tensor.tolist() == [[5, 6]]
+
+
 def test_chunks_with_one_id_do_not_share_a_row():
     batch = BlockTables(SIZE, CPU).pack([decode("a", [1]), decode("a", [2])])
     assert batch.block_table[batch.table_rows, 0].tolist() == [1, 2]
