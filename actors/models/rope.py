@@ -48,7 +48,7 @@ def shift_kv(
 
     def slots(blocks: object, positions: torch.Tensor) -> tuple[torch.Tensor, slice, torch.Tensor]:
         block, offset = torch.tensor(blocks)[positions // block_size], positions % block_size
-        return block.to(pages.device), slice(None), offset.to(pages.device)
+        return send(block, pages.device), slice(None), send(offset, pages.device)
 
     source, target = slots(shift.blocks, offsets), slots(table, shift.target + offsets)
     for layer in pages:
