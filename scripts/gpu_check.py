@@ -18,7 +18,7 @@ from typing import Any
 
 TOTAL_SECONDS = 470
 # Each part's limit. The benchmark also gets what the others leave of the total.
-PARTS = {"machine": 40, "compiler": 20, "kernels": 90, "graphs": 100, "model": 90}
+PARTS = {"machine": 60, "compiler": 20, "kernels": 90, "graphs": 100, "model": 90}
 PARTS |= {"benchmark": TOTAL_SECONDS}
 KEPT_OUTPUT = 8000  # characters
 
@@ -63,7 +63,11 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     usual = Path(os.environ.get("OUT") or "benchmarks/results", "gpu-check.json")
     parser.add_argument(
-        "report", nargs="?", type=Path, default=usual, help="default: %(default)s, or in $OUT"
+        "report",
+        nargs="?",
+        type=Path,
+        default=usual,
+        help="gpu-check.json in $OUT or benchmarks/results",
     )
     parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
     args = parser.parse_args(arguments)

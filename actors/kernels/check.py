@@ -18,7 +18,7 @@ HIDDEN, VOCAB, LENGTH = 48, 70, 37
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The largest difference, as a share of the largest expected value. NaN if either has one."""
-    actual, expected = actual.float().cpu(), expected.float().cpu()
+    actual, expected = actual.float(), expected.to(actual.device).float()
     return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
 
