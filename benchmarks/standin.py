@@ -140,9 +140,7 @@ def load(folder: Path, settings: EngineSettings) -> tuple[StandIn, ModelInfo]:
     chosen = {name: value for name, value in usual.items() if getattr(settings, name) == AUTO}
     settings = replace(settings, **chosen, device="cpu", kernels="reference", threads=1)
     real, info = loading.load(folder, settings)
-    fingerprint = info.fingerprint[
-        ::-1
-    ]  # Its blocks hold no KV, and must never pass for real ones.
+    fingerprint = f"simulated {info.fingerprint}"  # Its blocks must never pass for real ones.
     info = replace(info, fingerprint=fingerprint, double_cost_context=6 * HIDDEN, can_shift=False)
     return StandIn(real, info), info
 

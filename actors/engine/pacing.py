@@ -14,7 +14,7 @@ class Pacer:
     def __init__(self, step_seconds: float, double_cost_context: int) -> None:
         self.enabled = False
         self.tokens_per_second = math.inf  # of prefill
-        self.busy_seconds = 0.0  # that the device has spent on steps
+        self.busy_seconds = 0.0  # in steps. One with few tokens leaves room, and counts in part.
         self._decodes, self._decode_seconds = 1, 0.0  # of the last step that had nothing else
         self._step_seconds, self._context = step_seconds, double_cost_context
         self._budget = 4.0 * MIN_TOKENS
@@ -28,10 +28,10 @@ class Pacer:
         return (stop - start) * (1 + start / self._context)
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
-        self.busy_seconds += seconds
         seconds = max(seconds, 1e-6)
         sizes = [chunk.stop - chunk.start for chunk in plan.scheduled]
         tokens, decodes = sum(sizes), sizes.count(1)
+        self.busy_seconds += seconds * min(1, tokens / FULL_STEP_TOKENS)
         if tokens == decodes > 0:
             self._decodes, self._decode_seconds = decodes, seconds
         elif tokens - decodes >= FULL_STEP_TOKENS:

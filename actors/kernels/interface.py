@@ -34,7 +34,6 @@ class Chunk:
     matcher: Any = None  # a `GrammarMatcher`
     lora_slot: Any = None  # a `LoRASlot`
     synced: int = 0  # leading `blocks` that are as they were in its last forward pass
-    continues: bool = False  # whether its length limit leaves room for a step after this one
 
     @property
     def samples(self) -> bool:

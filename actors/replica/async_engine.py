@@ -136,6 +136,7 @@ class AsyncEngine:
                 completion_tokens=request.generated,
             )
             for request in scheduler.requests.copy().values()
+            if not request.finish_reason
         ]
 
     async def cancel(self, parent: str) -> bool:

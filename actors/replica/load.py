@@ -12,7 +12,7 @@ class LoadReporter:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._computed = scheduler, Counter[str]()
-        self._last = scheduler.clock()
+        self._last = scheduler.clock(), 0.0
 
     def exchange(self, remote: Mapping[str, int]) -> tuple[dict[str, int], LoadReport]:
         """Charge tenants for what the others computed. Returns what was computed here since."""
@@ -21,13 +21,12 @@ class LoadReporter:
             {t: n for t, n in remote.items() if t in scheduler.pool.shares}
         )
         computed, self._computed = scheduler.computed - self._computed, scheduler.computed.copy()
-        then, self._last = self._last, now
-        # By the prefill rate, since a lone decode keeps a device busy and yet leaves it room.
-        speed, requests = pacer.tokens_per_second, scheduler.requests.values()
+        (then, busy), self._last = self._last, (now, pacer.busy_seconds)
         utilization = max(
-            computed.total() / max(now - then, 1e-3) / speed,
+            (pacer.busy_seconds - busy) / max(now - then, 1e-3),
             len(scheduler.running) / scheduler.config.max_running,
         )
+        speed, requests = pacer.tokens_per_second, scheduler.requests.values()
         # Flex work asks for no speed, and more replicas wouldn't hasten a request that is running.
         urgent = [r for r in requests if r.service_tier != FLEX and not r.generated]
         waiting = [r for r in urgent if not r.started and not r.preparing]
