@@ -5,6 +5,7 @@ Each side is started anew in every round, so that neither idles beside the other
 
 import argparse
 import asyncio
+import compileall
 import subprocess
 import tempfile
 import time
@@ -18,7 +19,7 @@ import psutil
 
 from benchmarks.cluster import ROOT, started_cluster
 from benchmarks.harness import Samples, report
-from benchmarks.tiny import WHOLE_VOCABULARY, save_model
+from benchmarks.tiny import save_model
 
 ROUTE = "/v1/completions"
 # Warm but for one token, so that little of the time is the engine's.
@@ -77,11 +78,12 @@ def main() -> None:
     args = parser.parse_args()
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as earlier:
-        save_model(Path(model), WHOLE_VOCABULARY)
+        save_model(Path(model))
         sides: dict[str, Path | None] = {"warmfront": None}
         if args.beside:
             archive = subprocess.check_output(["git", "archive", args.beside], cwd=ROOT)
             subprocess.run(["tar", "-xC", earlier], input=archive, check=True)
+            compileall.compile_dir(earlier, quiet=2)  # as an installation would
             sides[args.beside] = Path(earlier)
         sizes = {"shared": {"replicas": 1}, "gateway": {"replicas": args.gateways}}
         for name, code in [*sides.items()] * args.repeats:

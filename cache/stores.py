@@ -62,7 +62,7 @@ class MemoryStore:
         self._blocks.pop(entry.key, None)
 
     def close(self) -> None:
-        self._blocks.clear()
+        pass
 
 
 class DiskStore:

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from actors.config import ModelSource
 from actors.replica.discovery import watch
 from cluster.api.app import create_api
-from cluster.api.listener import Listener
+from cluster.api.listener import Listener, share_port
 from cluster.cache_api.prefixes import Found, Holding, Prefix
 from cluster.chores import start_chores, stop
 from cluster.config import Settings
@@ -43,10 +43,11 @@ class Gateway:
         tokenizer_class()  # now, while the replicas load
         async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):  # Serve then starts us again.
             records = await supervisor.options(_by_reference=True).records.remote()
+        http = await asyncio.to_thread(ray_serve.own_listener, serve.get_replica_context().app_name)
+        port = http and share_port(http, ray_serve.session_folder())  # before any job is taken
         self._services = Services(settings, source, records)
-        self._api, self._listener = create_api(self._services), None
-        if http := await asyncio.to_thread(ray_serve.own_listener):
-            self._listener = Listener(self._api, http, ray_serve.session_folder())
+        self._api = create_api(self._services)
+        self._listener = Listener(self._api, http, port) if http and port else None
         context, self._leaving = serve.get_replica_context(), False
         self._id, self._listed = context.replica_id.unique_id, True
         watch(context.app_name, context.deployment, self._note_running)

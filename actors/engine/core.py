@@ -172,7 +172,7 @@ class Engine:
     def _give_up(self, plans: list[StepPlan], error: Exception) -> list[EngineOutput]:
         """Send every request elsewhere, and fail the health check so as to be replaced."""
         logger.error("The device has failed.", exc_info=error)
-        self._failure = why = f"a step failed with {type(error).__name__}; see the replica's log"
+        self._failure = why = f"a step failed with {type(error).__name__}; see the cluster's output"
         in_step = {each.id for plan in plans for each in plan.scheduled}
         return self.scheduler.abandon(
             lambda id: EngineError("replica", "failed" if id in in_step else "refused", why)

@@ -110,11 +110,11 @@ class KVCacheManager:
         request.computed, request.cached_before = 0, request.cached_tokens
 
     def insert(
-        self, chain: Chain, start: int, stop: int, write: Callable[[list[int], int], None]
+        self, chain: Chain, start: int, stop: int, write: Callable[[list[int], int], bool]
     ) -> int:
         """Cache what fits of another holder's blocks `start` to `stop`. Returns how many it has.
 
-        `write` is given the places for them, and the index in the chain of the first.
+        `write` is given the places for them, and the index of the first. It says if it could.
         """
         pool, tenant, table = self.pool, chain.tenant, BlockTable()
         if not self.keeps_blocks_of(tenant, chain.generation):
@@ -129,8 +129,8 @@ class KVCacheManager:
         if not start <= len(matched) < stop:
             return len(matched)
         pool.grow(tenant, table, stop, matched)
-        write(table[len(matched) :], len(matched))
-        for index in range(len(matched), stop):
+        written = write(table[len(matched) :], len(matched))
+        for index in range(len(matched), stop) if written else ():
             pool.publish(tenant, table, index, chain.keys[index])
         pool.release(tenant, table, priority=chain.priority)
         return len(pool.match(chain.keys))

@@ -62,7 +62,7 @@ class KVLoader:
         self._scheduler, engine.scheduler.fetch = engine.scheduler, self.fetch
         self._loop = asyncio.get_running_loop()
         self._rates: dict[object, Rate] = defaultdict(Rate)  # by tier, and for peers
-        self._turns = asyncio.Semaphore(CONCURRENT_FETCHES)
+        self._turns, self._loading = asyncio.Semaphore(CONCURRENT_FETCHES), set[Future[None]]()
 
     def fetch(self, request: RequestState) -> Future[None] | None:
         """On the engine's thread, once a request has its blocks: what it should wait for."""
@@ -73,6 +73,8 @@ class KVLoader:
         if not (legs := self._legs(request, keys, start)):
             return None
         future = asyncio.run_coroutine_threadsafe(self._run(request, start, legs), self._loop)
+        self._loading.add(future)
+        future.add_done_callback(self._loading.discard)
         future.add_done_callback(lambda _: self._engine.wake())
         return future
 
@@ -80,7 +82,8 @@ class KVLoader:
         peer, legs = request.peer, []
         tiers = self._offloader.tiers_of(keys[start:])
         if tiers and (rate := self._rates[max(tiers)]).beats(len(tiers), self._compute(len(tiers))):
-            early = {start: self._offloader.read_lower(keys, start)}
+            few = len(self._loading) < CONCURRENT_FETCHES  # Each may take a batch of memory.
+            early = {start: self._offloader.read_lower(keys, start)} if few else {}
             start += len(tiers)
             legs.append(
                 Leg(

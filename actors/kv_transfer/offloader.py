@@ -88,8 +88,8 @@ class KVOffloader:
     async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes | memoryview]) -> int:
         payloads = await self.unseal(chain.keys[start:], sealed)
 
-        def write(blocks: list[int], first: int) -> None:
-            self._write(blocks, payloads[first - start :][: len(blocks)])
+        def write(blocks: list[int], first: int) -> bool:
+            return self._write(blocks, payloads[first - start :][: len(blocks)])
 
         held = await self._ask(partial(self._kv.insert, chain, start, start + len(sealed), write))
         await self._ask(self.drain)  # so that whoever asks next finds them
@@ -104,7 +104,8 @@ class KVOffloader:
             there = request.computed == start * self._engine.scheduler.config.block_size
             if not (request.waiting_for_kv and request.blocks and there and request.publishes):
                 return False
-            self._write(request.blocks[start : start + len(payloads)], payloads)
+            if not self._write(request.blocks[start : start + len(payloads)], payloads):
+                return False
             self._kv.cache_loaded(request, len(payloads), self.tiers.priority, came_back)
             return True
 
@@ -155,9 +156,14 @@ class KVOffloader:
         sizes = repeat(self.tiers.block_bytes)
         return await asyncio.to_thread(list, map(unseal, sealed, keys, sizes))
 
-    def _write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> None:
+    def _write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> bool:
         self.drain()
-        self._engine.runner.submit(StepPlan(kv_operations=[WriteBlocks(blocks, payloads)]))
+        try:
+            self._engine.runner.submit(StepPlan(kv_operations=[WriteBlocks(blocks, payloads)]))
+        except MemoryError as error:
+            logger.warning("No memory to copy %d blocks, which are misses: %s", len(blocks), error)
+            return False
+        return True
 
     def _read(self, blocks: Sequence[tuple[Entry, int]]) -> Callable[[], Blocks]:
         """On the engine's thread. The result, called on another, gives their KV."""

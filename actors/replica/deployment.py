@@ -15,7 +15,7 @@ from ray import serve
 from actors.config import EngineSettings, ModelSource
 from actors.protocol import POOL_APP_PREFIX, SHARED, LinkAddress, Reading, base_of
 from actors.replica.discovery import PoolWatch
-from actors.replica.launch import EngineProcess, EngineSpec
+from actors.replica.launch import EngineSpec, own_engine
 from actors.replica.link import SILENCE_SECONDS
 from actors.replica.link_client import LinkClient
 from cache.connection import REDIS_ERRORS, RedisAddress
@@ -44,7 +44,7 @@ class Replica:
         disk_root: Path | None,
         around: Surroundings,
     ) -> None:
-        self._process, context = EngineProcess(), serve.get_replica_context()
+        self._process, context = own_engine(), serve.get_replica_context()
         self._id, self._pool = (
             context.replica_id.unique_id,
             context.app_name.removeprefix(POOL_APP_PREFIX),

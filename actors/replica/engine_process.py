@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import uvloop
 
@@ -59,6 +59,7 @@ def _yield_to_others() -> None:
 
 
 async def _serve(spec: EngineSpec, reply: BinaryIO) -> None:
+    asyncio.get_running_loop().set_exception_handler(_end)
     with reply:
         try:
             pickle.dump(await _start(spec), reply)
@@ -69,6 +70,13 @@ async def _serve(spec: EngineSpec, reply: BinaryIO) -> None:
     gc.freeze()
     gc.enable()
     await asyncio.Event().wait()
+
+
+def _end(_: object, context: dict[str, Any]) -> None:
+    """An error that nobody expected, after which requests could hang. They go elsewhere instead."""
+    logger.error("%s", context["message"], exc_info=context.get("exception"))
+    if "never retrieved" not in context["message"]:  # That is of a call which was given up.
+        os._exit(1)
 
 
 def _end_with_the_replica() -> None:

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,6 @@ class EngineProcess:
     """It ends when this process does, since its standard input then closes."""
 
     def __init__(self) -> None:
-        """It imports torch while the caller works out its spec."""
         self._replies, theirs = os.pipe()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, str(theirs)],
@@ -55,3 +55,9 @@ class EngineProcess:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
+
+
+@cache
+def own_engine() -> EngineProcess:
+    """Ray also calls this as a replica's process starts, so that torch and Serve load together."""
+    return EngineProcess()

@@ -72,6 +72,8 @@ class _Connection:
 
     def lose(self, cause: str) -> None:
         """End all that is under way. The other end aborts it when it finds the connection gone."""
+        if self._sockets:  # An event that nobody can take would block ZeroMQ's thread for good.
+            self._sockets[0].socket.disable_monitor()
         for socket in self._sockets:
             socket.close()
         requests, problem = self.requests, f"the link to {self._client.address} is lost: {cause}"

@@ -65,7 +65,7 @@ class LinkServer:
             try:
                 command, name = link.decode_command(head), bytes(sender)
             except DecodeError as error:
-                logger.error("Dropping a message that isn't of this protocol: %s", error)
+                self._refuse(bytes(sender), head, error)
                 continue
             match command:
                 case Add(request):
@@ -89,6 +89,18 @@ class LinkServer:
         gateway.unsent.append(output)
         if output.finish_reason:
             gateway.requests.discard(output.request_id)
+
+    def _refuse(self, name: bytes, message: memoryview, error: DecodeError) -> None:
+        """If it was a request, its gateway is waiting."""
+        logger.error("Dropping a message that isn't of this protocol: %s", error)
+        with contextlib.suppress(DecodeError, LookupError, TypeError):
+            id, failure = (
+                msgpack.decode(message)[1]["id"],
+                EngineError("request", "failed", str(error)),
+            )
+            self._queue(
+                self._gateways.setdefault(name, _Gateway(name)), EngineOutput.failure(id, failure)
+            )
 
     def _flush(self, gateway: _Gateway) -> None:
         try:
@@ -126,5 +138,8 @@ class LinkServer:
                 Reply(call.id, Raw(link.encode(None)), f"{type(error).__name__}: {error}"),
                 (),
             )
-        with contextlib.suppress(zmq.ZMQError):  # Nobody is reading.
-            self._socket.send([name, link.encode(reply), *blocks])
+        with contextlib.suppress(zmq.ZMQError):  # It has gone.
+            while True:
+                with contextlib.suppress(zmq.Again):
+                    return self._socket.send([name, link.encode(reply), *blocks])
+                await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -43,13 +43,8 @@ class RequestPreprocessor:
             try:
                 keep(Prepared(self._matcher(request), digest, weights.result()))
                 done.set_result(None)
-            except AdapterError as error:
-                done.set_result(EngineError("request", "adapter", str(error)))
-            except ValueError as error:
-                done.set_result(EngineError("request", "grammar", str(error)))
-            except Exception as error:
-                logger.exception("Request %s can't be prepared.", request.id)
-                done.set_result(EngineError("request", "failed", type(error).__name__))
+            except BaseException as error:  # A panic in llguidance is no `Exception`.
+                done.set_result(_failure(request, error, of_adapter=error is weights.exception()))
 
         if not (known := self._on_host.get(digest)) and request.adapter:
             weights = self._loader.submit(self._load, request.adapter)
@@ -92,6 +87,14 @@ class RequestPreprocessor:
             self._on_host[digest] = weights
         while not known and sum(map(_size, self._on_host.values())) > room:
             self._on_host.popitem(last=False)
+
+
+def _failure(request: EngineRequest, error: BaseException, *, of_adapter: bool) -> EngineError:
+    if isinstance(error, ValueError):
+        text = str(error).encode(errors="replace").decode()  # A path needn't be valid UTF-8.
+        return EngineError("request", "adapter" if of_adapter else "grammar", text)
+    logger.error("Request %s can't be prepared.", request.id, exc_info=error)
+    return EngineError("request", "failed", type(error).__name__)
 
 
 def _size(weights: Weights) -> int:

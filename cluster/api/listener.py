@@ -20,11 +20,12 @@ BACKLOG = 4096
 UNSENT_BYTES = 128 << 10  # in the system's buffer, which would otherwise take several MB
 
 
+Port = tuple[socket.socket, IO[str]]  # a socket, and this cluster's claim to it
+
+
 class Listener:
-    def __init__(self, app: ASGIApp, http: HTTPOptions, cluster_folder: Path) -> None:
-        if http.request_timeout_s:
-            raise ValueError("http_options.request_timeout_s needs Serve's proxy")
-        self._socket, self._claim = share_port(http.host or "0.0.0.0", http.port, cluster_folder)
+    def __init__(self, app: ASGIApp, http: HTTPOptions, port: Port) -> None:
+        self._socket, self._claim = port
         config = uvicorn.Config(
             app,
             http=_Connection,
@@ -68,12 +69,13 @@ class Listener:
         await self._serving
 
 
-def share_port(host: str, port: int, cluster_folder: Path) -> tuple[socket.socket, IO[str]]:
+def share_port(http: HTTPOptions, cluster_folder: Path) -> Port:
     """Listen beside this cluster's other gateways, but nobody else. Keep the claim open meanwhile.
 
     The system would let any process of the same user join. So a cluster's first gateway on a node
     insists on a free port, and only then opens it to others.
     """
+    host, port = http.host or "0.0.0.0", http.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with FileLock(cluster_folder / "port.lock"):
         claim = (cluster_folder / f"port-{port}").open("a")

@@ -82,7 +82,8 @@ def read_config(path: Path) -> Config:
     here: Where = ["applications", index]
     if serve.applications[index].name != APP_NAME:
         raise wrong([*here, "name"], f"should be {APP_NAME}")
-    if serve.proxy_location == "Disabled":  # The gateways then listen themselves.
+    if serve.proxy_location == "Disabled" and serve.applications[index].route_prefix:
+        # The gateways then listen themselves.
         if serve.applications[index].route_prefix != "/":
             raise wrong([*here, "route_prefix"], "needs Serve's proxy, which is Disabled")
         if serve.http_options.request_timeout_s:

@@ -93,7 +93,7 @@ def _wait_until_ready() -> None:
     """Until every pool is at its target, or at as much of it as can be placed."""
     reported = set[str]()
     while True:
-        time.sleep(0.5)
+        time.sleep(0.25)
         applications = serve.status().applications
         for name, application in applications.items():
             if name != embedded_redis.APP:

@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray.serve._private.common import DeploymentID
 from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
@@ -57,6 +58,9 @@ def options(
 ) -> dict[str, Any]:
     """The options that all our deployments share. Serve's own let five calls in at a time."""
     notes = {_STAMP: stamp, _MODEL: json.dumps(astuple(source)) if source else ""}
+    notes |= (
+        {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "actors.replica.launch.own_engine"} if source else {}
+    )
     environment = {"env_vars": _ENVIRONMENT | notes}
     return {
         "ray_actor_options": {"num_cpus": num_cpus, "runtime_env": environment, **actor},
@@ -102,7 +106,7 @@ def deployments() -> dict[tuple[str, str], Deployed]:
     """Every deployment, by (application, deployment). One that is being deleted isn't listed."""
     return {
         (name, deployment): _deployed(details)
-        for name, application in _client().get_serve_details()["applications"].items()
+        for name, application in _applications().items()
         for deployment, details in application["deployments"].items()
     }
 
@@ -117,12 +121,17 @@ def is_draining() -> bool:
     return False
 
 
-def own_listener() -> HTTPOptions | None:
+def own_listener(app: str | None = None) -> HTTPOptions | None:
     """Where gateways must listen themselves. None if Serve's proxy is on, or Serve is off."""
     client: Any = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
     if not client or ray.get(client._controller.get_proxy_location.remote()) != "Disabled":
         return None
     http: HTTPOptions = ray.get(client._controller.get_http_config.remote())
+    routes = {name: each["route_prefix"] for name, each in _applications().items() if name == app}
+    if None in routes.values():  # It is for the handle alone.
+        return None
+    if http.request_timeout_s or set(routes.values()) - {"/"}:
+        raise ValueError("route_prefix and request_timeout_s need Serve's proxy, which is Disabled")
     return http
 
 
@@ -167,6 +176,10 @@ def _deployed(details: dict[str, Any]) -> Deployed:
 def last_line(message: str) -> str:
     """Of one of Serve's messages, which ends in a traceback if there was an exception."""
     return message.strip().rpartition("\n")[2]
+
+
+def _applications() -> Any:
+    return _client().get_serve_details()["applications"]
 
 
 def _client() -> Any:

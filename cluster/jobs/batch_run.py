@@ -110,7 +110,7 @@ class BatchRunner:
             except Exception:
                 logger.exception("Line %d of %s failed.", line.number, job.id)
                 outcome = Outcome.of(InternalError())
-            await files.aside(files.results.add, line, outcome)
+            await asyncio.shield(files.aside(files.results.add, line, outcome))  # It is billed.
 
     async def _answer(self, job: Job, files: _Files, line: Line) -> Outcome:
         if line.problem:

@@ -133,6 +133,10 @@ class Admission:
             self._observer.next_tokens(summary, (now - last) / tokens)
         ticket.begun[delta["index"]], summary.replica = now, delta["replica"]
         ticket.tally.add(delta)
+        choice = ticket.choices[delta["index"]]
+        choice.unbilled = max(
+            0, choice.unbilled - len(delta["token_ids"])
+        )  # none, if it was shared
 
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""
@@ -159,7 +163,8 @@ class Admission:
         for choice in ticket.choices:
             if choice.reached:  # A prompt that was given up halfway stays cached, so it isn't free.
                 ticket.tally.add_prompt(choice.index, choice.reached, choice.cached)
-        tokens = ticket.tally.tokens
+        tokens, unread = ticket.tally.tokens, sum(choice.unbilled for choice in ticket.choices)
+        tokens = tokens._replace(completion=tokens.completion + unread)
         if tokens.prompt or not refused:
             self._meter.count(request.tenant.name, request.key, tokens, finished=ticket.finished)
         summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens = tokens

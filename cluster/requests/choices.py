@@ -24,6 +24,7 @@ class Choice:
     tokens: list[int] = field(default_factory=list)  # so far, on all replicas
     reached: int = 0  # tokens of the prompt, as are the next
     cached: int = 0  # on every replica that has worked on it
+    unbilled: int = 0  # tokens that were made here, and that the caller hasn't taken
     task: asyncio.Task[None] | None = None  # that gets its tokens
 
     def resume(self, earlier: Sequence[CompletionDelta]) -> bool:
@@ -48,6 +49,7 @@ class Choice:
         if self.request.generates:
             written = self.output.write(new.token_ids, new.finish_reason)
         self.tokens += written.tokens
+        self.unbilled += len(written.tokens)
         delta = CompletionDelta(
             index=self.index,
             text=(self.echo or "") + written.text,

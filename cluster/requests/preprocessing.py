@@ -152,7 +152,7 @@ def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams
     check_ids(list(options.logit_bias or ()), model, "logit_bias")
     chosen: dict[str, Any] = {"seed": seed, **model.info.sampling_defaults}
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-    chosen["top_k"] = max(0, chosen.get("top_k", 0))
+    chosen["top_k"] = max(0, int(chosen.get("top_k", 0)))
     return SamplingParams(**chosen, logprobs=options.alternatives)
 
 

@@ -83,7 +83,9 @@ class Sharing:
             async with aclosing(compute(seen)) as own:
                 async for delta in own:
                     await log.write(delta)
+                    log.stalled = True  # Should our caller stop reading, another takes over.
                     yield delta
+                    log.stalled = False
         finally:
             beating.cancel()
             await asyncio.shield(log.write(leaving=True))
@@ -95,7 +97,7 @@ class _Log:
     def __init__(self, store: ResultStore, breaker: Breaker, owner: str, key: str) -> None:
         self._store, self._breaker, self._name = store, breaker, (owner, key)
         self._writer, self._length, self._ours = secrets.token_hex(8), 0, False
-        self._origin = self._writer
+        self._origin, self.stalled = self._writer, False
         self._writing = asyncio.Lock()
 
     async def open(self, ttl: float, quota: int) -> None:
@@ -128,7 +130,8 @@ class _Log:
     async def beat(self) -> None:
         while self._ours:
             await asyncio.sleep(BEAT_SECONDS)
-            await asyncio.shield(self.write())
+            if not self.stalled:
+                await asyncio.shield(self.write())
 
     async def write(self, delta: CompletionDelta | None = None, *, leaving: bool = False) -> None:
         async with self._writing:

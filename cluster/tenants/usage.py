@@ -1,4 +1,4 @@
-"""What each tenant has used, by day and by key. Every request counts exactly once."""
+"""What each tenant has used, by day and by key. No request counts twice."""
 
 import asyncio
 import contextlib

@@ -305,3 +305,13 @@ async def test_host_memory_is_used_again_once_its_block_has_left_the_tier(start)
         await replica.run(document(seed))
         await replica.tiers(document(seed))
     assert before - len(replica.copier._free) == len(replica.offloader.tiers.lower[0].entries) == 8
+
+
+async def test_blocks_that_there_is_no_memory_to_bring_back_are_computed(start, monkeypatch):
+    replica, heir = await start(host=20), await start()
+    cold = await push_down(replica)
+    for each in replica, heir:
+        monkeypatch.setattr(each.copier, "write", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert await replica.run(document(0)) == (cold, 0)
+    await hand_over(replica.offloader, [heir.offloader], 8)
+    assert (await heir.tiers(document(0)), heir.scheduler.pool.held) == ([], 0)

@@ -144,3 +144,9 @@ async def test_a_full_queue_loses_nothing_and_past_a_bound_ends_the_requests(rig
     while len(tokens) < 3:
         tokens += (await outputs.get()).token_ids
     assert tokens == [0, 1, 2]
+
+
+async def test_a_request_that_the_engine_cannot_read_fails_and_does_not_hang(rig):
+    _, _, client = rig
+    client.add(make_request("a", [1], max_tokens=1.5), (outputs := asyncio.Queue()).put_nowait)
+    assert (await outputs.get()).error[:2] == ("request", "failed")

@@ -38,7 +38,9 @@ class Endless:
 @pytest.fixture
 async def rig(tmp_path):
     app, port = Endless(), free_port()
-    server = Listener(app, HTTPOptions(host="127.0.0.1", port=port), tmp_path)
+    server = Listener(
+        app, options := HTTPOptions(host="127.0.0.1", port=port), share_port(options, tmp_path)
+    )
     async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}") as http:
         yield app, server, http
     await server.drain()
@@ -47,14 +49,14 @@ async def rig(tmp_path):
 def test_a_port_is_shared_within_a_cluster_and_with_no_other(tmp_path):
     (other := tmp_path / "other").mkdir()
     port = free_port()
-    ours = [share_port("127.0.0.1", port, tmp_path) for _ in range(3)]
+    ours = [share_port(HTTPOptions(host="127.0.0.1", port=port), tmp_path) for _ in range(3)]
     while ours:  # for as long as any is left, whichever was first
         for _ in range(2):
             with pytest.raises(OSError, match=f"can't listen on 127.0.0.1 port {port}"):
-                share_port("127.0.0.1", port, other)
+                share_port(HTTPOptions(host="127.0.0.1", port=port), other)
         for each in ours.pop(0):
             each.close()
-    for each in share_port("127.0.0.1", port, other):
+    for each in share_port(HTTPOptions(host="127.0.0.1", port=port), other):
         each.close()
 
 

@@ -154,3 +154,12 @@ async def test_the_work_of_a_reader_that_has_stopped_ends_at_a_bound(
         assert model.counts["tokens"] < 100
         with pytest.raises(RequestError, match="left unread"):
             [delta async for delta in deltas]
+
+
+async def test_output_that_was_never_read_is_charged_too(start, model, until):
+    gateway, model.allowance, model.unread = start(), 1, None
+    async with aclosing(gateway.generator.generate(asking(gateway, max_tokens=99))) as deltas:
+        await anext(deltas)
+        model.allowance = 20
+        await until(lambda: not model.allowance)
+    assert (await gateway.meter.report(["default"]))[0]["cancelled_completion_tokens"] == 21
