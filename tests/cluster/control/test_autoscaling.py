@@ -19,7 +19,7 @@ def simulate(loads, limits):
         backlog += load * noise.uniform(0.5, 1.5) * bool(ready)
         done = min(backlog, ready)
         backlog -= done
-        latest = [LoadReport({}, done > 0, backlog / ready, done / ready) for _ in range(ready)]
+        latest = [LoadReport(done > 0, backlog / ready, done / ready) for _ in range(ready)]
         targets.append(autoscaler.decide(limits, latest, load > 0, now))
     return [target for target, _ in groupby(targets)]
 

@@ -68,8 +68,9 @@ def test_a_busy_replicas_prefix_is_pulled_by_an_idle_one(server, tenant, tokens)
     cold = server.complete(document, tenant)
     eventually(lambda: server.cached_blocks(tenant))
     prompts = [document] * 48  # enough for the overload filter to turn some away from it
+    lasting = {"max_tokens": 200, "ignore_eos": True}  # so that they are in flight together
     with ThreadPoolExecutor(48) as threads:
-        answers = list(threads.map(lambda p: server.complete(p, tenant, max_tokens=30), prompts))
+        answers = list(threads.map(lambda p: server.complete(p, tenant, **lasting), prompts))
     assert len({answer["replica"] for answer in answers}) == 2
     assert {a["cached"] for a in answers} <= {2992, 2999}  # the second once the last block is full
     assert all(a["text"].startswith(cold["text"]) for a in answers)

@@ -210,13 +210,14 @@ def test_an_adapter_is_its_tenants_own_and_its_content_is_in_the_cache_key(
     assert listed == {owner: ["tiny", "org/alias", "legal"], other: ["tiny", "org/alias"]}
     with pytest.raises(openai.NotFoundError):
         server.openai(other).completions.create(model="legal", prompt="Hi")
-    used = {server.complete(tokens(20), owner, model="legal")["replica"] for _ in range(8)}
-    assert len(used) == 1
-    assert next(r for r in server.replicas() if r["id"] in used)["adapters"]["loaded"]
     route = f"/admin/tenants/{owner}/adapters"
     server.http.put(f"{route}/org/twin", json={"source": str(tmp_path)}).raise_for_status()
     assert server.http.delete(f"{route}/legal").json()["adapters"] == {"org/twin": str(tmp_path)}
     assert ask(model="org/twin") == (second, 63)
+    expected(3)  # new to every gateway, so that none has yet to hear where it is
+    answers = [server.complete_when_idle(tokens(20), owner, model="org/twin") for _ in range(4)]
+    (used,) = {answer["replica"] for answer in answers}
+    assert next(r for r in server.replicas() if r["id"] == used)["adapters"]["loaded"]
 
 
 def test_an_adapter_for_another_model_is_a_400_when_set_or_used(
