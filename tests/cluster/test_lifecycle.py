@@ -90,7 +90,7 @@ def test_generation_goes_on_while_redis_is_absent_frozen_and_emptied(tmp_path, t
         return [server.complete(p, "acme")["cached"] for p in prompts * 2] == [0] * 3 + [96] * 3
 
     def listed():
-        return sum(map(redis.client().hlen, redis.client().keys("*:directory:*")))
+        return sum(map(redis.client().hlen, redis.client().keys("*:directory:*:{acme}:*")))
 
     try:
         with Server(command, tmp_path, port, env={"REDIS": redis.url}) as server:
