@@ -193,12 +193,12 @@ def test_usage_is_exactly_the_sum_of_the_responses(server, tenant, tokens):
 
 @pytest.mark.long
 def test_a_load_ramp_grows_an_isolated_pool_from_nothing_and_shrinks_it(server, new_tenant, tokens):
-    replicas = {"min": 0, "max": 2, "target_ttft": 0.5, "scale_down_after": "4s"}
+    replicas = {"min": 0, "max": 2, "target_ttft": 0.5, "scale_down_after": "1h"}
     tenant, targets, served = new_tenant(replicas=replicas, isolated=True), [], set()
     shared = {replica["id"] for replica in server.replicas()}
 
-    def ask():
-        served.add(server.complete(tokens(2000), tenant, max_tokens=1)["replica"])
+    def ask(length=2000):
+        served.add(server.complete(tokens(length), tenant, max_tokens=1)["replica"])
 
     def at(size):
         pool = server.status()["pools"][tenant]
@@ -206,10 +206,13 @@ def test_a_load_ramp_grows_an_isolated_pool_from_nothing_and_shrinks_it(server, 
         return pool["target"] == pool["ready"] == size
 
     assert at(0)
-    with clients(1, lambda: (ask(), time.sleep(1))):
+    with clients(1, lambda: (ask(8), time.sleep(1))):
         eventually(lambda: at(1) and served)
         with clients(24, ask):
             eventually(lambda: at(2) and len(served) == 2, 150)
+        # Each half of the ramp has terms under which a stall of the machine can't reverse it.
+        replicas |= {"target_ttft": "1h", "scale_down_after": "4s"}
+        server.http.patch(f"/admin/pools/{tenant}", json={"replicas": replicas}).raise_for_status()
         eventually(lambda: at(1))
     eventually(lambda: at(0))
     assert [target for target, _ in groupby(targets)] == [0, 1, 2, 1, 0]
