@@ -24,9 +24,23 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return f"{self.param}: {self.args[0]}" if self.param else str(self.args[0])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without calling `__init__`, whose arguments differ from class to class."""
+        return _blank, (self.__class__, self.args), vars(self)
+
+    @property
+    def retry_after(self) -> int | None:
+        """Seconds, if trying again may help."""
+        seconds = self.headers.get("retry-after")
+        return int(seconds) if seconds and not self.final else None
+
     def envelope(self) -> dict[str, Any]:
         details = {"message": str(self), "type": self.type, "param": self.param, "code": self.code}
         return {"error": details}
+
+
+def _blank(kind: type[RequestError], args: tuple[Any, ...]) -> RequestError:
+    return kind.__new__(kind, *args)
 
 
 class UnauthorizedError(RequestError):
@@ -64,6 +78,14 @@ class RateLimitError(RequestError):
         self.final = headers.get("x-should-retry") == "false"
 
 
+class BudgetError(RequestError):
+    status, type, limit, final = 429, "insufficient_quota", "budget_per_month", True
+    default_headers: ClassVar = {"x-should-retry": "false"}
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, code="insufficient_quota")
+
+
 class ServerError(RequestError):
     status, type = 500, "server_error"
 
@@ -91,10 +113,19 @@ class FailedError(HopelessError):
     status = 500
 
 
-def builtin_for(status: int) -> type[Exception]:
-    if status in (401, 403):
-        return PermissionError
-    return ValueError if status in (400, 404, 413) else RuntimeError
+_BUILTINS: dict[int, type[Exception]] = {
+    **dict.fromkeys((400, 404, 413), ValueError),
+    **dict.fromkeys((401, 403), PermissionError),
+    408: TimeoutError,
+}
+
+
+def builtin_error(
+    message: str, status: int, code: str | None, retry_after: int | None = None
+) -> Exception:
+    error = _BUILTINS.get(status, RuntimeError)(message)
+    vars(error).update(status=status, code=code, retry_after=retry_after)
+    return error
 
 
 @contextmanager
@@ -103,7 +134,7 @@ def builtin_errors() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        plain = builtin_for(error.status)(str(error))
+        plain = builtin_error(str(error), error.status, error.code, error.retry_after)
     else:
         return
     raise plain  # outside the handler, so that it doesn't carry ours as its context

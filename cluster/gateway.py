@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Container
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -18,7 +18,7 @@ from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.config.tenants import DEFAULT
 from cluster.control import ray_serve
-from cluster.errors import RequestError, builtin_errors, builtin_for
+from cluster.errors import RequestError, builtin_error, builtin_errors
 from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
 from cluster.jobs.workflows import WorkflowBody
 from cluster.protocol.completions import HandleBody
@@ -28,6 +28,7 @@ from cluster.protocol.results import CompletionDelta, Prewarmed, Result, result_
 from cluster.requests.request import GenerationRequest
 from cluster.services import Services
 from cluster.status import PoolState, Status
+from cluster.telemetry.log import acting
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import tokenizer_class
 from cluster.validation import Json
@@ -46,6 +47,7 @@ class Gateway:
         http = await asyncio.to_thread(ray_serve.own_listener, serve.get_replica_context().app_name)
         port = http and share_port(http, ray_serve.session_folder())  # before any job is taken
         self._services = Services(settings, source, records)
+        await self._services.budgets.refresh()  # or a restart would open every budget for a moment
         self._api = create_api(self._services)
         self._listener = Listener(self._api, http, port) if http and port else None
         context, self._leaving = serve.get_replica_context(), False
@@ -108,12 +110,16 @@ class Gateway:
         with builtin_errors():
             found, service = await self._job(job, tenant), self._services.jobs.service
             if not (outcome := (await service.read(found)).outcome):
-                async with asyncio.timeout(timeout):
-                    (outcome,) = [
-                        end async for end in service.follow(found) if isinstance(end, Outcome)
-                    ]
-        if outcome.status != 200:
-            raise builtin_for(outcome.status)(outcome.body["error"]["message"])
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(timeout):
+                        (outcome,) = [
+                            end async for end in service.follow(found) if isinstance(end, Outcome)
+                        ]
+        if not outcome:
+            raise builtin_error(f"the job hasn't ended after {timeout} s", 408, "timeout")
+        if outcome.status != 200:  # It is stored, so there is no `retry_after`.
+            error = outcome.body["error"]
+            raise builtin_error(error["message"], outcome.status, error["code"])
         return outcome.body
 
     async def cancel(self, job: str, tenant: str = DEFAULT) -> bool:
@@ -152,6 +158,7 @@ class Gateway:
 
     async def scale(self, tenant: str, replicas: int | dict[str, float]) -> PoolState:
         """Set the size of a tenant's pool, or of `shared`. Returns at once."""
+        acting.set({"actor": "handle"})
         with builtin_errors():
             return await self._services.scale(tenant, {"replicas": replicas})
 

@@ -1,6 +1,7 @@
 """The parts of one gateway, wired together and kept up to date."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Mapping
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 from actors.config import ModelSource
 from actors.protocol import SHARED
 from actors.replica.discovery import PoolWatch
+from cache.connection import REDIS_ERRORS
 from cache.directory import Directory
 from cache.load_reports import LoadReports
 from cluster.cache_api.explain import Explainer
@@ -31,10 +33,13 @@ from cluster.telemetry.history import History
 from cluster.telemetry.metrics import Observer
 from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
+from cluster.tenants.budgets import Budgets
+from cluster.tenants.last_use import LastUse
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
 from cluster.tenants.records import Fields, Records
 from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
+from cluster.tenants.watchdog import Watchdog
 
 TENANTS_SECONDS = 0.2  # between two looks at the registry
 
@@ -45,17 +50,23 @@ class Services:
         redis, prefix = address.connect(None if settings.redis_url else GATEWAY), address.prefix
         self.settings, self._name = settings, secrets.token_hex(8)
         self.registry = Registry(redis, prefix, records, settings.default_fields())
-        self.admin = TenantAdmin(self.registry, settings.admin_key, self._spread, self._vet)
+        self.admin = TenantAdmin(
+            self.registry, settings.admin_key, self._spread, self._vet, bool(settings.prices)
+        )
         self.fleet = Fleet(
             source,
             self.registry,
             settings.chat_template,
             lambda pool: PoolWatch(pool, self.follow_pools),
         )
-        self.meter = Meter(redis, prefix, gateways)
+        self.meter = Meter(redis, prefix, gateways, settings.prices)
+        self.budgets, self.watchdog = Budgets(self.registry, self.meter), Watchdog(self.registry)
+        self.last_use = LastUse(redis, prefix)
         self._limiter = limiter = Limiter(redis, prefix, gateways)
         self.history = History(redis, prefix)
-        self.admission = Admission(limiter, self.meter, gateways, Observer(self.history))
+        self.admission = Admission(
+            limiter, self.meter, self.budgets, self.watchdog, gateways, Observer(self.history)
+        )
         placer = Placer(self.fleet, Directory(redis, prefix), settings.routing)
         dispatcher, self.explainer = Dispatcher(placer), Explainer(self.fleet, placer)
         self.cache = CacheApi(self.fleet)
@@ -69,7 +80,8 @@ class Services:
         self._autoscaled: dict[str, int] = {}
         self.follow_pools()
         self._chores = start_chores(
-            (self.registry.refresh, TENANTS_SECONDS),
+            (self._refresh_tenants, TENANTS_SECONDS),
+            (self.last_use.flush, TENANTS_SECONDS),
             (self._refresh_pools, TENANTS_SECONDS),
             (self._exchange_demand, 0.5),
             (self._refresh_hardware, 5),
@@ -103,17 +115,27 @@ class Services:
         await stop(self._chores)
         await self.jobs.worker.close()
         await self.meter.close()
+        with contextlib.suppress(*REDIS_ERRORS):
+            await self.last_use.flush()
 
     async def _spread(self) -> None:
         """Let replicas and other gateways hear of a change, so that its maker can rely on it."""
+        self.watchdog.sweep()
         self.follow_pools()
         others = 1.5 * TENANTS_SECONDS if self.settings.gateway.replicas > 1 else 0
-        await asyncio.gather(self.fleet.briefed(), asyncio.sleep(others))
+        await asyncio.gather(self.fleet.briefed(), self.budgets.refresh(), asyncio.sleep(others))
 
     async def _vet(self, adapters: Mapping[str, str]) -> None:
         for name, source in adapters.items():
             model, param = self.fleet.any_model(), f"adapters.{name}"
             await asyncio.to_thread(identify, name, source, model, param)
+
+    async def _refresh_tenants(self) -> None:
+        try:
+            await self.registry.refresh()
+        finally:  # Keys expire while Redis is away, too.
+            self.watchdog.sweep()
+        await self.budgets.refresh()
 
     async def _refresh_pools(self) -> None:
         self.follow_pools()

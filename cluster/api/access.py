@@ -14,11 +14,15 @@ from cluster.api.routes import dashboard
 from cluster.config.keys import hash_key, key_id
 from cluster.config.tenants import DEFAULT
 from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
+from cluster.jobs.records import WORKFLOWS
 from cluster.services import Services
+from cluster.telemetry.log import acting
 from cluster.tenants.records import Tenant
 
-_PATHS = {"/v1/completions", "/v1/chat/completions"}  # Only a response's body says if it is a job.
-_JOB_HEADERS = {b"x-synchronous", b"x-starting-token"}
+# Routes that generate. `/v1/responses` is missing, since only its body says whether it is a job.
+_NEVER_JOBS = ("/v1/cache/prewarm",)
+_JOBS_BY_HEADER = ("/v1/completions", "/v1/chat/completions", f"{WORKFLOWS}/")
+_TRUE = {"1", "on", "t", "true", "y", "yes"}  # as the route reads a header
 
 OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}
 _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
@@ -41,10 +45,15 @@ class Gate:
             try:
                 if path not in OPEN_PATHS:
                     request.state.caller = caller = self._identify(request)
-                    if path.startswith("/admin") and not caller.admin:
-                        raise ForbiddenError("this route needs the admin key")
-                if _would_queue(scope):  # Reading the body would take time from the engines.
-                    self._services.admission.screen(await calling_tenant(request), caller.key)
+                    if path.startswith("/admin"):
+                        if not caller.admin:
+                            raise ForbiddenError("this route needs the admin key")
+                        address = request.client.host if request.client else None
+                        acting.set({"actor": caller.key, "address": address})
+                if _would_queue(
+                    request, path
+                ):  # Reading the body would take time from the engines.
+                    await self._services.admission.screen(await calling_tenant(request), caller.key)
                 receive = limited(receive, path, int(request.headers.get("content-length", 0)))
             except RequestError as error:
                 return await error_response(request, error)(scope, receive, send)
@@ -67,9 +76,11 @@ class Gate:
         if not (owner := self._services.registry.key_owners.get(key_hash)):
             message = "send a valid key as `Authorization: Bearer KEY`"
             raise UnauthorizedError(message, code="invalid_api_key")
+        self._services.registry.check_key(id := key_id(key_hash))
+        self._services.last_use.note(id)
         if named not in (None, owner):
             raise ForbiddenError("only the admin key may act as another tenant", param="X-Tenant")
-        return Caller(owner, False, key_id(key_hash))
+        return Caller(owner, False, id)
 
 
 def route_path(scope: Scope) -> str:
@@ -116,9 +127,9 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _would_queue(scope: Scope) -> bool:
-    return (
-        scope.get("method") == "POST"
-        and route_path(scope) in _PATHS
-        and _JOB_HEADERS.isdisjoint(name for name, _ in scope["headers"])
+def _would_queue(request: Request, path: str) -> bool:
+    headers = request.headers
+    waits = (
+        headers.get("x-synchronous", "true").lower() in _TRUE and "x-starting-token" not in headers
     )
+    return request.method == "POST" and path.startswith(_NEVER_JOBS + _JOBS_BY_HEADER * waits)

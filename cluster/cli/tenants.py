@@ -85,23 +85,37 @@ def purge(name: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None
 
 @keys.command("create")
 def create_key(
-    tenant: str, label: str | None = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
+    tenant: str,
+    label: str | None = None,
+    expires_in: Annotated[str | None, typer.Option(help="Like 12h or 90d.")] = None,
+    expires_at: Annotated[str | None, typer.Option(help="Like 2030-01-31T00:00:00Z.")] = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
 ) -> None:
     """Create a key and print it, this once."""
-    created = ask(url, admin_key, "POST", path("tenants", tenant, "keys"), {"label": label})
+    body = {"label": label, "expires_in": expires_in, "expires_at": expires_at}
+    given = {name: value for name, value in body.items() if value is not None}
+    created = ask(url, admin_key, "POST", path("tenants", tenant, "keys"), given)
     print(f"Created {created['id']}. It can't be shown again.", file=sys.stderr)
     print(created["key"])
 
 
 @keys.command("list")
-def list_keys(tenant: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
+def list_keys(
+    tenant: str,
+    revoked: Annotated[bool, typer.Option("--revoked", help="List revoked keys too.")] = False,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
     """List a tenant's keys, by id."""
-    listed = ask(url, admin_key, "GET", path("tenants", tenant, "keys"))["keys"]
-    rows = [
-        (k["id"], k["label"], k["created"] and datetime.fromtimestamp(k["created"], UTC))
-        for k in listed
+    route = path("tenants", tenant, "keys") + "?include=revoked" * revoked
+    times = ["created", "expires_at", "last_used_at"]
+    columns = ["id", "label", *times, *["revoked"] * revoked]
+    listed = [
+        key | {name: datetime.fromtimestamp(key[name], UTC) for name in times if key.get(name)}
+        for key in ask(url, admin_key, "GET", route)["keys"]
     ]
-    print_table(["id", "label", "created"], rows)
+    print_table(columns, (map(key.get, columns) for key in listed))
 
 
 @keys.command()
@@ -112,14 +126,16 @@ def revoke(tenant: str, key_id: str, url: Url = DEFAULT_URL, admin_key: AdminKey
 
 
 def usage(
-    by: Annotated[list[str] | None, typer.Option(help="day or key; may be repeated.")] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="day, month, key or service_tier; may be repeated.")
+    ] = None,
     start: Annotated[str | None, typer.Option(help="The first day, as YYYY-MM-DD in UTC.")] = None,
     end: Annotated[str | None, typer.Option(help="The last day.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
-    """Show what each tenant has used."""
+    """Show what each tenant has used, and its cost."""
     query = {"by": by, "start": start, "end": end, "format": "csv"}
     route = path("usage") + "?" + urlencode({k: v for k, v in query.items() if v}, doseq=True)
     text = ask(url, admin_key, "GET", route)

@@ -14,7 +14,10 @@ from cache.connection import RedisAddress
 from cluster.config.engine import Auto, EngineConfig
 from cluster.config.jobs import JobsConfig
 from cluster.config.keys import hash_configured_key
+from cluster.config.prices import Prices
 from cluster.config.tenants import (
+    UNLIMITED,
+    UNPRICED,
     UNSERVABLE,
     Count,
     Replicas,
@@ -114,6 +117,7 @@ class Settings(Model):
     routing: RoutingConfig = Field(default_factory=RoutingConfig)
     shared: SharedConfig = Field(default_factory=SharedConfig)
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    prices: Prices | None = None
     tenant_defaults: TenantTerms = Field(default_factory=TenantTerms)
     tenants: dict[TenantName, TenantConfig] = Field(default_factory=dict)
     jobs: JobsConfig = Field(default_factory=JobsConfig)
@@ -142,6 +146,14 @@ class Settings(Model):
         for name, fields in self.declared().items():
             if name != "shared" and TenantSettings(**self.default_fields() | fields).unservable:
                 raise field_error(f"tenants.{name}.isolated", UNSERVABLE)
+        return self
+
+    @model_validator(mode="after")
+    def _budgets_have_prices(self) -> Self:
+        sections = {f"tenants.{name}": tenant for name, tenant in self.tenants.items()}
+        for where, terms in {"tenant_defaults": self.tenant_defaults, **sections}.items():
+            if terms.budget_per_month != UNLIMITED and not self.prices:
+                raise field_error(f"{where}.budget_per_month", UNPRICED)
         return self
 
     def default_fields(self) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import re
 from hashlib import sha256
 
+KEY_ID_PREFIX = "key-"
+
 
 def hash_key(key: str) -> str:
     return "sha256:" + sha256(key.encode()).hexdigest()
@@ -23,4 +25,4 @@ def hash_configured_key(value: str) -> str:
 
 def key_id(key_hash: str) -> str:
     """A key's public name, in listings and usage."""
-    return "key-" + sha256(key_hash.encode()).hexdigest()[:12]
+    return KEY_ID_PREFIX + sha256(key_hash.encode()).hexdigest()[:12]

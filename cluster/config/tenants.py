@@ -40,12 +40,12 @@ Source = Annotated[str, Field(min_length=1, max_length=1024)]
 Bytes = Annotated[ByteSize, Field(ge=0, le=UNLIMITED)]
 Count = Annotated[Integer, Field(ge=0, le=1024)]
 Seconds = Annotated[Duration, Field(gt=0, le=7 * 86_400)]
-Limit = Annotated[
-    Integer,
-    Field(ge=1, le=UNLIMITED),
-    WrapValidator(lambda value, parse: UNLIMITED if value == "unlimited" else parse(value)),
-    PlainSerializer(lambda value: "unlimited" if value == UNLIMITED else value),
-]
+_OR_UNLIMITED = WrapValidator(
+    lambda value, parse: UNLIMITED if value == "unlimited" else parse(value)
+)
+_SHOWN = PlainSerializer(lambda value: "unlimited" if value == UNLIMITED else value)
+Limit = Annotated[Integer, Field(ge=1, le=UNLIMITED), _OR_UNLIMITED, _SHOWN]
+Budget = Annotated[Number, Field(ge=0, le=UNLIMITED), _OR_UNLIMITED, _SHOWN]
 
 
 ReuseLength = Annotated[
@@ -96,6 +96,7 @@ class TenantTerms(Model):
     requests_per_minute: Limit = UNLIMITED
     tokens_per_minute: Limit = UNLIMITED
     max_concurrent: Limit = UNLIMITED
+    budget_per_month: Budget = UNLIMITED
     max_context: Limit = UNLIMITED
     max_queued: Limit = 1000
     queue_timeout: Seconds = 300
@@ -115,3 +116,4 @@ class TenantSettings(TenantTerms):
 
 
 UNSERVABLE = "an isolated tenant never uses the shared pool, so it needs replicas"
+UNPRICED = "a budget needs `prices` in the config, or nothing would count against it"

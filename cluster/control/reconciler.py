@@ -31,6 +31,7 @@ SURROUNDINGS = Surroundings(ray_serve.share_of_cores, ReplicaMetrics)
 class Reconciler:
     def __init__(self, settings: Settings, source: ModelSource, metrics: SupervisorMetrics) -> None:
         self.stopping = False  # whether Serve is deleting our own application
+        self.running: dict[str, int] = {}  # each pool's replicas, when it last looked
         self._settings, self._source, self._metrics = settings, source, metrics
         self._address = embedded_redis.redis_address(settings)
         self._app = serve.get_replica_context().app_name
@@ -48,6 +49,7 @@ class Reconciler:
         deployed = ray_serve.deployments()
         self.stopping = (self._app, "Supervisor") not in deployed
         if self.stopping:
+            self.running = {}
             return
         gateways = deployed.get((self._app, "Gateway"))
         self._gateways_starting = bool(gateways and gateways.starting)
@@ -59,6 +61,7 @@ class Reconciler:
             for (app, _), state in deployed.items()
             if app.startswith(POOL_APP_PREFIX)
         }
+        self.running = {pool: len(state.pids) for pool, state in pools.items()}
         self._adopt_commit(pools.values())
         current = {pool: state.target for pool, state in pools.items()}
         minimums = {pool: bounds.min for pool, bounds in ranges.items()}

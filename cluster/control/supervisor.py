@@ -6,6 +6,7 @@ import logging
 import time
 
 from actors.config import ModelSource
+from actors.protocol import SHARED, base_of
 from cache.connection import REDIS_ERRORS
 from cache.load_reports import LoadReports
 from cache.stores import sweep, tenant_folders
@@ -19,6 +20,7 @@ from cluster.telemetry.log import log_change
 from cluster.telemetry.metrics import SupervisorMetrics
 from cluster.tenants.records import Record, Records, apply_config, shared_keys
 from cluster.tenants.registry import Registry
+from cluster.tenants.usage import Meter
 from cluster.tenants.withdrawn import WithdrawnKeys
 
 logger = logging.getLogger("ray.serve")
@@ -38,10 +40,12 @@ class Supervisor:
         records = self._withdrawn.remove_from(apply_config({}, settings.declared()))
         self._registry = Registry(self._redis, prefix, records, settings.default_fields())
         self._scaling = Scaling(LoadReports(self._redis, prefix), Demand(self._redis, prefix))
+        self._meter, self._metered_at = Meter(self._redis, prefix), time.monotonic()
         self._has_read_redis = False
         self._settled = asyncio.Event()
         self._tasks = [asyncio.create_task(t) for t in (self._keep_tenants(), self._keep_apps())]
         self._tasks += start_chores((self._autoscale, 2 * TICK_SECONDS), (self._sweep_disk, 1))
+        self._tasks += start_chores((self._count_replicas, 1), (self._meter.flush_soon, 0))
 
     async def records(self) -> Records:
         """The tenants for a gateway to start with. The config's alone may hold a revoked key."""
@@ -51,6 +55,7 @@ class Supervisor:
     async def __del__(self) -> None:
         for task in self._tasks:
             task.cancel()
+        await self._meter.close()
 
     async def _keep_tenants(self) -> None:
         embedded = not self._settings.redis_url
@@ -108,6 +113,13 @@ class Supervisor:
     async def _autoscale(self) -> None:
         if self._has_read_redis:
             await self._scaling.update(pool_ranges(self._registry))
+
+    async def _count_replicas(self) -> None:
+        """Here, since there is one supervisor however many gateways there are."""
+        since, self._metered_at = self._metered_at, time.monotonic()
+        for pool, replicas in self._reconciler.running.items():
+            if replicas and base_of(pool) != SHARED:
+                self._meter.count_replicas(base_of(pool), replicas * (self._metered_at - since))
 
     async def _sweep_disk(self) -> None:
         """Replicas purge their own slots of the disk tier. This reaches the idle ones."""

@@ -9,9 +9,10 @@ from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from cluster.errors import NotFoundError, RateLimitError, UnavailableError
+from cluster.errors import BudgetError, NotFoundError, RateLimitError, UnavailableError
 from cluster.jobs.journal import Journal
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, Job, Outcome
+from cluster.jobs.service import UNFINISHED_TTL
 from cluster.protocol import BODIES
 from cluster.protocol.base import Body, StreamedBody, events_of
 from cluster.protocol.results import CompletionDelta, join
@@ -21,6 +22,11 @@ from cluster.telemetry.log import Summary
 from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
 
+BUDGET_POLL_SECONDS = 0.25
+BUDGET_WAIT_SECONDS = (
+    UNFINISHED_TTL - DEADLINE_SECONDS
+)  # The job must still be stored when it ends.
+
 
 class PatientGenerator:
     def __init__(
@@ -28,6 +34,7 @@ class PatientGenerator:
     ) -> None:
         self._generator, self._registry, self._window = generator, registry, window
         self._turns = WeakValueDictionary[tuple[str, int, str], Semaphore]()  # while in use
+        self._held_at: dict[str, float] = {}  # when each tenant's jobs last waited for its budget
 
     def tenant_of(self, job: Job) -> Tenant:
         if (tenant := self._registry.active(job.tenant)).owner != job.owner:
@@ -52,7 +59,7 @@ class PatientGenerator:
     async def deltas(self, job: Job, request: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
         so_far = list(request.earlier)
         while True:
-            attempt = replace(request, headers={}, summary=Summary())
+            attempt = replace(request, headers={}, summary=Summary(job=job.id))
             attempt = replace(attempt, tenant=self.tenant_of(job), earlier=tuple(so_far))
             try:
                 async with (
@@ -63,10 +70,20 @@ class PatientGenerator:
                         so_far.append(delta)
                         yield delta
                 return
+            except BudgetError:
+                await self._wait_for_budget(job)
             except (RateLimitError, UnavailableError) as error:
-                if error.final or time.time() > job.created + DEADLINE_SECONDS:
+                since = max(job.created, self._held_at.get(job.tenant, 0))
+                if error.final or time.time() > since + DEADLINE_SECONDS:
                     raise
                 await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 1.5))
+
+    async def _wait_for_budget(self, job: Job) -> None:
+        while refusal := self._generator.admission.budgets.refusal(self.tenant_of(job)):
+            self._held_at[job.tenant] = time.time()
+            if time.time() > job.created + BUDGET_WAIT_SECONDS:
+                raise refusal
+            await asyncio.sleep(BUDGET_POLL_SECONDS)
 
     @asynccontextmanager
     async def _turn(self, request: GenerationRequest) -> AsyncIterator[None]:

@@ -33,6 +33,7 @@ class Jobs:
         generator: Generator,
     ) -> None:
         self._settings, self._registry = settings, registry
+        self._watchdog = generator.admission.watchdog
         self.worker = Worker(store, queue, settings.jobs, self)
         self.service = JobService(store, queue, settings.jobs.result_ttl, self.worker.wake)
         self.files = Files(settings.state_dir / "files")
@@ -48,14 +49,18 @@ class Jobs:
         await self.service.forget(tenant)
 
     async def perform(self, journal: Journal) -> Outcome:
-        if journal.job.route == BATCHES:
-            return await self._batches.run(journal)
-        if journal.job.route.startswith(WORKFLOWS):
-            return await self.workflows.run_job(journal)
-        return await self._generator.run(journal)
+        job = journal.job
+        async with self._watchdog.guard(self._generator.tenant_of(job), job.key, job=True):
+            if job.route == BATCHES:
+                return await self._batches.run(journal)
+            if job.route.startswith(WORKFLOWS):
+                return await self.workflows.run_job(journal)
+            return await self._generator.run(journal)
 
     async def salvage(self, job: Job, failure: Outcome) -> Outcome:
-        if job.route != BATCHES:
+        record = self._registry.records.get(job.tenant)
+        deleted = record and job.owner != f"{job.tenant}.{record.life}"  # and must leave no file
+        if job.route != BATCHES or deleted:
             return failure
         return await asyncio.to_thread(self._batches.salvage, job, failure)
 

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from cache.shares import count_down
@@ -17,9 +17,11 @@ from cluster.requests.choices import Choice
 from cluster.requests.request import GenerationRequest
 from cluster.telemetry.log import Summary
 from cluster.telemetry.metrics import Observer
+from cluster.tenants.budgets import Budgets
 from cluster.tenants.limits import Limiter, Reservation
 from cluster.tenants.records import Tenant
 from cluster.tenants.usage import Meter
+from cluster.tenants.watchdog import Watch, Watchdog
 
 SAMPLES = 16  # gaps. Until there are as many, the missing ones count as 0.
 
@@ -61,22 +63,42 @@ class Ticket:
     begun: dict[int, float] = field(default_factory=dict)  # choices, and their last delta's time
     reservation: Reservation | None = None
     finished: bool = False
+    watch: Watch | None = None
+
+    def stop(self) -> None:
+        """End the work now, since the reader may be stuck."""
+        for task in filter(None, (choice.task for choice in self.choices)):
+            if not task.cancelling():
+                task.cancel()
 
 
 class Admission:
-    def __init__(self, limiter: Limiter, meter: Meter, gateways: int, observer: Observer) -> None:
+    def __init__(
+        self,
+        limiter: Limiter,
+        meter: Meter,
+        budgets: Budgets,
+        watchdog: Watchdog,
+        gateways: int,
+        observer: Observer,
+    ) -> None:
+        self.budgets, self.watchdog = budgets, watchdog
         self._limiter, self._meter, self._gateways = limiter, meter, gateways
         self._observer, self._open, self._seen = observer, Counter[str](), set[str]()
         self._backlogs: dict[str, dict[str, Backlog]] = {}  # by tier, of those with open requests
 
-    def screen(self, tenant: Tenant, key: str) -> None:
+    async def screen(self, tenant: Tenant, key: str) -> None:
         """Refuse a request unread, if even one choice of the tenant's highest tier would be."""
         tier = tenant.settings.max_service_tier
-        if refusal := self._refusal(tenant, tier, choices=1):
-            summary = Summary(uuid.uuid4().hex, tenant.name, key, tier)
-            summary.status, summary.limit, refusal.logged = refusal.status, refusal.limit, True
+        try:
+            if refusal := self._refusal(tenant, tier, choices=1):
+                raise refusal
+            await self._limiter.screen(tenant)
+        except RequestError as error:
+            summary = Summary(uuid.uuid4().hex, tenant.name, key, service_tier=tier)
+            summary.status, summary.limit, error.logged = error.status, error.limit, True
             self._observer.ended(summary)
-            raise refusal
+            raise
 
     @asynccontextmanager
     async def ticket(self, request: GenerationRequest) -> AsyncIterator[Ticket]:
@@ -91,9 +113,16 @@ class Admission:
         self._seen.add(name)
         backlog.queued += request.choices
         try:
-            if refusal:
-                raise refusal
-            yield ticket
+            # A job is guarded as a whole.
+            guard = (
+                nullcontext() if summary.job else self.watchdog.guard(request.tenant, request.key)
+            )
+            async with guard as ticket.watch:
+                if refusal:
+                    raise refusal
+                if ticket.watch:
+                    ticket.watch.stop = ticket.stop
+                yield ticket
         except RequestError as error:
             error.param = request.options.FIELDS.get(error.param or "", error.param)
             error.headers, error.logged = request.headers | error.headers, True
@@ -123,6 +152,11 @@ class Admission:
             raise
 
     def record(self, ticket: Ticket, delta: CompletionDelta) -> None:
+        """Call it before a delta is yielded. It raises if the request has been stopped."""
+        if watch := ticket.watch:
+            watch.interrupt = None
+            if watch.error:
+                raise watch.error
         now, summary = time.monotonic(), ticket.request.summary
         if not ticket.begun:
             summary.first_token_seconds = now - ticket.began
@@ -143,7 +177,9 @@ class Admission:
         active, self._seen = self._seen, set(self._open)
         return active
 
-    def _refusal(self, tenant: Tenant, tier: ServiceTier, choices: int) -> RateLimitError | None:
+    def _refusal(self, tenant: Tenant, tier: ServiceTier, choices: int) -> RequestError | None:
+        if spent := self.budgets.refusal(tenant):
+            return spent
         name, terms = tenant.name, tenant.settings
         backlogs = self._backlogs.get(name, {})
         queued = sum(backlog.queued for backlog in backlogs.values())
@@ -166,7 +202,13 @@ class Admission:
         tokens, unread = ticket.tally.tokens, sum(choice.unbilled for choice in ticket.choices)
         tokens = tokens._replace(completion=tokens.completion + unread)
         if tokens.prompt or not refused:
-            self._meter.count(request.tenant.name, request.key, tokens, finished=ticket.finished)
+            self._meter.count(
+                request.tenant.name,
+                request.key,
+                request.service_tier,
+                tokens,
+                finished=ticket.finished,
+            )
         summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens = tokens
         self._observer.ended(summary)
         if ticket.reservation:

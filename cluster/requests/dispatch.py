@@ -88,8 +88,16 @@ class Dispatcher:
                 unread.fail(error)
                 stop()  # now, since the reader may be stuck
 
+        def wake_reader(task: asyncio.Task[None]) -> None:
+            if (
+                task.cancelled()
+            ):  # Whoever did that knows the reason, and puts it in this one's place.
+                unread.fail(CancelledWorkError("the request was stopped"))
+
         for choice in choices:
             choice.task = asyncio.create_task(run(choice)) if choice.resume(earlier) else None
+            if choice.task:
+                choice.task.add_done_callback(wake_reader)
         try:
             while unread.deltas or not unread.error:
                 await unread.changed.wait()

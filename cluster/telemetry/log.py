@@ -3,12 +3,16 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from cluster.config.keys import key_id
 
 logger = logging.getLogger("ray.serve")
+
+# Who is making changes: `actor`, and over HTTP its `address`. Each door sets it.
+acting: ContextVar[Mapping[str, str | None]] = ContextVar("acting")
 
 
 @dataclass
@@ -18,6 +22,7 @@ class Summary:
     id: str = ""
     tenant: str = ""
     key: str = ""  # its id
+    job: str = ""  # that it is a part of
     service_tier: str = ""
     pool: str = ""  # the last one, as is the replica
     replica: str = ""
@@ -41,10 +46,16 @@ def log_event(event: str, **fields: object) -> None:
     logger.info("%s", json.dumps({"event": event, **fields}))
 
 
+def log_admin(action: str, **fields: object) -> None:
+    log_event("admin", action=action, **fields, **acting.get({"actor": "config"}))
+
+
 def log_change(action: str, name: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
     """An admin's or the config's change to a tenant's or the shared pool's fields."""
     names = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
     changes = {name: after.get(name) for name in names}
+    keys = {}
     if "api_keys" in changes:
-        changes["api_keys"] = list(map(key_id, changes["api_keys"] or ()))
-    log_event("admin", action=action, tenant=name, changes=changes)
+        old, new = (list(map(key_id, each.get("api_keys", ()))) for each in (before, after))
+        changes["api_keys"], keys["removed_keys"] = new, [id for id in old if id not in new]
+    log_admin(action, tenant=name, changes=changes, **keys)

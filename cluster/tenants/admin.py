@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from actors.protocol import SHARED
 from cluster.config import SharedConfig
 from cluster.config.keys import hash_key, key_id
-from cluster.config.tenants import DEFAULT, UNSERVABLE, TenantSettings, check_name
+from cluster.config.tenants import DEFAULT, UNPRICED, UNSERVABLE, TenantSettings, check_name
 from cluster.errors import NotFoundError, RequestError, UnavailableError
 from cluster.stored import reachable
-from cluster.telemetry.log import log_change
+from cluster.telemetry.log import log_admin, log_change
 from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
 from cluster.tenants.registry import Registry
 
@@ -22,6 +22,7 @@ class TenantAdmin:
     _admin_key: str | None
     _spread: Callable[[], Awaitable[object]]  # returns once a change is in force
     _vet: Callable[[Mapping[str, str]], Awaitable[object]]  # raises if an adapter can't be used
+    _priced: bool = False
 
     def describe(self, name: str) -> Fields:
         settings = self._registry.find(name).settings
@@ -66,24 +67,26 @@ class TenantAdmin:
         _checked(name, {})
         await self._edit("purge", name, lambda record: record.but(generation=new_generation()))
 
-    def keys(self, name: str) -> list[Fields]:
+    def keys(self, name: str, *, revoked: bool = False) -> list[Fields]:
         hashes, record = self._registry.find(name).settings.api_keys, self._registry.records[name]
         return [
-            {"id": key_id(key), **record.notes.get(key, KeyNote()).model_dump()} for key in hashes
+            {"id": key_id(key), **note.model_dump(), "revoked": key in record.revoked}
+            for key in [*hashes, *(record.revoked if revoked else ())]
+            for note in [record.notes.get(key, KeyNote())]
         ]
 
-    async def create_key(self, name: str, label: str | None) -> Fields:
+    async def create_key(self, name: str, label: str | None, expires_at: int | None) -> Fields:
         """The only time that the key itself is known."""
         _checked(name, {})
         key = "wf-" + secrets.token_urlsafe(32)
-        note = KeyNote(label=label, created=int(time.time()))
+        note = KeyNote(label=label, created=int(time.time()), expires_at=expires_at)
         hashed = hash_key(key)
 
         def edit(record: Record) -> Record:
             added = _merged(record, {"api_keys": [*record.keys, hashed]})
             return added.but(notes=record.notes | {hashed: note})
 
-        await self._edit("create_key", name, edit)
+        await self._edit("create_key", name, edit, key_id(hashed))
         return {"id": key_id(hashed), **note.model_dump(), "key": key}
 
     async def revoke_key(self, name: str, identifier: str) -> None:
@@ -95,7 +98,7 @@ class TenantAdmin:
             kept = _merged(record, {"api_keys": [key for key in record.keys if key not in gone]})
             return kept.but(revoked=[*record.revoked, *gone])
 
-        await self._edit("revoke_key", name, edit)
+        await self._edit("revoke_key", name, edit, identifier)
 
     async def set_adapter(self, name: str, adapter: str, source: str | None) -> None:
         """Add or replace one adapter, or with no source remove it."""
@@ -111,11 +114,17 @@ class TenantAdmin:
 
     async def _vetted(self, name: str, fields: Fields) -> Fields:
         given, known = _checked(name, fields), self._registry.tenants.get(name)
+        if given.get("budget_per_month") not in (None, "unlimited") and not self._priced:
+            raise RequestError(UNPRICED, param="budget_per_month")
         had = known.settings.adapters if known else {}
         await self._vet(dict((given.get("adapters") or {}).items() - had.items()))
         return given
 
-    async def _edit(self, action: str, name: str, edit: Callable[[Record], Record]) -> None:
+    async def _edit(
+        self, action: str, name: str, edit: Callable[[Record], Record], key: str = ""
+    ) -> None:
+        """`key` is the id of the one key that the change is about."""
+
         def edit_all(records: Records) -> Records:
             if not records:
                 raise UnavailableError("Redis is empty and is being refilled; try again")
@@ -131,7 +140,10 @@ class TenantAdmin:
 
         with reachable("Redis, which stores tenants,"):
             before, after = await self._registry.change(edit_all)
-        log_change(action, name, before.get(name, Record()).fields, after[name].fields)
+        if key:
+            log_admin(action, tenant=name, key=key, changes={})
+        else:
+            log_change(action, name, before.get(name, Record()).fields, after[name].fields)
         await self._spread()
 
     def _check_new_keys(self, keys: set[str], records: Records) -> None:

@@ -20,7 +20,8 @@ from cluster.tenants.records import Tenant
 LEASE_SECONDS = 15  # that a dead gateway's requests still count as running
 
 # Takes `requests` and `tokens` (negative to give back) from the buckets. With `check` it does so
-# only if all three limits allow it, and then leases a place among the running.
+# only if all three limits allow it, and then leases a place among the running. With no `id` it
+# only says whether it would.
 _TAKE = """
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
@@ -36,6 +37,8 @@ local allowed = check == '0' or (used_requests + requests <= rpm and used_tokens
   and running < tonumber(concurrent))
 if allowed then
   used_requests, used_tokens = used_requests + requests, math.max(0, used_tokens + tokens)
+end
+if allowed and id ~= '' then
   redis.call('HSET', KEYS[1], 'requests', used_requests, 'tokens', used_tokens, 'at', now)
   redis.call('EXPIRE', KEYS[1], 60 + math.ceil(60 * used_tokens / tpm))
   if check == '1' then redis.call('ZADD', KEYS[2], now + lease, id)
@@ -58,6 +61,9 @@ class Caps(NamedTuple):
     def of(cls, tenant: Tenant) -> "Caps":
         terms = tenant.settings
         return cls(terms.requests_per_minute, terms.tokens_per_minute, terms.max_concurrent)
+
+
+_NO_CAPS = Caps(UNLIMITED, UNLIMITED, UNLIMITED)
 
 
 class Verdict(NamedTuple):
@@ -101,11 +107,24 @@ class Limiter:
         self._breaker = Breaker(deadline=0.25)  # Giving up here loosens a limit, so wait longer.
         self._local: dict[str, LocalBuckets] = {}
 
+    async def screen(self, tenant: Tenant) -> None:
+        """Raise if even the smallest request would be refused. It takes nothing."""
+        if Caps.of(tenant) != _NO_CAPS:
+            await self._decide(Reservation("", tenant, 1))
+
     async def reserve(self, reservation: Reservation) -> dict[str, str]:
         """Returns the rate-limit headers, or raises. Call `settle` unless it raises our error."""
-        tenant, tokens = reservation.tenant, reservation.tokens
-        if (caps := Caps.of(tenant)) == (UNLIMITED,) * 3:
+        if Caps.of(reservation.tenant) == _NO_CAPS:
             return {}
+        headers, local = await self._decide(reservation), self._local[reservation.tenant.name]
+        local.requests += 1
+        local.tokens += reservation.tokens
+        local.running.add(reservation.id)
+        local.headers = headers
+        return headers
+
+    async def _decide(self, reservation: Reservation) -> dict[str, str]:
+        tenant, tokens, caps = reservation.tenant, reservation.tokens, Caps.of(reservation.tenant)
         verdict = await self._in_redis(reservation, 1, tokens, check=True)
         local = self._local.setdefault(tenant.name, LocalBuckets(self._clock()))
         share = Caps(
@@ -121,11 +140,7 @@ class Limiter:
             local.tokens = min(local.tokens, share.tokens - min(tokens, share.tokens))
         if not verdict.allowed:
             raise _refusal(tenant, caps, verdict, tokens)
-        local.requests += 1
-        local.tokens += tokens
-        local.running.add(reservation.id)
-        local.headers = _headers(caps, verdict)
-        return local.headers
+        return _headers(caps, verdict)
 
     def last_headers(self, tenant: Tenant) -> dict[str, str]:
         return self._local[tenant.name].headers if tenant.name in self._local else {}

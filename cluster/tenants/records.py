@@ -1,5 +1,6 @@
 """What is stored about tenants, and how the config and run-time changes combine. No I/O."""
 
+import json
 import secrets
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +14,10 @@ from cluster.config.tenants import TenantSettings
 
 Fields = dict[str, Any]
 
+# An older gateway, during an upgrade, refuses a field that it doesn't know but ignores an unknown
+# part of a record. So the fields that release 1f70679 lacks are stored apart, under `added`.
+_ADDED_FIELDS = {"budget_per_month"}
+
 
 def new_generation() -> str:
     return secrets.token_hex(16)
@@ -22,7 +27,8 @@ class KeyNote(BaseModel):
     """What is known about a key. Nothing, for one that was given rather than created."""
 
     label: str | None = None
-    created: int | None = None  # Unix time
+    created: int | None = None  # Unix time, as is the next
+    expires_at: int | None = None
 
 
 class Record(BaseModel):
@@ -46,6 +52,20 @@ class Record(BaseModel):
 
     def but(self, **changes: object) -> "Record":
         return self.model_copy(update=changes)
+
+    def encode(self) -> str:
+        stored = self.model_dump(mode="json")
+        for part in "fields", "declared":
+            for name in _ADDED_FIELDS.intersection(stored[part] or ()):
+                stored.setdefault("added", {}).setdefault(part, {})[name] = stored[part].pop(name)
+        return json.dumps(stored, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Record":
+        stored = json.loads(text)
+        for part, fields in stored.pop("added", {}).items():
+            stored[part] |= {name: fields[name] for name in _ADDED_FIELDS.intersection(fields)}
+        return cls.model_validate(stored)
 
 
 Records = dict[str, Record]

@@ -1,6 +1,8 @@
 """The tenants in Redis, and this process's copy of them, which outlasts Redis being away."""
 
+import math
 import secrets
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +12,10 @@ from redis.asyncio import Redis
 from actors.protocol import SHARED, base_of
 from cache.shares import Share
 from cluster.config import SharedConfig
+from cluster.config.keys import KEY_ID_PREFIX, key_id
 from cluster.config.tenants import TenantSettings
-from cluster.errors import ForbiddenError, NotFoundError
-from cluster.tenants.records import Fields, Record, Records, Tenant
+from cluster.errors import ForbiddenError, NotFoundError, UnauthorizedError
+from cluster.tenants.records import Fields, KeyNote, Record, Records, Tenant
 
 _REVISION = b"@revision"  # a field that no tenant can be named, replaced by every change
 
@@ -32,9 +35,13 @@ class Registry:
         self.shared = SharedConfig(**records.get(SHARED, Record()).fields)
         self.records = records
         self.key_owners: dict[str, str | None] = {}  # by hash; None for a key that two tenants have
+        self._expiries: dict[str, float] = {}  # by key id
         for name, tenant in self.tenants.items():
             for key in set(tenant.settings.api_keys):
                 self.key_owners[key] = None if key in self.key_owners else name
+                note = records[name].notes.get(key) or KeyNote()
+                self._expiries[key_id(key)] = note.expires_at or math.inf
+        self._revoked = {key_id(key) for record in records.values() for key in record.revoked}
         self._shares: dict[str, dict[str, Share]] = {}
 
     def shares(self, pool: str) -> dict[str, Share]:
@@ -65,6 +72,19 @@ class Registry:
             raise ForbiddenError(f"tenant {name!r} is disabled", code="tenant_disabled")
         return tenant
 
+    def check(self, tenant: Tenant, key: str, *, job: bool = False) -> None:
+        """Raise unless work that began as `tenant`, with the key of this id, may go on."""
+        if not (now := self.tenants.get(tenant.name)) or now.life != tenant.life:
+            raise NotFoundError(f"tenant {tenant.name!r} was deleted", code="tenant_not_found")
+        self.active(tenant.name)
+        if not job or key in self._revoked:  # A job outlives a key that was merely retired.
+            self.check_key(key)
+
+    def check_key(self, key: str) -> None:
+        if key.startswith(KEY_ID_PREFIX) and self._expiries.get(key, 0) <= time.time():
+            fate = "has expired" if key in self._expiries else "was revoked"
+            raise UnauthorizedError(f"the key {key} {fate}", code="invalid_api_key")
+
     async def refresh(self) -> bool:
         """Catch up with Redis. Returns False, and keeps what is known, if Redis is empty."""
         seen = self._revision
@@ -90,7 +110,7 @@ class Registry:
                 transaction.hset(self._name, _REVISION, revision)
                 for name, record in after.items():
                     if record != before.get(name):
-                        transaction.hset(self._name, name, record.model_dump_json())
+                        transaction.hset(self._name, name, record.encode())
                 try:
                     await transaction.execute()
                 except WatchError:
@@ -102,7 +122,7 @@ class Registry:
 
 def _decode(stored: dict[Any, Any]) -> Records:
     return {
-        name.decode(): Record.model_validate_json(value)
+        name.decode(): Record.decode(value)
         for name, value in sorted(stored.items())
         if name != _REVISION
     }

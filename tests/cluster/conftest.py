@@ -23,10 +23,14 @@ from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
 from cluster.telemetry.history import History
 from cluster.telemetry.metrics import Observer
+from cluster.tenants.admin import TenantAdmin
+from cluster.tenants.budgets import Budgets
+from cluster.tenants.last_use import LastUse
 from cluster.tenants.limits import Limiter
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
+from cluster.tenants.watchdog import Watchdog
 from cluster.text.tokenizer import ServedModel, Tokenizer
 from tests.cluster.fakes import FakeFleet, Formula
 from tests.fakes import make_model
@@ -44,20 +48,41 @@ class Gateway:
         records = apply_config({}, settings.declared())
         registry = Registry(redis, "", {n: r.but(generation="1") for n, r in records.items()}, {})
         store = settings.jobs.open_store(redis, "")
-        self.meter, self.limiter = Meter(redis, ""), Limiter(redis, "", 1)
-        admission = Admission(self.limiter, self.meter, 1, Observer(History(redis, "")))
+        self.meter, self.limiter = Meter(redis, "", 1, settings.prices), Limiter(redis, "", 1)
+        self.budgets, self.watchdog = Budgets(registry, self.meter), Watchdog(registry)
+        self.last_use = LastUse(redis, "")
+        admission = Admission(
+            self.limiter, self.meter, self.budgets, self.watchdog, 1, Observer(History(redis, ""))
+        )
         fleet = FakeFleet(registry, served, *engines)
         dispatcher = Dispatcher(Placer(fleet, Directory(redis, ""), settings.routing))
         generator = Generator(fleet, admission, dispatcher, Sharing(store, 60), ["m"])
         self.registry, self.fleet, self.generator = registry, fleet, generator
         self.jobs = Jobs(settings, store, JobQueue(redis, "", name), registry, generator)
         parts = {"settings": settings, "registry": registry, "generator": generator}
+        parts |= {name: vars(self)[name] for name in ("meter", "budgets", "watchdog", "last_use")}
+        hooks = self.catch_up, lambda adapters: asyncio.sleep(0)
+        parts["admin"] = TenantAdmin(registry, settings.admin_key, *hooks, bool(settings.prices))
         self.app = create_api(SimpleNamespace(**parts, admission=admission, jobs=self.jobs))
         self.http = self.client()
         self.chores = start_chores(*[(work, min(s, 0.05)) for work, s in self.jobs.chores()[:2]])
 
-    def client(self, tenant="default"):
+    async def join(self):
+        """Keep the tenants in Redis, so that the admin routes work, and keep up with the others."""
+        await self.registry.change(lambda stored: stored or self.registry.records)
+        await self.catch_up()
+        chores = self.catch_up, self.meter.flush, self.last_use.flush
+        self.chores += start_chores(*[(work, 0.02) for work in chores])
+        return self
+
+    async def catch_up(self):
+        await self.registry.refresh()
+        self.watchdog.sweep()
+        await self.budgets.refresh()
+
+    def client(self, tenant="default", key=None):
         transport, headers = httpx.ASGITransport(self.app), {"x-tenant": tenant}
+        headers |= {"authorization": f"Bearer {key}"} if key else {}
         return httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers)
 
     def openai(self, tenant="default"):

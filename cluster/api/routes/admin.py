@@ -1,21 +1,34 @@
 """The routes that change tenants and pools. The gate has already asked for the admin key."""
 
-from typing import Annotated
+import math
+import time
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from cluster.api.access import Cluster
 from cluster.api.envelope import json_response
-from cluster.errors import HopelessError, UnavailableError
+from cluster.errors import HopelessError, RequestError, UnavailableError
 from cluster.tenants.records import Fields
-from cluster.validation import Model, Name, Text
+from cluster.validation import Duration, Model, Name, Text
 
 routes = APIRouter(prefix="/admin")
 
 
 class KeyBody(Model):
     label: Annotated[Text, Field(max_length=200)] | None = None
+    expires_at: AwareDatetime | None = None  # or Unix time
+    expires_in: Annotated[Duration, Field(gt=0, le=100 * 365 * 86_400)] | None = None
+
+    def expiry(self) -> int | None:
+        if self.expires_in and self.expires_at:
+            raise RequestError("can't be given with expires_at", param="expires_in")
+        if self.expires_at and self.expires_at.timestamp() <= time.time():
+            raise RequestError("should be in the future", param="expires_at")
+        if self.expires_in:
+            return math.ceil(time.time() + self.expires_in)
+        return math.ceil(self.expires_at.timestamp()) if self.expires_at else None
 
 
 class AdapterBody(Model):
@@ -81,13 +94,16 @@ async def delete_adapter(name: str, adapter: str, cluster: Cluster) -> Fields:
 
 
 @routes.get("/tenants/{name}/keys")
-async def keys(name: str, cluster: Cluster) -> Fields:
-    return {"keys": cluster.admin.keys(name)}
+async def keys(name: str, cluster: Cluster, include: Literal["revoked"] | None = None) -> Fields:
+    listed = cluster.admin.keys(name, revoked=bool(include))
+    times = await cluster.last_use.of([key["id"] for key in listed])
+    return {"keys": [key | {"last_used_at": at} for key, at in zip(listed, times, strict=True)]}
 
 
 @routes.post("/tenants/{name}/keys")
 async def create_key(name: str, cluster: Cluster, body: KeyBody | None = None) -> Fields:
-    return await cluster.admin.create_key(name, body.label if body else None)
+    body = body or KeyBody()
+    return await cluster.admin.create_key(name, body.label, body.expiry())
 
 
 @routes.delete("/tenants/{name}/keys/{id}")

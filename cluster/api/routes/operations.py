@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from cluster.api.access import Cluster
 from cluster.api.envelope import json_response
 from cluster.errors import NotFoundError
-from cluster.telemetry.log import log_event
+from cluster.telemetry.log import log_admin
 
 routes = APIRouter(prefix="/admin")
 
@@ -35,5 +35,5 @@ async def cancel(id: str, cluster: Cluster) -> Response:
     id = re.sub("^(cmpl-|chatcmpl-|resp_)", "", id)  # as the caller knows it
     if not any(await cluster.fleet.ask(cluster.fleet.everyone(), "cancel", id)):
         raise NotFoundError(f"no replica has {id!r:.80}", param="id", code="request_not_found")
-    log_event("admin", action="cancel_request", id=id)
+    log_admin("cancel_request", id=id)
     return json_response({"id": id, "cancelled": True})

@@ -2,14 +2,16 @@
 
 import csv
 import io
+import json
 from datetime import date
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, Field
 
 from cluster.api.access import CallingTenant, Cluster
-from cluster.api.envelope import json_response
+from cluster.tenants.budgets import Budgets
 from cluster.tenants.usage import METRICS, Grouping
 from cluster.validation import Model
 
@@ -33,22 +35,22 @@ async def all_usage(query: Asked, cluster: Cluster) -> Response:
     rows = await cluster.meter.report(
         cluster.registry.tenants, query.by, query.start, query.end, everyone=True
     )
-    return _respond(rows, query)
+    return await _respond(rows, query, cluster.budgets)
 
 
 @routes.get("/v1/usage")
 async def own_usage(query: Asked, tenant: CallingTenant, cluster: Cluster) -> Response:
     rows = await cluster.meter.report([tenant.name], query.by, query.start, query.end)
-    return _respond(rows, query)
+    return await _respond(rows, query, cluster.budgets)
 
 
-def _respond(rows: list[dict[str, Any]], query: UsageQuery) -> Response:
+async def _respond(rows: list[dict[str, Any]], query: UsageQuery, budgets: Budgets) -> Response:
     if query.format == "csv":
         # Names, days and key ids start with a letter or a digit, so none is a formula.
         text = io.StringIO()
         writer = csv.DictWriter(text, ["tenant", *query.by, *METRICS])
         writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
         return Response(text.getvalue(), media_type="text/csv")
     tenants: dict[str, dict[str, Any]] = {}
     for row in rows:
@@ -56,4 +58,12 @@ def _respond(rows: list[dict[str, Any]], query: UsageQuery) -> Response:
         totals.update({metric: totals[metric] + row[metric] for metric in METRICS})
         if query.by:
             totals.setdefault("groups", []).append(row)
-    return json_response({"tenants": tenants})
+    await budgets.refresh()
+    for name, totals in tenants.items():
+        if budget := budgets.describe(name):
+            totals["budget"] = budget
+    return Response(json.dumps({"tenants": tenants}, default=float), media_type="application/json")
+
+
+def _cell(value: object) -> object:
+    return f"{value.normalize():f}" if isinstance(value, Decimal) else value

@@ -116,7 +116,7 @@ async def test_usage_counts_once_though_an_answer_is_lost_and_waits_for_redis(
         raise TimeoutError
 
     redis_server.stop()
-    meter.count("acme", "k", Tokens(10, 4, 2), finished=True)
+    meter.count("acme", "k", "default", Tokens(10, 4, 2), finished=True)
     with pytest.raises(REDIS_ERRORS):
         await meter.flush_soon()
     redis_server.start()
@@ -124,16 +124,17 @@ async def test_usage_counts_once_though_an_answer_is_lost_and_waits_for_redis(
     with pytest.raises(TimeoutError):
         await meter.flush()
     meter._add = add
-    meter.count("acme", "k", Tokens(5, 0, 1), finished=False)
+    meter.count("acme", "k", "default", Tokens(5, 0, 1), finished=False)
     (row,) = await meter.report(["acme"])
-    assert list(row.values()) == ["acme", 1, 10, 4, 2, 1, 5, 0, 1]
+    assert list(row.values()) == ["acme", 1, 10, 4, 2, 1, 5, 0, 1, 0, 0, 0, 0]
 
 
 async def test_usage_format_1_is_read(redis_server, connect):
     stored = {"2026-01-01 admin requests": 2, "2026-01-02 key-1 requests": 3}
     redis_server.client().hset("p:usage:1:{gone}", mapping=stored)
     redis_server.client().sadd("p:usage:1", "gone")
-    rows = await Meter(connect(), "p").report([], ["key"], everyone=True)
+    rows = await Meter(connect(), "p").report([], ["key", "service_tier"], everyone=True)
+    assert {(row["service_tier"], row["cost"]) for row in rows} == {("unknown", 0)}
     assert [(r["tenant"], r["key"], r["requests"]) for r in rows] == [
         ("gone", "admin", 2),
         ("gone", "key-1", 3),
