@@ -18,6 +18,7 @@ from cluster.errors import RateLimitError
 from cluster.tenants.records import Tenant
 
 LEASE_SECONDS = 15  # that a dead gateway's requests still count as running
+REDIS_SECONDS = 0.25  # Giving up on it loosens a limit, so wait longer than usual.
 
 # Takes `requests` and `tokens` (negative to give back) from the buckets. With `check` it does so
 # only if all three limits allow it, and then leases a place among the running. With no `id` it
@@ -104,7 +105,7 @@ class Limiter:
     ) -> None:
         self._prefix, self._gateways, self._clock = prefix, gateways, clock
         self._take, self._renew = redis.register_script(_TAKE), redis.register_script(_RENEW)
-        self._breaker = Breaker(deadline=0.25)  # Giving up here loosens a limit, so wait longer.
+        self._breaker = Breaker(REDIS_SECONDS)
         self._local: dict[str, LocalBuckets] = {}
 
     async def screen(self, tenant: Tenant) -> None:

@@ -29,6 +29,7 @@ def test_tenants_usage_and_warmth_survive_scaling_and_restarts_and_no_signal_lea
 ):
     engine = {"kv_blocks": 400, "host_cache": "100kB", "disk_cache": "20MB"}
     config = {"model": str(tiny_model), "engine": engine, "shared": {"replicas": 1}}
+    config["prices"] = {"input": 3, "cached_input": 1, "output": 7}
     documents, answers = [[100 + n] * 801 for n in range(6)], []
 
     def ask(chosen):
@@ -63,6 +64,10 @@ def test_tenants_usage_and_warmth_survive_scaling_and_restarts_and_no_signal_lea
             12,
             sum(a["cached"] for a in answers),
         )
+        millionths = (
+            3 * 801 - 2 * a["cached"] + 7 * a["usage"]["completion_tokens"] for a in answers
+        )
+        assert usage["cost"] == sum(millionths) / 10**6
         assert server.replicas()[0]["tiers"]["disk"]["cached"] == 300
         assert_all_warm("after a restart")
         server.http.delete("/admin/tenants/kept/cache").raise_for_status()

@@ -22,6 +22,7 @@ def config(tiny_model):
         "chat_template": "chatml-tools.jinja",
         "admin_key": "admin-secret",
         "engine": {"kv_blocks": 400, "max_adapters": 2},
+        "prices": {"input": 0.2, "cached_input": 0.02, "output": 0.8},
         "gateway": {"replicas": 2},
         "workflows": {"twice": {"inputs": "text", "configs": BRIEF, "steps": STEPS}},
         "tenants": {"acme": {"api_keys": ["acme-secret"]}},

@@ -78,3 +78,39 @@ def test_only_an_engines_process_loads_torch(server):
     assert has_torch({"pid": (replica := server.replicas()[0])["engine_pid"]})
     assert not has_torch(replica)
     assert not has_torch(server.status()["gateways"][0])
+
+
+def test_an_error_carries_its_status_code_and_retry_after(server, new_tenant):
+    def raised(kind, wait):
+        with pytest.raises(kind) as caught:
+            wait()
+        return caught.value.status, caught.value.code, caught.value.retry_after
+
+    handle, streams = server.handle, server.handle.options(stream=True)
+    slow, poor = new_tenant(requests_per_minute=1), new_tenant(budget_per_month=0)
+    with server.redis() as redis:  # a debt, which isn't repaid during the test
+        redis.hincrbyfloat(f"warmfront:rates:1:{{{slow}}}", "requests", 10)
+    status, code, wait = raised(RuntimeError, handle.generate.remote("Go", slow).result)
+    assert (status, code, wait > 1) == (429, "rate_limit_exceeded", True)
+    stream = streams.stream.remote("Go", tenant=poor)
+    assert raised(RuntimeError, lambda: list(stream)) == (429, "insufficient_quota", None)
+
+    waiting = handle.submit.remote("Go", tenant=poor).result()
+    result = handle.result.remote(waiting, poor, timeout=0.01)
+    assert raised(TimeoutError, result.result) == (408, "timeout", None)
+    result = handle.result.remote(handle.submit.remote([5] * 9000).result())
+    assert raised(ValueError, result.result) == (400, "context_length_exceeded", None)
+
+
+def test_disabling_a_tenant_ends_its_stream_and_its_job(server, tenant):
+    endless = {"tenant": tenant, "ignore_eos": True, "max_tokens": 2000}
+    with server.flag("slow"):
+        stream = server.handle.options(stream=True).stream.remote("Go", **endless)
+        next(stream)
+        server.handle.submit.remote("On", **endless).result()
+        eventually(lambda: server.work()["running"] == 2)
+        server.http.patch(f"/admin/tenants/{tenant}", json={"enabled": False})
+        with pytest.raises(PermissionError) as caught:
+            list(stream)
+        assert (caught.value.status, caught.value.code) == (403, "tenant_disabled")
+        eventually(lambda: not any(server.work().values()))

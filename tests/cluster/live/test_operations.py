@@ -41,6 +41,7 @@ def test_a_request_and_an_admin_change_each_log_one_line_without_text_or_keys(se
         lambda: (e := events(server, event="admin", tenant=tenant))[1:] and e
     )
     assert changed["changes"] == {"api_keys": [line["key"]], "weight": 2}
+    assert (changed["actor"], changed["address"]) == ("admin", "127.0.0.1")
     assert not re.search("lighthouse|a-secret", server.log.read_text())
 
 

@@ -1,8 +1,12 @@
 import re
+import time
+from decimal import Decimal
 
 import openai
+import psutil
 import pytest
 
+from tests.cluster.live.test_pools import pids
 from tests.servers import eventually
 
 
@@ -102,7 +106,7 @@ def test_a_tenants_whole_life_from_the_terminal(server):
     assert "weight: 3" in run("tenants", "create", "cli", "weight=3")
     assert "max_concurrent: 9" in run("tenants", "set", "cli", "max_concurrent=9")
     assert "cli" in run("tenants")
-    key = run("keys", "create", "cli", "--label", "[bold]ci").strip()
+    key = run("keys", "create", "cli", "--label", "[bold]ci", "--expires-in", "90d").strip()
     assert server.openai(key=key).completions.create(model="tiny", prompt="Go").choices
     listing = run("keys", "list", "cli")
     assert ("[bold]ci" in listing, key in listing) == (True, False)
@@ -112,6 +116,57 @@ def test_a_tenants_whole_life_from_the_terminal(server):
     eventually(
         lambda: all(server.client(key).get("/v1/models").status_code == 401 for _ in range(12)), 2
     )
+    assert re.search(
+        rf"{key_id} +\[bold\]ci( +\S+ \S+){{3}} +True", run("keys", "list", "cli", "--revoked")
+    )
     assert "revoked" in server.command("tenants", "set", "cli", f"api_keys=[{key}]").stderr
     run("tenants", "delete", "cli")
     assert "\ncli,1," in run("usage", "--csv")
+
+
+def test_cost_is_the_sum_over_the_responses_and_a_budget_holds_on_both_gateways(
+    server, new_tenant, tokens
+):
+    def post():  # on a new connection, which may reach either gateway
+        headers = {"x-tenant": tenant, "connection": "close"}
+        return server.http.post("/v1/completions", json={"prompt": prompt}, headers=headers)
+
+    def usage():
+        return server.http.get("/v1/usage", headers={"x-tenant": tenant}).json()["tenants"][tenant]
+
+    tenant, prompt, cost = new_tenant(budget_per_month=1), tokens(100), Decimal(0)
+    for used in (post().json()["usage"] for _ in range(12)):
+        cached = used["prompt_tokens_details"]["cached_tokens"]
+        cost += Decimal(20 * (100 - cached) + 2 * cached + 80 * used["completion_tokens"]) / 10**8
+    eventually(
+        lambda: (usage()["cost"], usage()["budget"]["remaining"]) == (float(cost), float(1 - cost))
+    )
+    assert usage()["cache_savings"] > 0 == usage()["replica_seconds"]
+    server.http.patch(f"/admin/tenants/{tenant}", json={"budget_per_month": float(cost)})
+    eventually(lambda: all("insufficient_quota" in post().text for _ in range(12)))
+
+
+@pytest.mark.long
+def test_the_replicas_of_a_tenants_own_pool_are_metered(server, new_tenant):
+    def seconds():
+        used = server.http.get("/admin/usage").json()["tenants"]
+        return used[tenant]["replica_seconds"]
+
+    began, tenant = time.monotonic(), new_tenant(replicas=1)
+    eventually(lambda: seconds() > 2, 240)
+    assert seconds() <= time.monotonic() - began
+    assert "shared" not in server.http.get("/admin/usage").json()["tenants"]
+
+
+@pytest.mark.long
+def test_new_prices_replace_no_replica_and_leave_past_costs_alone(server, config, tenant):
+    def cost():
+        return server.http.get("/admin/usage").json()["tenants"][tenant]["cost"]
+
+    before = pids(server)
+    for args, total in (config | {"prices": {"input": 10**6}}, 2), (config, 2.0000012):
+        old = server.apply(**args)
+        eventually(lambda old=old: not any(map(psutil.pid_exists, old)), 240)
+        server.complete([5, 6], tenant, max_tokens=1)
+        eventually(lambda total=total: cost() == total)
+    assert pids(server) == before
