@@ -103,7 +103,8 @@ def test_an_operator_lists_a_request_and_cancels_it(server, tenant):
     assert server.command("requests", "cancel", id).returncode == 0
     with pytest.raises(openai.APIError, match="an operator cancelled"):
         list(stream)
-    assert server.http.delete(f"/admin/requests/{id}").status_code == 404
+    # The first choice to end fails the stream, and the other replica may be a step behind.
+    eventually(lambda: server.http.delete(f"/admin/requests/{id}").status_code == 404)
 
 
 def test_explain_points_at_a_timestamp_and_quotes_earlier_prompts_only_to_the_admin(
