@@ -37,6 +37,10 @@ def report(name: str, results: Mapping[str, Samples], **conditions: Any) -> None
             ratios = [a / b for a, b in zip(samples[first], values, strict=True) if b]
             ratio = f"   {first} / {side}: {spread(ratios)}" if side != first and ratios else ""
             print(f"  {side:13} {spread(values)}{ratio}")
+    save(name, results, **conditions)
+
+
+def save(name: str, results: Mapping[str, Samples], **conditions: Any) -> None:
     machine = {"platform": platform.platform(), "cores": os.cpu_count()}
     RESULTS.mkdir(exist_ok=True)
     saved = {"machine": machine, "conditions": conditions, "results": results}

@@ -23,7 +23,7 @@ BATCH, STEPS = 16, 96
 
 def grammar_of(schema: object) -> str:
     asked = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    return build_grammar(Options.parse(asked), HERMES, Stage.ANSWERING, {})
+    return build_grammar("", Options.parse(asked), HERMES, Stage.ANSWERING, {})
 
 
 def rate(runner: Runner, info: ModelInfo, constrained: int) -> float:

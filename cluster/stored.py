@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, Self
@@ -25,6 +25,10 @@ class Stored:
         if (format := fields.pop("format")) != cls.FORMAT:
             raise ServerError(f"this {cls.__name__} has format {format}, of a newer Warmfront")
         return cls(**fields)
+
+    @classmethod
+    def decode_all(cls, stored: Iterable[bytes]) -> list[Self]:
+        return list(map(cls.decode, stored))
 
     @classmethod
     def load(cls, path: Path) -> Self:

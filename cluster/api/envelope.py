@@ -1,21 +1,58 @@
-"""OpenAI's envelopes, for lists and for every error."""
+"""JSON answers, and OpenAI's envelopes for lists and for every error."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.responses import StreamingResponse
 
+from cluster import offload
 from cluster.errors import InternalError, RequestError
+from cluster.offload.forks import ForkLostError
+from cluster.protocol.base import Sliced
+from cluster.protocol.decoding import NOT_AN_OBJECT
 from cluster.telemetry.log import log_event
 from cluster.validation import Json, locate, request_error
+
+_dumps = partial(json.dumps, allow_nan=False)
 
 
 def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(json.dumps(body, allow_nan=False), status, headers, "application/json")
+    return Response(_dumps(body), status, headers, "application/json")
+
+
+def sized_response(
+    tenant: str, body: Json, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """For a body that grows with a request. A large one is encoded in the tenant's turns."""
+    if not any(isinstance(value, Sliced) for value in body.values()) and not offload.is_large(body):
+        return json_response(body, status, headers)
+
+    async def stream(parts: Iterator[bytes]) -> AsyncIterator[bytes]:
+        while part := await offload.in_thread(tenant, next, parts, b""):
+            yield part
+
+    return StreamingResponse(stream(_parts(body)), status, headers, "application/json")
+
+
+def _parts(body: Json) -> Iterator[bytes]:
+    sliced = {key: value for key, value in body.items() if isinstance(value, Sliced)}
+    rest = {key: value for key, value in body.items() if key not in sliced}
+    text, comma = offload.sparing_gil(_dumps, rest)[:-1], ", " * bool(rest)
+    for key, ((opening, closing), slices) in sliced.items():
+        text += f"{comma}{_dumps(key)}: {opening}"
+        for number, part in enumerate(slices):
+            text += ", " * (number > 0 and opening == "[") + offload.sparing_gil(_dumps, part)[1:-1]
+            if len(text) > 2**16:
+                yield text.encode()
+                text = ""
+        text, comma = text + closing, ", "
+    yield f"{text}}}".encode()
 
 
 def page_of(ids: Sequence[str], after: str | None, limit: int) -> tuple[slice, Json]:
@@ -48,21 +85,17 @@ def add_error_handlers(api: FastAPI) -> None:
 
     @api.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        first = error.errors()[0]
-        (_source, *path), problem = locate([first])
-        if first["type"] == "json_invalid":
-            path, problem = ["body"], f"not JSON: {first['ctx']['error']} at character {path[0]}"
-        elif not path:
-            path, problem = ["body"], "should be a JSON object, sent as application/json"
+        (_source, *path), problem = locate(error.errors())
+        if not path:
+            path, problem = ["body"], NOT_AN_OBJECT
         return error_response(request, request_error(path, problem))
 
     @api.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, RequestError):  # raised while FastAPI read the body
             return error_response(request, error.__cause__)
-        if error.__cause__:
-            problem = "should be JSON in UTF-8, and not nested without end"
-            return error_response(request, RequestError(problem, param="body"))
+        if isinstance(error.__cause__, ForkLostError):
+            raise error.__cause__
         refusal = RequestError(f"{error.detail}: {request.method} {request.url.path}")
         refusal.status, refusal.headers = error.status_code, dict(error.headers or {})
         return error_response(request, refusal)

@@ -1,10 +1,10 @@
 """Where a prompt would go and why, and the token at which it leaves what is cached."""
 
-import asyncio
 from typing import Any
 
 from actors.protocol import Fork
 from actors.replica.recent import SHOWN_TOKENS
+from cluster import offload
 from cluster.pools.fleet import Fleet
 from cluster.requests.placement import Placer
 from cluster.requests.preprocessing import make_choices
@@ -22,7 +22,9 @@ class Explainer:
         self, request: GenerationRequest, model: ServedModel, *, reveal: bool
     ) -> dict[str, Any]:
         """With `reveal`, it quotes how an earlier prompt went on."""
-        asked = (await asyncio.to_thread(make_choices, request, model))[0].engine_request
+        tenant, large = request.tenant.name, request.is_large
+        (only,) = await offload.in_thread(tenant, make_choices, request, model, large=large)
+        asked = only.engine_request
         survey = await self._placer.survey(asked, model.info)
         costs, choice = self._placer.router.rehearse(survey.routed, survey.candidates(survey.pool))
         cached = max(each.cached_tokens for each in costs)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 from actors.kv_transfer.remote import TRANSFER_ERRORS
@@ -11,6 +13,7 @@ from cache.chains import Chain
 from cache.keys import NO_PARENT, BlockHash, block_keys, root_key
 from cache.sealing import BATCH_BYTES, BadBlockError, seal, unseal
 from cache.tiers import TIER_NAMES
+from cluster import offload
 from cluster.cache_api.tree import Node, build_tree
 from cluster.errors import RequestError, UnavailableError
 from cluster.pools.fleet import Fleet, Member
@@ -41,11 +44,9 @@ class Prefix(TypedDict):
 
 
 class Hashed(NamedTuple):
-    tokens: list[int]
+    tokens: "array[int]"
     keys: list[BlockHash]
-    portable_root: (
-        BlockHash  # commits to the model and adapter alone, and so is equal in every cluster
-    )
+    portable_root: BlockHash  # of the model and adapter alone, and so equal in every cluster
 
 
 class CacheApi:
@@ -53,7 +54,7 @@ class CacheApi:
         self._fleet = fleet
 
     async def query(
-        self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
+        self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace
     ) -> list[Found]:
         model, hashed = await self._hash(tenant, prompts, asked)
         chains, size = [each.keys for each in hashed], model.settings.block_size
@@ -72,7 +73,7 @@ class CacheApi:
     async def tree(self, tenant: Tenant) -> list[Node]:
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
         entries = await self._ask_all(tenant, model, "entries", tenant.name)
-        return await asyncio.to_thread(build_tree, entries, model.settings.block_size)
+        return await offload.in_thread(tenant.name, build_tree, entries, model.settings.block_size)
 
     async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
         model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
@@ -84,8 +85,10 @@ class CacheApi:
             with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
                 while batch := await holder.client.rpc("export", keys, len(sealed)):
                     sealed += batch
-        payloads = await asyncio.to_thread(_reseal, model, sealed, keys, portable)
-        return Prefix(tokens=tokens[: len(sealed) * model.settings.block_size], payloads=payloads)
+        payloads = await offload.in_thread(tenant.name, _reseal, model, sealed, keys, portable)
+        return Prefix(
+            tokens=list(tokens[: len(sealed) * model.settings.block_size]), payloads=payloads
+        )
 
     async def write(
         self, tenant: Tenant, prompt: Prompt, payloads: object, asked: Namespace
@@ -99,7 +102,7 @@ class CacheApi:
         if len(payloads) > len(keys):
             message = f"there are {len(payloads)}, and the tokens fill {len(keys)} blocks"
             raise RequestError(message, param="payloads")
-        sealed = await asyncio.to_thread(_reseal, model, payloads, portable, keys)
+        sealed = await offload.in_thread(tenant.name, _reseal, model, payloads, portable, keys)
         pool = await self._fleet.wait_for_pool(tenant.name)
         if not (target := await self._warmest(tenant, model, keys, pool.members())):
             raise UnavailableError("no replica answered")
@@ -114,10 +117,11 @@ class CacheApi:
         return _holding(target.info.id, [0] * held, model.settings.block_size)
 
     async def _hash(
-        self, tenant: Tenant, prompts: Sequence[Prompt], asked: Namespace
+        self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace
     ) -> tuple[ServedModel, list[Hashed]]:
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
-        adapter, info = await asyncio.to_thread(adapter_of, model, tenant, asked), model.info
+        aside = partial(offload.in_thread, tenant.name, large=offload.is_large(asked))
+        adapter, info = await aside(adapter_of, model, tenant, asked), model.info
         root, digest = (
             tenant_root(model, tenant, asked.cache_salt, adapter),
             adapter and adapter.digest,
@@ -128,9 +132,11 @@ class CacheApi:
 
         def hash_one(prompt: Prompt) -> Hashed:
             tokens = tokenize(model, prompt, asked, info.settings.max_model_len + 1, tenant, root)
-            return Hashed(tokens, block_keys(root, tokens, info.settings.block_size), portable)
+            return Hashed(
+                array("I", tokens), block_keys(root, tokens, info.settings.block_size), portable
+            )
 
-        return model, await asyncio.to_thread(lambda: list(map(hash_one, prompts)))
+        return model, await aside(list, map(hash_one, prompts))
 
     async def _warmest(
         self, tenant: Tenant, model: ServedModel, keys: list[BlockHash], among: dict[str, Member]

@@ -1,20 +1,38 @@
-"""A batch's input file: where each line is, what is wrong with it, and the order to run them in."""
+"""What a batch is given: its body, and its file's lines, with their faults and their order."""
 
 import json
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
 
 from pydantic import Field
 
 from cluster.errors import RequestError
-from cluster.validation import Model
+from cluster.jobs.files import FILE_TTL
+from cluster.offload import sparing_gil
+from cluster.protocol.decoding import MAX_VALUES, check_size
+from cluster.protocol.responses import Metadata
+from cluster.validation import Model, Positive, Text
 
 MAX_LINES = 50_000
 MAX_LINE_BYTES = 16 * 2**20
 _STRIDE = 64  # characters of a prompt for each hash in its sort key
 # In the order in which they decide a prompt's start.
 _PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
+
+
+class Expiry(Model):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: Annotated[Positive, Field(le=FILE_TTL)]
+
+
+class BatchBody(Model):
+    input_file_id: Text
+    endpoint: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
+    completion_window: Literal["24h"] = "24h"
+    metadata: Metadata | None = None
+    output_expires_after: Expiry | None = None
 
 
 class BatchLine(Model):
@@ -31,15 +49,15 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def index_lines(file: BinaryIO, endpoint: str) -> list[Line]:
+def index_lines(path: Path, endpoint: str, most_values: int = MAX_VALUES) -> list[Line]:
     """Every line that isn't blank. Those whose prompts begin alike come together."""
     keyed, seen = list[tuple[bytes, Line]](), dict[str, int]()
-    for number, offset, text in _lines(file):
+    for number, offset, text in _lines(path):
         if len(keyed) == MAX_LINES:
             raise RequestError(f"a batch may have {MAX_LINES:,} lines", code="too_many_lines")
         custom_id, key, problem = None, b"", None
         try:
-            data = _json(text)
+            data = _json(text, most_values)
             if isinstance(given := data.get("custom_id"), str):
                 custom_id = given[:512]
             request = BatchLine.parse(data)
@@ -55,24 +73,29 @@ def index_lines(file: BinaryIO, endpoint: str) -> list[Line]:
 
 
 def body_of(file: BinaryIO, line: Line) -> dict[str, Any]:
+    """Of a line that has no problem. It blocks."""
     file.seek(line.offset)
-    return BatchLine.parse(_json(file.readline())).body
+    return dict(
+        sparing_gil(json.loads, file.readline().decode("utf-8-sig").strip().encode())["body"]
+    )
 
 
-def _lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
+def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
     """Of a line that is too long, only enough to tell."""
     number = 0
-    while (offset := file.tell(), text := file.readline(MAX_LINE_BYTES + 1))[1]:
-        number, rest = number + 1, text
-        while rest and not rest.endswith(b"\n"):
-            rest = file.readline(2**20)
-        if text.decode("utf-8-sig", "replace").strip():
-            yield number, offset, text
+    with path.open("rb") as file:
+        while (offset := file.tell(), text := file.readline(MAX_LINE_BYTES + 1))[1]:
+            number, rest = number + 1, text
+            while rest and not rest.endswith(b"\n"):
+                rest = file.readline(2**20)
+            if text.decode("utf-8-sig", "replace").strip():
+                yield number, offset, text
 
 
-def _json(line: bytes) -> dict[str, Any]:
+def _json(line: bytes, most_values: int) -> dict[str, Any]:
     if len(line) > MAX_LINE_BYTES:
         raise RequestError(f"is longer than {MAX_LINE_BYTES >> 20} MiB")
+    check_size(line, most_values)
     try:
         data = json.loads(line.decode("utf-8-sig").strip())
     except UnicodeDecodeError:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cluster.jobs.batch_input import Line
 from cluster.jobs.records import Outcome
+from cluster.offload import sparing_gil
 from cluster.validation import Json
 
 LISTED_ERRORS = 100  # in the batch object; the error file has them all
@@ -24,7 +25,7 @@ class Results:
                 file.seek(whole := 0)
                 for text in file:
                     if text.endswith(b"\n"):  # or a crash cut it short
-                        self._count(json.loads(text))
+                        self._count(sparing_gil(json.loads, text))
                         whole += len(text)
                 file.truncate(whole)
 
@@ -40,7 +41,7 @@ class Results:
         response = {"status_code": outcome.status, "request_id": id, "body": outcome.body}
         result = {"id": id, "custom_id": line.custom_id, "response": response, "error": error}
         with self.paths["error" if error else "output"].open("a") as file:
-            file.write(json.dumps(result) + "\n")
+            file.write(sparing_gil(json.dumps, result) + "\n")
         self._count(result)
 
     def shown(self, total: int) -> Json:

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from filelock import AsyncFileLock
 
+from cluster import offload
 from cluster.chores import stop
 from cluster.errors import InternalError, RequestError, ServerError
 from cluster.jobs.batch_input import Line, body_of, index_lines
@@ -24,7 +25,9 @@ from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal, patiently
 from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
+from cluster.offload.forks import forked
 from cluster.protocol import BODIES
+from cluster.protocol.decoding import MAX_VALUES
 from cluster.requests.request import GenerationRequest
 from cluster.validation import Json
 
@@ -47,6 +50,7 @@ class BatchRunner:
     _service: JobService
     _generator: PatientGenerator
     _window: Callable[[str], int]
+    _most_values: int = MAX_VALUES
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
@@ -62,7 +66,8 @@ class BatchRunner:
             # A gateway that has lost the batch may still be writing, for a moment.
             async with AsyncFileLock(folder / "lock"):
                 try:
-                    if not (lines := await aside(index_lines, input, job.body["endpoint"])):
+                    asked = folder / "input", job.body["endpoint"], self._most_values
+                    if not (lines := await aside(forked, index_lines, *asked)):
                         raise RequestError("the input file has no lines", code="empty_file")
                     results = await aside(Results, folder)
                     state = await self._work(journal, _Files(aside, input, results), lines)
@@ -123,7 +128,7 @@ class BatchRunner:
         if route == RESPONSES:
             fields = await patiently(partial(with_history, self._service, tenant, fields))
             fields |= {"store": False}
-        body = BODIES[route].parse(fields)
+        body = await offload.in_process(job.tenant, BODIES[route].parse, fields)
         return await self._generator.answer(job, body, GenerationRequest.of(body, tenant, job.key))
 
     def _publish(self, job: Job, results: Results) -> Json:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
+from cluster import offload
 from cluster.errors import UnavailableError
 from cluster.jobs.queue import JobQueue, Queued
 from cluster.jobs.records import Entry, Job
@@ -39,14 +40,15 @@ class Journal:
         while page := await patiently(
             partial(self._store.read, job.owner, job.id, len(entries), PAGE_ITEMS)
         ):
-            entries += map(Entry.decode, page.items)
+            entries += await offload.in_process(job.tenant, Entry.decode_all, page.items)
             if len(entries) == page.length:
                 self._length = page.length
                 return entries
         raise SupersededError
 
     async def write(self, entry: Entry) -> None:
-        job, items = self.job, [entry.encode()]
+        job = self.job
+        items = [await offload.in_process(job.tenant, Entry.encode, entry)]
         async with self._writing:
             if not await patiently(
                 lambda: self._store.append(job.owner, job.id, self._length, items)

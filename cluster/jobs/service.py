@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from cache.connection import STORE_SECONDS, Breaker
 from cache.results import QuotaError, ResultStore
+from cluster import offload
 from cluster.chores import pauses
 from cluster.errors import CancelledWorkError, RateLimitError, UnavailableError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import JobQueue, Queued
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, First, Job, Outcome
-from cluster.stored import reachable
+from cluster.stored import Stored, reachable
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
@@ -50,7 +51,8 @@ class JobService:
         if first := await self.first(tenant, job.route, once):
             return await self._queue_again(tenant, first)
         try:
-            await self._create(tenant, job.id, job.encode(), UNFINISHED_TTL)
+            head = await offload.in_process(job.tenant, Job.encode, job)
+            await self._create(tenant, job.id, head, UNFINISHED_TTL)
             if once and (winner := await self._claim(tenant, job, once)) is not job:
                 return await self._queue_again(tenant, winner)
             if not (kept := await self._queue.add(Queued.of(job), limit)):
@@ -86,11 +88,12 @@ class JobService:
     async def record(self, tenant: Tenant, job: Job, outcome: Outcome) -> bool:
         """Keep what ran in the foreground, if possible. Half of the quota stays for jobs."""
         quota, store = tenant.settings.max_result_bytes // 2, self._store
+        head, end = [await offload.in_process(job.tenant, Stored.encode, r) for r in (job, outcome)]
 
         async def keep() -> bool:
             with contextlib.suppress(QuotaError):
-                await store.create(job.owner, job.id, job.encode(), self._ttl, quota)
-            return await store.finish(job.owner, job.id, outcome.encode(), self._ttl)
+                await store.create(job.owner, job.id, head, self._ttl, quota)
+            return await store.finish(job.owner, job.id, end, self._ttl)
 
         return bool(await self._breaker.call(keep))
 
@@ -99,7 +102,7 @@ class JobService:
             return None
         with _reachable():
             head = await self._store.head(tenant.owner, id)
-        return Job.decode(head) if head else None
+        return await offload.in_process(tenant.name, Job.decode, head) if head else None
 
     async def batches(self, tenant: Tenant) -> list[Job]:
         with _reachable():
@@ -113,8 +116,10 @@ class JobService:
         if not page:
             return News([], Outcome.of(CancelledWorkError("the job was deleted")))
         more = limit and offset + len(page.items) < page.length
-        outcome = Outcome.decode(page.end) if page.end and not more else None
-        return News([Entry.decode(item).event for item in page.items], outcome)
+        entries = await offload.in_process(job.tenant, Entry.decode_all, page.items)
+        end = None if more else page.end
+        outcome = await offload.in_process(job.tenant, Outcome.decode, end) if end else None
+        return News([entry.event for entry in entries], outcome)
 
     async def follow(self, job: Job, offset: int = 0) -> AsyncGenerator[Json | Outcome]:
         """The events of a streamed job as they come, and then its outcome."""

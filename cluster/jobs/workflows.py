@@ -12,28 +12,24 @@ from functools import partial
 from string import Template
 from typing import Any, TypeVar
 
-from pydantic import Field, JsonValue
-
+from cluster import offload
 from cluster.config.workflows import ITEM, Step, Workflow
 from cluster.errors import NotFoundError, RequestError, ServerError
 from cluster.jobs.generating import PatientGenerator
 from cluster.jobs.journal import Journal
 from cluster.jobs.records import WORKFLOWS, Entry, Outcome
+from cluster.protocol.auxiliary import WorkflowBody
 from cluster.protocol.messages import Prompt, parse_prompt
-from cluster.protocol.results import CompletionDelta, join
+from cluster.protocol.results import CompletionDelta, collect
 from cluster.requests.generation import Generator
 from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
-from cluster.validation import Json, Model
+from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 MAX_ITEMS = 1024
-_THREADS = ThreadPoolExecutor(32)  # not the default ones, on which every request is tokenized
-
-
-class WorkflowBody(Model):
-    inputs: dict[str, JsonValue] = Field(default_factory=dict)
+_THREADS = ThreadPoolExecutor(32)  # for the operator's functions, which may block for long
 
 
 @dataclass
@@ -59,7 +55,8 @@ class Workflows:
         return await _Run(workflow, body, tenant, key, self._generator.generate, window).result()
 
     async def run_job(self, journal: Journal) -> Outcome:
-        job, body = journal.job, WorkflowBody.parse(journal.job.body)
+        job = journal.job
+        body = await offload.in_process(job.tenant, WorkflowBody.parse, job.body)
         workflow = self.check(job.route.removeprefix(f"{WORKFLOWS}/"), body)
         tenant, deltas = self._patient.tenant_of(job), partial(self._patient.deltas, job)
         run = _Run(workflow, body, tenant, job.key, deltas, self._window(job.tenant), journal)
@@ -81,6 +78,7 @@ class _Run:
         self._deltas, self._turns, self._journal = deltas, asyncio.Semaphore(window), journal
         self._steps: dict[str, asyncio.Future[Any]] = {}
         self._done: dict[tuple[str, int], Json] = {}  # by step and item
+        self._writing = asyncio.Lock()
 
     async def result(self) -> Json:
         for entry in await self._journal.earlier() if self._journal else ():
@@ -101,7 +99,11 @@ class _Run:
         if not step.function:  # Once for all the items, and off the loop, as inputs may be large.
             names = sorted(step.quotes - ({ITEM} if step.for_each else set()))
             quoted = [values[each] for each in names]
-            texts, items = await _aside(lambda: [[*map(_text, each)] for each in (quoted, items)])
+            texts, items = await offload.in_thread(
+                self._tenant.name,
+                lambda: [[*map(_text, each)] for each in (quoted, items)],
+                large=offload.is_large((quoted, items)),
+            )
             values = dict(zip(names, texts, strict=True))
         each = (values | ({ITEM: item} if step.for_each else {}) for item in items)
         results = await _all(self._once(name, n, step, own) for n, own in enumerate(each))
@@ -111,7 +113,11 @@ class _Run:
         if (name, item) not in self._done:
             async with self._turns:
                 try:
-                    done = await (_call(step, values) if step.function else self._ask(step, values))
+                    done = await (
+                        _call(self._tenant.name, step, values)
+                        if step.function
+                        else self._ask(step, values)
+                    )
                 except RequestError as error:
                     error.args = (f"{error.args[0]} (in step {name!r})",)
                     raise
@@ -122,12 +128,11 @@ class _Run:
 
     async def _ask(self, step: Step, texts: Json) -> Json:
         options = self._workflow.config_of(step)
-        prompt: Prompt = Template(step.prompt or "").substitute(texts)
-        if step.messages:
-            turns = ((turn.role, Template(turn.content)) for turn in step.messages)
-            prompt = parse_prompt([{"role": r, "content": t.substitute(texts)} for r, t in turns])
+        async with self._writing:  # One by one, so that few are written if the first is too long.
+            large = offload.is_large(texts)
+            prompt = await offload.in_thread(self._tenant.name, _prompt, step, texts, large=large)
         request = GenerationRequest(self._tenant, self._key, [prompt], options)
-        (answer,) = join([delta async for delta in self._deltas(request)])
+        (answer,) = await collect(self._deltas(request))
         usage = {"prompt_tokens": answer["prompt_tokens"], "cached_tokens": answer["cached_tokens"]}
         usage["completion_tokens"] = len(answer["token_ids"])
         structured = options.response_format.enforced is not None
@@ -140,21 +145,29 @@ class _Run:
             raise RequestError("the output ended before its JSON did") from None
 
 
-async def _call(step: Step, values: Json) -> Json:
+def _prompt(step: Step, texts: Json) -> Prompt:
+    if not step.messages:
+        return Template(step.prompt or "").substitute(texts)
+    turns = ((turn.role, Template(turn.content)) for turn in step.messages)
+    return parse_prompt([{"role": r, "content": t.substitute(texts)} for r, t in turns])
+
+
+async def _call(tenant: str, step: Step, values: Json) -> Json:
     names = [*step.needs, *([ITEM] if step.for_each else [])]
     try:
         # Copied through JSON, so that a function neither changes nor returns what can't be stored.
-        arguments = await _aside(lambda: json.loads(json.dumps({n: values[n] for n in names})))
-        value = await _aside(partial(step.load(), **arguments))
+        arguments = await _copy(tenant, {name: values[name] for name in names})
+        value = await asyncio.wrap_future(_THREADS.submit(step.load(), **arguments))
         value = await value if inspect.isawaitable(value) else value
-        return {"value": json.loads(json.dumps(value, allow_nan=False)), "usage": {}}
+        return {"value": await _copy(tenant, value), "usage": {}}
     except Exception as error:
         logger.exception("The workflow function %s failed.", step.function)
         raise ServerError(f"its function raised {type(error).__name__}") from None
 
 
-async def _aside(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
+async def _copy(tenant: str, value: object) -> Any:
+    text = await offload.in_process(tenant, partial(json.dumps, allow_nan=False), value)
+    return await offload.in_process(tenant, json.loads, text)
 
 
 async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -176,4 +189,5 @@ def _items(value: object, param: str) -> list[Any]:
 def _text(value: object) -> str:
     if isinstance(value, list):
         return "\n".join(map(_text, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    spell = partial(json.dumps, ensure_ascii=False)
+    return value if isinstance(value, str) else offload.sparing_gil(spell, value)

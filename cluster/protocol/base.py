@@ -1,9 +1,10 @@
 """What the bodies of all routes share: each is a generation's options, and words its answer."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from itertools import chain
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field, StrictBool
 
@@ -12,6 +13,8 @@ from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Options
 from cluster.protocol.results import CompletionDelta
 from cluster.validation import Json, Model
+
+_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 class StreamOptions(Model):
@@ -47,11 +50,22 @@ class Body(Options, ABC):
     def whole(self, head: Head, choices: Sequence[CompletionDelta]) -> Json: ...
 
 
+class Sliced(NamedTuple):
+    """A long list or string in an answer. Each slice is made only when it can be sent."""
+
+    brackets: Literal["[]", '""']
+    slices: Iterable[Sequence[object]]
+
+
 class StreamedBody(Body):
     stream: StrictBool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     ENDS_WITH_DONE: ClassVar = True
+
+    def sliced(self, head: Head, choices: Sequence[CompletionDelta]) -> Json:
+        """`whole`, for an answer that may be too large to word at once."""
+        return self.whole(head, choices)
 
     @abstractmethod
     def writer(self, head: Head) -> EventWriter: ...
@@ -71,3 +85,8 @@ async def events_of(
         failure = error
     for event in writer.closing(failure):
         yield event
+
+
+def event_lines(*events: Json) -> bytes:
+    names = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
+    return "".join(map("{}data: {}\n\n".format, names, map(_to_json, events))).encode()

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from cluster.errors import RequestError
-from cluster.protocol.base import Body, Head, StreamedBody
+from cluster.protocol.base import Body, Head, Sliced, StreamedBody
 from cluster.protocol.messages import Chat, Messages, Prompt, parse_prompt
 from cluster.protocol.options import MAX_CHOICES
 from cluster.protocol.results import CompletionDelta, Tally, result_of
@@ -24,8 +24,13 @@ class ChoicesBody(StreamedBody):
     def content(self, delta: CompletionDelta) -> Json: ...
 
     def whole(self, head: Head, choices: Sequence[CompletionDelta]) -> Json:
-        worded = [_choice(each["index"], self.content(each), each) for each in choices]
-        return self.frame(head) | {"choices": worded, "usage": _usage(Tally(self.n, choices))}
+        answer = self.sliced(head, choices)
+        return answer | {"choices": [choice for (choice,) in answer["choices"].slices]}
+
+    def sliced(self, head: Head, choices: Sequence[CompletionDelta]) -> Json:
+        worded = ([_choice(each["index"], self.content(each), each)] for each in choices)
+        usage = _usage(Tally(self.n, choices))
+        return self.frame(head) | {"choices": Sliced("[]", worded), "usage": usage}
 
     def writer(self, head: Head) -> "ChunkWriter":
         return ChunkWriter(self, head)
@@ -69,15 +74,15 @@ def _as_batch(prompt: object) -> list[object]:
 
     if single(prompt):
         return [prompt]
+    if isinstance(prompt, list) and len(prompt) > MAX_CHOICES:
+        raise ValueError(f"may be a list of at most {MAX_CHOICES} prompts")
     if isinstance(prompt, list) and all(map(single, prompt)):
         return prompt
     raise ValueError("should be a string, a list of token ids, or a list of either")
 
 
 class CompletionBody(ChoicesBody):
-    prompt: Annotated[
-        list[str | list[int]], BeforeValidator(_as_batch), Field(max_length=MAX_CHOICES)
-    ]
+    prompt: Annotated[list[str | list[int]], BeforeValidator(_as_batch)]
 
     ID_PREFIX = "cmpl"
     OBJECTS = "text_completion", "text_completion"
@@ -87,14 +92,14 @@ class CompletionBody(ChoicesBody):
         return self.prompt
 
     def content(self, delta: CompletionDelta) -> Json:
-        if (entries := delta.get("logprobs")) is None:
+        if "logprobs" not in delta:
             return {"text": delta["text"]}
-        logprobs = {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": list(map(_likeliest_and_chosen, entries)),
-            "text_offset": [entry["text_offset"] for entry in entries],
-        }
+        logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in delta["logprobs"]:
+            logprobs["tokens"].append(entry["token"])
+            logprobs["token_logprobs"].append(entry["logprob"])
+            logprobs["top_logprobs"].append(_likeliest_and_chosen(entry))
+            logprobs["text_offset"].append(entry["text_offset"])
         return {"text": delta["text"], "logprobs": logprobs}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster.errors import RequestError
 from cluster.protocol.options import Options
-from cluster.protocol.schemas import invalid, unenforceable
+from cluster.protocol.schemas import check_grammar
 from cluster.protocol.tools import Function
 from cluster.text.reasoning import THINK, THINK_END, Stage
 from cluster.text.tool_calls import PYTHON_TAG, CallFormat
@@ -26,16 +26,25 @@ def _is_enforced(options: Options) -> bool:
 
 
 def build_grammar(
-    options: Options, format: CallFormat, stage: Stage, added: Mapping[str, int]
+    tenant: str, options: Options, format: CallFormat, stage: Stage, added: Mapping[str, int]
 ) -> str:
-    """Empty if the output is free. `added` are the tokenizer's added tokens."""
-    for index, tool in enumerate(options.tools):
-        if problem := invalid(json.dumps(tool.function.parameters or {})):
-            raise RequestError(problem, param=f"tools.{index}.function.parameters")
-    lark, answers = _Lark(added), []
+    """Empty if the output is free. `added` are the tokenizer's added tokens. It may block."""
+    given = {
+        f"tools.{index}.function.parameters": json.dumps(tool.function.parameters)
+        for index, tool in enumerate(options.tools)
+        if tool.function.parameters
+    }
+    grammar = _grammar(lark := _Lark(added), options, format, stage)
+    if given or options.response_format.json_schema:
+        check_grammar(tenant, given, lark.schemas, grammar)
+    return grammar
+
+
+def _grammar(lark: "_Lark", options: Options, format: CallFormat, stage: Stage) -> str:
+    answers = []
     schema = options.response_format.enforced
     if schema is not None:
-        answer = _json(schema, "response_format", lenient=False)
+        answer = lark.json(schema, "response_format", lenient=False)
         answers += [] if options.tool_choice.mode == "required" else [lark.rule(answer)]
     if _is_enforced(options):
         answers += _calls(lark, options, format, free=schema is None)
@@ -54,11 +63,18 @@ def build_grammar(
 class _Lark:
     def __init__(self, added: Mapping[str, int]) -> None:
         self.rules: list[str] = []
+        self.schemas: dict[str, str] = {}  # by the field that gave each
         self._added = added
 
     def rule(self, body: str, attributes: str = "") -> str:
         self.rules.append(f"{(name := f'r{len(self.rules)}')}{attributes}: {body}")
         return name
+
+    def json(self, schema: Mapping[str, Any], param: str, *, lenient: bool) -> str:
+        """With `lenient`, keywords that can't be enforced are passed over, rather than refused."""
+        settings = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
+        self.schemas[param] = json.dumps({**schema, "x-guidance": settings})
+        return f"%json {self.schemas[param]}"
 
     def marker(self, text: str) -> str:
         """Its own token, if it has one: llguidance doesn't match those as text."""
@@ -78,7 +94,7 @@ def _calls(lark: _Lark, options: Options, format: CallFormat, *, free: bool) -> 
     for index, tool in enumerate(options.tools):
         if not choice.names or tool.function.name in choice.names:
             head = f'{{"name": "{tool.function.name}", "{format.arguments}": '
-            arguments = _arguments(tool.function, f"tools.{index}.function.parameters")
+            arguments = _arguments(lark, tool.function, f"tools.{index}.function.parameters")
             forms.append(f"{json.dumps(head)} {lark.rule(arguments)}")
     call = lark.rule(f'({" | ".join(forms)}) "}}"')
     many = options.parallel_tool_calls and not choice.once
@@ -95,17 +111,8 @@ def _calls(lark: _Lark, options: Options, format: CallFormat, *, free: bool) -> 
     return [f"{call} ({json.dumps(format.between)} {call})*" if many else call]
 
 
-def _arguments(function: Function, param: str) -> str:
+def _arguments(lark: _Lark, function: Function, param: str) -> str:
     schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
     if schema["type"] != "object":
         raise RequestError("should be a schema of the type object", param=param)
-    return _json(schema, param, lenient=not function.strict)
-
-
-def _json(schema: Mapping[str, Any], param: str, *, lenient: bool) -> str:
-    """With `lenient`, keywords that can't be enforced are passed over, rather than refused."""
-    settings = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
-    text = json.dumps({**schema, "x-guidance": settings})
-    if problem := unenforceable(text):
-        raise RequestError(problem, param=param)
-    return f"%json {text}"
+    return lark.json(schema, param, lenient=not function.strict)

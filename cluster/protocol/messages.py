@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, FailFast, Field, model_validator
 
 from cluster.errors import RequestError
 from cluster.validation import Model, Text, field_error
@@ -41,6 +41,9 @@ class ToolCall(BaseModel):
     function: FunctionCall
 
 
+ToolCalls = Annotated[list[ToolCall], FailFast()]
+
+
 class Message(Model):
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool"],
@@ -48,7 +51,7 @@ class Message(Model):
     ]
     content: Annotated[Text, BeforeValidator(_content_text)] = ""
     name: Text | None = None
-    tool_calls: Annotated[list[ToolCall] | None, AfterValidator(lambda calls: calls or None)] = None
+    tool_calls: Annotated[ToolCalls | None, AfterValidator(lambda calls: calls or None)] = None
     tool_call_id: Text | None = None
     reasoning: Text | None = None
     reasoning_content: Text | None = None  # the name that most templates know it by
@@ -71,7 +74,7 @@ class Message(Model):
         return self
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+Messages = Annotated[list[Message], FailFast(), Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Chat(Model):
@@ -89,6 +92,11 @@ class OnePrompt(Model):
         if (self.prompt is None) == (self.messages is None):
             raise field_error("prompt", "give either this or messages")
         return self
+
+    def parsed(self) -> "Prompt":
+        if self.messages:
+            return Chat.model_construct(messages=self.messages)
+        return parse_prompt(self.prompt)
 
 
 Prompt = str | list[int] | Chat

@@ -1,9 +1,18 @@
 """What a caller may ask for. HTTP and the handle share these models, so they share their limits."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    FailFast,
+    Field,
+    JsonValue,
+    StrictBool,
+    model_validator,
+)
 
 from cluster.protocol.messages import Prompt, parse_prompt
 from cluster.protocol.tools import ResponseFormat, ToolChoice, Tools
@@ -29,6 +38,7 @@ MAX_STOP_LENGTH = 256
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 Probability = Annotated[Number, Field(ge=0, le=1)]
 Alternatives = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
+Bias = Annotated[Number, Field(ge=-100, le=100)]
 Stop = Annotated[Name, Field(max_length=MAX_STOP_LENGTH)]
 
 
@@ -83,8 +93,8 @@ class Namespace(Model):
 class Queries(Namespace):
     prompts: Annotated[list[Any], Field(max_length=MAX_QUERIES)]
 
-    def parsed(self) -> list[Prompt]:
-        return [parse_prompt(prompt, f"prompts.{n}") for n, prompt in enumerate(self.prompts)]
+    def parsed(self) -> Iterator[Prompt]:
+        return (parse_prompt(prompt, f"prompts.{n}") for n, prompt in enumerate(self.prompts))
 
 
 class CacheOptions(Namespace):
@@ -112,7 +122,9 @@ class Options(CacheOptions):
     max_tokens: Annotated[Integer, Field(ge=0)] | None = None
     max_completion_tokens: Positive | None = None
     n: Annotated[Positive, Field(le=MAX_CHOICES)] = 1
-    stop: Annotated[list[Stop], Listed, Field(max_length=MAX_STOPS)] = Field(default_factory=list)
+    stop: Annotated[list[Stop], FailFast(), Listed, Field(max_length=MAX_STOPS)] = Field(
+        default_factory=list
+    )
     ignore_eos: StrictBool = False
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[Number, Field(ge=0, le=2)] | None = None
@@ -122,7 +134,7 @@ class Options(CacheOptions):
     repetition_penalty: Annotated[Number, Field(gt=0, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[int, Bias], FailFast()] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     parallel_tool_calls: StrictBool = True
     logprobs: Annotated[Alternatives | None, BeforeValidator(_flag_as_count)] = None

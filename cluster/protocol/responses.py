@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, FailFast, Field, StrictBool, model_validator
 
 from cluster.errors import RequestError
 from cluster.protocol.base import Head, StreamedBody
@@ -19,6 +19,7 @@ from cluster.validation import Json, Model, Positive, Text, field_error
 LOGPROBS = "message.output_text.logprobs"
 Metadata = Annotated[
     dict[Annotated[Text, Field(max_length=64)], Annotated[Text, Field(max_length=512)]],
+    FailFast(),
     Field(max_length=16),
 ]
 
@@ -46,7 +47,7 @@ class ResponsesBody(StreamedBody):
     tools: Annotated[Tools, BeforeValidator(_nested_tools)] = Field(default_factory=list)
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
-    include: list[Text] = Field(default_factory=list)
+    include: Annotated[list[Text], FailFast()] = Field(default_factory=list)
     metadata: Metadata = Field(default_factory=dict)
     store: StrictBool = True
     background: StrictBool = False
@@ -104,8 +105,6 @@ class ResponsesBody(StreamedBody):
 
     def response(self, head: Head, status: str) -> Json:
         """Without its output."""
-        format = self.text.format
-        schema = format.json_schema.model_dump(by_alias=True) if format.json_schema else {}
         return {
             "id": f"resp_{head.id}",
             "object": "response",
@@ -117,11 +116,16 @@ class ResponsesBody(StreamedBody):
             "incomplete_details": None,
             "usage": None,
             "service_tier": head.service_tier,
-            "tools": [{"type": "function", **tool.function.model_dump()} for tool in self.tools],
+            "tools": [{"type": "function", **vars(tool.function)} for tool in self.tools],
             "tool_choice": self._tool_choice(),
-            "text": {"format": {"type": format.type, **schema}},
+            "text": {"format": self._format()},
             **self.model_dump(include=_ECHOED),
         }
+
+    def _format(self) -> Json:
+        schema = self.text.format.json_schema
+        rest = {**schema.model_dump(exclude={"body"}), "schema": schema.body} if schema else {}
+        return {"type": self.text.format.type, **rest}
 
     def _tool_choice(self) -> Json | str:
         choice = self.tool_choice

@@ -1,16 +1,61 @@
-"""Checks a caller's JSON schema. Each function returns what is wrong with it, or nothing."""
+"""Checks callers' JSON schemas, and tries their grammar where it can crash or hang harmlessly."""
 
 import json
-from functools import lru_cache
+import re
+import resource
+import signal
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from typing import Any
 
+from cachetools import LRUCache, cached
 from jsonschema import Draft7Validator, validators
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from actors.worker.grammar import LIMITS
+from cluster.errors import RequestError
+from cluster.offload.forks import ForkLostError, forked
 
-# llguidance follows references on the native stack, which overflows at about three times this.
-MAX_REFERENCE_DEPTH = 1500
+TRIAL_CPU_SECONDS, TRIAL_SECONDS = 30, 300
+TRIAL_BYTES = 1 << 30
+TRIAL_STACK = 4 << 20  # half of an engine's: llguidance follows references on it
+
+Schemas = Mapping[str, str]  # JSON texts, by the field that gave each
+
+
+def _digest(*args: object) -> bytes:
+    return sha256(json.dumps(args).encode()).digest()
+
+
+@cached(LRUCache(16_384), _digest, threading.Lock())
+def check_grammar(tenant: str, given: Schemas, enforced: Schemas, grammar: str) -> None:
+    """Blocks. What has passed is remembered for its tenant alone, or timing would tell of it."""
+    try:
+        forked(_trial, given, enforced, grammar)
+    except ForkLostError:
+        problem = "is too large: its grammar took too much time, memory or stack to compile"
+        raise RequestError(problem, param=[*enforced, *given][0].partition(".")[0]) from None
+
+
+def _trial(given: Schemas, enforced: Schemas, grammar: str) -> None:
+    limits = {resource.RLIMIT_CPU: TRIAL_CPU_SECONDS, resource.RLIMIT_DATA: TRIAL_BYTES}
+    for kind, most in (limits | {resource.RLIMIT_CORE: 0}).items():
+        resource.setrlimit(kind, (most, most))
+    signal.alarm(TRIAL_SECONDS)
+    threading.stack_size(TRIAL_STACK)
+    ThreadPoolExecutor().submit(_compile, given, enforced, grammar).result()
+
+
+def _compile(given: Schemas, enforced: Schemas, grammar: str) -> None:
+    for schemas, check in (given, _invalid), (enforced, _unenforceable):
+        for param, text in schemas.items():
+            if problem := check(text):
+                raise RequestError(problem, param=param)
+    if grammar:  # All that an engine does. Only the engine, with its tokenizer, can refuse it.
+        bytewise = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
+        LLMatcher(LLTokenizer("byte"), bytewise, log_level=0, limits=LIMITS).compute_bitmask()
 
 
 def _meta_validator() -> Any:
@@ -25,8 +70,7 @@ def _meta_validator() -> Any:
 _META = _meta_validator()
 
 
-@lru_cache(256)
-def invalid(text: str) -> str:
+def _invalid(text: str) -> str:
     try:
         error = next(_META.iter_errors(json.loads(text)), None)
     except RecursionError:
@@ -35,28 +79,9 @@ def invalid(text: str) -> str:
     return where and f"is not a valid JSON schema: {where}"
 
 
-@lru_cache(256)
-def unenforceable(text: str) -> str:
-    if problem := invalid(text):
+def _unenforceable(text: str) -> str:
+    if problem := _invalid(text):
         return problem
-    if _reference_depth(json.loads(text)) > MAX_REFERENCE_DEPTH:
-        return "is too large: it refers to too many definitions"
     grammar = f'{{"grammars": [{{"json_schema": {text}}}]}}'
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return f"the schema can't be enforced: {' '.join(messages[0].split()):.300}" if failed else ""
-
-
-def _reference_depth(schema: object) -> int:
-    """A bound on how deep its references can lead, since a path enters each target once."""
-    deepest: dict[tuple[int, str], int] = {}
-    left = [(schema, 1, 0)]
-    while left:
-        node, depth, scope = left.pop()
-        if isinstance(node, dict):
-            if any(isinstance(node.get(key), str) for key in ("$id", "id")):
-                scope = id(node)  # in which the same reference means another target
-            if isinstance(target := node.get("$ref"), str):
-                deepest[scope, target] = max(depth, deepest.get((scope, target), 0))
-            node = list(node.values())
-        left += [(child, depth + 1, scope) for child in node] if isinstance(node, list) else []
-    return sum(deepest.values())

@@ -4,7 +4,15 @@ import json
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    FailFast,
+    Field,
+    JsonValue,
+    StrictBool,
+    model_validator,
+)
 
 from cluster.validation import Model, Text, field_error
 
@@ -70,7 +78,11 @@ def _few(tools: object) -> object:
 
 
 Tools = Annotated[
-    list[Tool], Field(max_length=MAX_TOOLS), BeforeValidator(_few), AfterValidator(_distinct)
+    list[Tool],
+    FailFast(),
+    Field(max_length=MAX_TOOLS),
+    BeforeValidator(_few),
+    AfterValidator(_distinct),
 ]
 
 
@@ -78,7 +90,7 @@ class ToolChoice(Model):
     """Read from any of OpenAI's forms, chat's and Responses' alike."""
 
     mode: Literal["auto", "none", "required"] = "auto"
-    names: Annotated[list[Text], Field(min_length=1)] | None = None  # None allows all
+    names: Annotated[list[Text], FailFast(), Field(min_length=1)] | None = None  # None allows all
     once: bool = False
 
     @model_validator(mode="wrap")

@@ -25,6 +25,7 @@ class Choice:
     reached: int = 0  # tokens of the prompt, as are the next
     cached: int = 0  # on every replica that has worked on it
     unbilled: int = 0  # tokens that were made here, and that the caller hasn't taken
+    prompt_scores: list[Logprob] = field(default_factory=list)  # until they go with the first token
     task: asyncio.Task[None] | None = None  # that gets its tokens
 
     def resume(self, earlier: Sequence[CompletionDelta]) -> bool:
@@ -43,8 +44,14 @@ class Choice:
             self.cached = min(output.cached_tokens, self.cached if self.reached else reached)
             self.reached = max(self.reached, reached)
 
-    def write(self, new: EngineOutput, replica: str) -> CompletionDelta:
-        """`new` has at least one token, and the first all the prompt's logprobs."""
+    def write(self, new: EngineOutput, replica: str) -> CompletionDelta | None:
+        """None until there is a token. The prompt's logprobs are worded as they come."""
+        split = len(new.logprobs) - len(new.token_ids)
+        if self.logprobs and self.echo is not None:
+            first = None if self.prompt_scores else self.engine_request.prompt[0]
+            self.prompt_scores += self.logprobs.of_prompt(new.logprobs[:split], self.echo, first)
+        if not new.token_ids:
+            return None
         written = Written(finish_reason="length")
         if self.request.generates:
             written = self.output.write(new.token_ids, new.finish_reason)
@@ -66,18 +73,13 @@ class Choice:
         if written.calls:
             delta["tool_calls"] = self._calls(written.calls)
         if self.logprobs:
-            split = len(new.logprobs) - len(new.token_ids)
-            delta["logprobs"] = self._score(new.logprobs[:split], new.logprobs[split:], written)
+            delta["logprobs"] = self._score(new.logprobs[split:], written)
         self.echo = None
         return delta
 
-    def _score(
-        self, prompt: Sequence[TokenLogprobs], output: Sequence[TokenLogprobs], written: Written
-    ) -> list[Logprob]:
+    def _score(self, output: Sequence[TokenLogprobs], written: Written) -> list[Logprob]:
         assert self.logprobs
-        entries = []
-        if self.echo is not None:
-            entries = self.logprobs.of_prompt(self.engine_request.prompt[0], prompt, self.echo)
+        entries, self.prompt_scores = self.prompt_scores, []
         kept = output[: len(written.tokens)]
         if self.request.is_chat:  # whose entries are those of the message, which has no end token
             kept = [score for score in kept if score.token not in self.engine_request.stop_ids]

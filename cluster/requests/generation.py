@@ -1,17 +1,17 @@
 """The path that every request takes, whichever door it came through."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
+from cluster import offload
 from cluster.config.tenants import UNLIMITED
 from cluster.errors import NotFoundError, RequestError
 from cluster.pools.fleet import Fleet
 from cluster.protocol.options import MAX_CHOICES
-from cluster.protocol.results import CompletionDelta, Prewarmed, join
+from cluster.protocol.results import CompletionDelta, Prewarmed, collect
 from cluster.requests.admission import Admission
 from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
@@ -42,7 +42,9 @@ class Generator:
             return
         async with self.admission.ticket(request) as ticket:
             model = await self.model_for(request.tenant)
-            ticket.choices, key = await asyncio.to_thread(_prepare, request, model)
+            ticket.choices, key = await offload.in_thread(
+                request.tenant.name, _prepare, request, model, large=request.is_large
+            )
             await self.admission.reserve(ticket, await self._estimate(ticket.choices, model))
             compute = partial(self.dispatcher.generate, ticket.choices, model.info)
             source = self.sharing.deltas(request, key, compute) if key else compute(request.earlier)
@@ -57,7 +59,7 @@ class Generator:
         yield delta  # after settling, so that the caller's next request sees this one's effect
 
     async def whole(self, request: GenerationRequest) -> list[CompletionDelta]:
-        return join([delta async for delta in self.generate(request)])
+        return await collect(self.generate(request))
 
     async def prewarm(self, request: GenerationRequest) -> Prewarmed:
         (done,) = await self.whole(request)

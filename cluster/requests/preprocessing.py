@@ -1,7 +1,8 @@
 """From a request to its choices, each with what an engine takes: tokenized, checked and hashed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import cache, partial
 from typing import Any
 
 from actors.protocol import Adapter, EngineRequest, SamplingParams
@@ -19,6 +20,7 @@ from cluster.text.output import Output
 from cluster.text.reasoning import THINK, THINK_END, Stage
 from cluster.text.tokenizer import ServedModel
 from cluster.text.tool_calls import HERMES, CallFormat, CallParser
+from cluster.text.windows import TooManyTokensError
 
 MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"logprobs"}
@@ -31,12 +33,16 @@ def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]
         raise RequestError("can't go with chat messages", param="echo")
     adapter = adapter_of(model, request.tenant, options)
     sampling, choices = _sampling(model, options, request.seed), list[Choice]()
+    grammar_for = cache(partial(_grammar, request, model))
     for prompt in request.prompts:
-        asked = _engine_request(request, model, prompt, adapter)
+        asked = _engine_request(request, model, prompt, adapter, grammar_for)
+        text = ""
+        if not request.is_chat and (options.echo or options.logprobs is not None):
+            text = prompt if isinstance(prompt, str) else model.tokenizer.decode(asked.prompt)
         for number in range(options.n):
             id, drawing = f"{request.id}-{len(choices)}", replace(sampling, choice=number)
             own = replace(asked, id=id, sampling=drawing)
-            choices.append(_choice(request, model, prompt, own, len(choices)))
+            choices.append(_choice(request, model, text, own, len(choices)))
     scored = sum(
         len(each.engine_request.prompt) for each in choices if each.engine_request.scores_prompt
     )
@@ -68,7 +74,11 @@ def tenant_root(
 
 
 def _engine_request(
-    request: GenerationRequest, model: ServedModel, prompt: Prompt, adapter: Adapter | None
+    request: GenerationRequest,
+    model: ServedModel,
+    prompt: Prompt,
+    adapter: Adapter | None,
+    grammar_for: Callable[[Stage], str],
 ) -> EngineRequest:
     tenant, options, info = request.tenant, request.options, model.info
     context = context_of(model, tenant)
@@ -99,13 +109,18 @@ def _engine_request(
         cache_reuse=max(reuse, info.settings.block_size) if reuse else 0,
         affinity=options.prompt_cache_key,
         scores_prompt=scores_prompt,
-        grammar=build_grammar(options, _call_format(model, options), stage, model.tokenizer.added),
+        grammar=grammar_for(stage),
         adapter=adapter,
     )
 
 
+def _grammar(request: GenerationRequest, model: ServedModel, stage: Stage) -> str:
+    format = _call_format(model, request.options)
+    return build_grammar(request.tenant.name, request.options, format, stage, model.tokenizer.added)
+
+
 def _choice(
-    request: GenerationRequest, model: ServedModel, prompt: Prompt, asked: EngineRequest, index: int
+    request: GenerationRequest, model: ServedModel, text: str, asked: EngineRequest, index: int
 ) -> Choice:
     options, tokenizer = request.options, model.tokenizer
     parser, marks = None, [THINK, THINK_END] if request.is_chat else []
@@ -118,9 +133,6 @@ def _choice(
     output = Output(
         tokenizer.backend, asked.prompt, options.stop, asked.stop_ids, stage, parser, markers
     )
-    text = ""
-    if not request.is_chat and (options.echo or options.logprobs is not None):
-        text = prompt if isinstance(prompt, str) else tokenizer.decode(asked.prompt)
     logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
     return Choice(request, index, asked, output, logprobs, text if options.echo else None)
 
@@ -165,20 +177,26 @@ def tokenize(
     root: BlockHash,
 ) -> list[int]:
     """Slow: call it on a thread. A chat is remembered under `root`, that of its keys."""
-    param, spelled = param_of(prompt), spell(model, prompt, options)
-    if isinstance(spelled, str):
-        if len(spelled) > context * model.tokenizer.longest_token:  # not worth tokenizing
-            raise too_long(f"{len(spelled)} characters", context, param)
-        if isinstance(prompt, Chat) and tenant.settings.cache:
-            spelled = model.tokenizer.turns.encode(spelled, root)
+    param, spelled, tokenizer = param_of(prompt), spell(model, prompt, options), model.tokenizer
+    tokens: Sequence[int]
+    try:
+        if not isinstance(spelled, str):
+            tokens = spelled
+        elif len(spelled) > context * tokenizer.longest_token:  # not worth starting
+            raise TooManyTokensError
+        elif isinstance(prompt, Chat) and tenant.settings.cache:
+            tokens = tokenizer.turns.encode(spelled, root, context)
         else:
-            spelled = model.tokenizer.encode(spelled, special_tokens=not isinstance(prompt, Chat))
-    if not spelled:
+            raw = not isinstance(prompt, Chat)
+            tokens = tokenizer.encode(spelled, special_tokens=raw, most=context)
+    except TooManyTokensError:
+        raise too_long(f"{len(spelled)} characters", context, param) from None
+    if not tokens:
         raise RequestError("is empty", param=param)
-    if len(spelled) >= context:
-        raise too_long(f"{len(spelled)} tokens", context, param)
-    check_ids(spelled, model, param)
-    return spelled
+    if len(tokens) >= context:
+        raise too_long(f"{len(tokens)} tokens", context, param)
+    check_ids(tokens, model, param)
+    return list(tokens)
 
 
 def spell(model: ServedModel, prompt: Prompt, options: Namespace) -> str | list[int]:

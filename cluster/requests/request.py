@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self, get_args
 
+from cluster import offload
 from cluster.config.tenants import ServiceTier
 from cluster.protocol.base import Body, Head
 from cluster.protocol.messages import Chat, Prompt
@@ -54,6 +55,10 @@ class GenerationRequest:
     @property
     def is_chat(self) -> bool:
         return isinstance(self.prompts[0], Chat)
+
+    @property
+    def is_large(self) -> bool:
+        return offload.is_large((self.prompts, self.options, self.earlier))
 
     @property
     def choices(self) -> int:

@@ -50,11 +50,14 @@ def shared_key(request: GenerationRequest, engine_requests: Sequence[EngineReque
     text_options = request.options.model_dump(include=_TEXT_OPTIONS)
     # With the tier, since a request must not wait for one that ranks below it.
     digest = sha256(ascii((text_options, request.is_chat, echoed, request.service_tier)).encode())
-    for asked in engine_requests:  # Its root has the model, the adapter, the tenant and the salt.
-        draws = replace(asked.sampling, seed=0) if greedy else asked.sampling
+    first, n = engine_requests[0].sampling, request.options.n
+    # As in the stored keys. Spelled once, since a bias or a prompt may be long.
+    draws = ascii(replace(first, seed=0) if greedy else first).replace("SamplingParams", "Sampling")
+    for asked in engine_requests[::n]:  # Its root has the model, adapter, tenant and salt.
         parts = asked.root, asked.prompt, asked.max_tokens, sorted(asked.stop_ids), asked.grammar
-        named = ascii(draws).replace("SamplingParams", "Sampling")  # as in the stored keys
-        digest.update(f"({parts!a}, {named})".encode())
+        spelled = ascii(parts)
+        for number in range(n):
+            digest.update(f"({spelled}, {draws.replace('choice=0', f'choice={number}')})".encode())
     return f"shared_{digest.hexdigest()}"
 
 

@@ -24,24 +24,30 @@ class Logprobs:
     """One choice's."""
 
     def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
-        self._tokenizer, self._offset = tokenizer, offset
+        self._tokenizer = tokenizer
+        self._place, self._offset = 0, offset  # in the prompt's text, and past it
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def of_prompt(self, first: int, scores: Sequence[TokenLogprobs], text: str) -> list[Logprob]:
-        entries, self._offset = [], 0
-        for token, logprob, top in [(first, None, []), *scores]:
-            entries.append(self._entry(token, logprob, top))
+    def of_prompt(
+        self, scores: Sequence[TokenLogprobs], text: str, first: int | None
+    ) -> list[Logprob]:
+        """Of the next part of it. The part that begins it comes with its `first` token."""
+        entries = []
+        if first is not None:
+            self._place = 0
+            self._characters.reset()
+        for token, logprob, top in scores if first is None else [(first, None, []), *scores]:
+            entries.append(self._entry(token, logprob, top, self._place))
             spelled = self._characters.decode(self._tokenizer.bytes_of(token))
             # The tokenizer may have added a token, or a space, that the text doesn't have.
-            forms = (f for f in (spelled, spelled.lstrip()) if text.startswith(f, self._offset))
-            self._offset += len(next(forms, ""))
-        self._offset = len(text)
+            forms = (f for f in (spelled, spelled.lstrip()) if text.startswith(f, self._place))
+            self._place += len(next(forms, ""))
         return entries
 
     def of_output(self, scores: Sequence[TokenLogprobs]) -> list[Logprob]:
         entries = []
         for score in scores:
-            entries.append(self._entry(*score))
+            entries.append(self._entry(*score, self._offset))
             self.skip([score.token])
         return entries
 
@@ -49,11 +55,13 @@ class Logprobs:
         spelled = b"".join(map(self._tokenizer.bytes_of, tokens))
         self._offset += len(self._characters.decode(spelled))
 
-    def _entry(self, token: int, logprob: float | None, top: list[tuple[int, float]]) -> Logprob:
+    def _entry(
+        self, token: int, logprob: float | None, top: list[tuple[int, float]], offset: int
+    ) -> Logprob:
         return {
             **self._alternative(token, logprob),
             "token_id": token,
-            "text_offset": self._offset,
+            "text_offset": offset,
             "top_logprobs": [self._alternative(*each) for each in top],
         }
 

@@ -1,7 +1,9 @@
 """Between text and token ids."""
 
+import math
 import re
 import tempfile
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +15,7 @@ from tokenizers.models import BPE
 from actors.config import EngineSettings, ModelInfo
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
+from cluster.text.windows import WINDOW, encode_texts, text_by_window
 
 # In each thread that encodes. The library's 10,000 take 3 MB a thread, and are hardly quicker.
 _CACHED_WORDS = 2000
@@ -45,20 +48,28 @@ class Tokenizer:
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
-        self.bytes_of = cache(self._bytes_of)
+        self.bytes_of, self.name_of = cache(self._bytes_of), cache(self.backend.id_to_token)
+        letter = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(letter.sequence_ids) if sequence is not None] or [0]
+        self._opening, self._closing = letter.ids[: own[0]], letter.ids[own[-1] + 1 :]
+        self._letter = letter.ids[own[0] : own[-1] + 1]
 
-    def encode(self, text: str, *, special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch form lets go of the GIL.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)
-        return list(encoding.ids)
+    def encode(self, text: str, *, special_tokens: bool, most: float = math.inf) -> "array[int]":
+        """May raise `TooManyTokensError` rather than go far past `most`."""
+        (tokens,) = encode_texts(self.backend, [text], most)
+        if special_tokens:
+            tokens[:0] = array("I", self._opening)
+            tokens.extend(self._closing)
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if len(tokens) > WINDOW:
+            return "".join(text_by_window(self.backend, tokens))
         return str(self.backend.decode(tokens, skip_special_tokens=False))
 
     def _bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""
-        first = self.encode("a", special_tokens=False)
-        text = self.decode([*first, token]).removeprefix(self.decode(first))
+        text = self.decode([*self._letter, token]).removeprefix(self.decode(self._letter))
         if "\N{REPLACEMENT CHARACTER}" not in text:
             return text.encode()
         piece = self.backend.id_to_token(token)

@@ -5,14 +5,17 @@ cut just before each of them has the tokens of its parts.
 """
 
 import contextlib
+import math
 import re
 import threading
 from array import array
 from hashlib import sha256
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 from cachetools import LRUCache
+
+from cluster.text.windows import encode_texts
 
 REMEMBERED_BYTES = 32 << 20
 _ENTRY_BYTES = 200
@@ -32,7 +35,7 @@ class Turns:
         looks_back = any(token.lstrip or token.single_word for token in added)
         self._marks = re.compile("|".join(marks) if marks and not looks_back else "$^")
 
-    def encode(self, text: str, owner: bytes) -> list[int]:
+    def encode(self, text: str, owner: bytes, most: float = math.inf) -> "array[int]":
         """Without special tokens of its own. Owners share nothing, which timing could reveal."""
         cuts = [0]
         for mark in self._marks.finditer(text):
@@ -43,9 +46,8 @@ class Turns:
         with self._lock:
             found = {key: self._known[key] for key in keys if key in self._known}
         new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
-        encodings = self._backend.encode_batch_fast([*new.values()], add_special_tokens=False)
-        found |= {key: array("I", each.ids) for key, each in zip(new, encodings, strict=True)}
+        found.update(zip(new, encode_texts(self._backend, [*new.values()], most), strict=True))
         short = len(parts[-1]) < _LEAST_CHARACTERS  # The next turn won't be cut there.
         with self._lock, contextlib.suppress(ValueError):  # a part larger than the whole cache
             self._known.update((key, found[key]) for key in keys[: len(keys) - short])
-        return list(chain.from_iterable(map(found.__getitem__, keys)))
+        return array("I", b"".join(map(found.__getitem__, keys)))

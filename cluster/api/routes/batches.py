@@ -4,36 +4,23 @@ import asyncio
 import json
 import time
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from pydantic import Field
 
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.envelope import json_response, page_of
+from cluster.api.parsing import TenantRoute
 from cluster.api.routes.jobs import Asker
 from cluster.errors import NotFoundError, RequestError
+from cluster.jobs.batch_input import BatchBody
 from cluster.jobs.files import FILE_TTL
 from cluster.jobs.records import BATCHES, DEADLINE_SECONDS, Job, Outcome
 from cluster.jobs.service import JobService
-from cluster.protocol.responses import Metadata
 from cluster.tenants.records import Tenant
-from cluster.validation import Json, Model, Positive, Text
+from cluster.validation import Json
 
-routes = APIRouter(prefix=BATCHES)
-
-
-class Expiry(Model):
-    anchor: Literal["created_at"] = "created_at"
-    seconds: Annotated[Positive, Field(le=FILE_TTL)]
-
-
-class BatchBody(Model):
-    input_file_id: Text
-    endpoint: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
-    completion_window: Literal["24h"] = "24h"
-    metadata: Metadata | None = None
-    output_expires_after: Expiry | None = None
+routes = APIRouter(prefix=BATCHES, route_class=TenantRoute)
 
 
 @routes.post("")

@@ -2,33 +2,30 @@
 
 from fastapi import APIRouter, Response
 
+from cluster import offload
 from cluster.api.access import Calling, CallingTenant, Cluster
-from cluster.api.envelope import json_response
-from cluster.protocol.messages import Chat, OnePrompt, parse_prompt
-from cluster.protocol.options import CacheOptions, Queries
+from cluster.api.envelope import json_response, sized_response
+from cluster.api.parsing import TenantRoute
+from cluster.protocol.auxiliary import PromptBody
+from cluster.protocol.options import Queries
 from cluster.requests.request import GenerationRequest
 from cluster.tenants.records import Tenant
 
-routes = APIRouter(prefix="/v1/cache")
-
-
-class PromptBody(OnePrompt, CacheOptions):
-    def request(self, tenant: Tenant, key: str) -> GenerationRequest:
-        prompt = Chat(messages=self.messages) if self.messages else parse_prompt(self.prompt)
-        return GenerationRequest.to_prewarm(tenant, key, prompt, self)
+routes = APIRouter(prefix="/v1/cache", route_class=TenantRoute)
 
 
 @routes.post("/query")
 async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Response:
     cluster.generator.check_model(tenant, body.model)
-    return json_response({"results": await cluster.cache.query(tenant, body.parsed(), body)})
+    found = await cluster.cache.query(tenant, body.parsed(), body)
+    return sized_response(tenant.name, {"results": found})
 
 
 @routes.post("/prewarm")
 async def prewarm(
     body: PromptBody, tenant: CallingTenant, caller: Calling, cluster: Cluster
 ) -> Response:
-    request = body.request(tenant, caller.key)
+    request = await _request(body, tenant, caller.key)
     return json_response(await cluster.generator.prewarm(request), headers=request.headers)
 
 
@@ -36,13 +33,16 @@ async def prewarm(
 async def explain(
     body: PromptBody, tenant: CallingTenant, caller: Calling, cluster: Cluster
 ) -> Response:
-    request, model = (
-        body.request(tenant, caller.key),
-        await cluster.generator.model_for(tenant, body.model),
-    )
+    request = await _request(body, tenant, caller.key)
+    model = await cluster.generator.model_for(tenant, body.model)
     return json_response(await cluster.explainer.explain(request, model, reveal=caller.admin))
 
 
 @routes.get("/tree")
 async def tree(tenant: CallingTenant, cluster: Cluster) -> Response:
-    return json_response({"nodes": await cluster.cache.tree(tenant)})
+    return sized_response(tenant.name, {"nodes": await cluster.cache.tree(tenant)})
+
+
+async def _request(body: PromptBody, tenant: Tenant, key: str) -> GenerationRequest:
+    prompt = await offload.in_thread(tenant.name, body.parsed, large=offload.is_large(body))
+    return GenerationRequest.to_prewarm(tenant, key, prompt, body)

@@ -1,19 +1,20 @@
 """OpenAI's Files API, for batches."""
 
-import asyncio
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Response, UploadFile
 from fastapi.responses import FileResponse
 
+from cluster import offload
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.bodies import UPLOADS
-from cluster.api.envelope import json_response, page_of
+from cluster.api.envelope import json_response, page_of, sized_response
+from cluster.api.parsing import TenantRoute
 from cluster.errors import TooLargeError, UnavailableError
 from cluster.jobs.files import FILE_TTL, MAX_FILE_BYTES
 from cluster.validation import Json
 
-routes = APIRouter(prefix=UPLOADS)
+routes = APIRouter(prefix=UPLOADS, route_class=TenantRoute)
 
 
 @routes.post("")
@@ -28,7 +29,9 @@ async def upload(
         raise TooLargeError(f"is larger than {MAX_FILE_BYTES >> 20} MiB", param="file")
     name, files = (file.filename or "upload")[:255], cluster.jobs.files
     try:
-        stored = await asyncio.to_thread(files.upload, tenant, file.file, size, name, ttl)
+        stored = await offload.in_thread(
+            tenant.name, files.upload, tenant, file.file, size, name, ttl
+        )
     except OSError as error:
         raise UnavailableError(f"the file can't be stored: {error.strerror}") from None
     return json_response(stored.shown())
@@ -43,10 +46,10 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
 ) -> Response:
-    files = await asyncio.to_thread(cluster.jobs.files.all, tenant.owner)
+    files = await offload.in_thread(tenant.name, cluster.jobs.files.all, tenant.owner)
     files = [f for f in files[:: 1 if order == "asc" else -1] if purpose in (None, f.purpose)]
     part, page = page_of([file.id for file in files], after, limit)
-    return json_response(page | {"data": [file.shown() for file in files[part]]})
+    return sized_response(tenant.name, page | {"data": [file.shown() for file in files[part]]})
 
 
 @routes.get("/{id}")

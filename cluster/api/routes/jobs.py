@@ -1,24 +1,25 @@
 """Async requests, in the headers that DJL Serving's clients use."""
 
 import re
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Request, Response
-from fastapi.routing import APIRoute
 
+from cluster import offload
 from cluster.api.access import CallingTenant, Cluster, calling_tenant
-from cluster.api.envelope import json_response
-from cluster.api.streaming import DONE, event_line
+from cluster.api.envelope import json_response, sized_response
+from cluster.api.parsing import Handler, TenantRoute
+from cluster.api.streaming import DONE
 from cluster.errors import RequestError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.records import BATCHES, RESPONSES, Job
+from cluster.protocol.base import event_lines
 from cluster.services import Services
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
-routes = APIRouter(prefix="/v1/jobs")
+routes = APIRouter(prefix="/v1/jobs", route_class=TenantRoute)
 
 
 @dataclass
@@ -56,10 +57,10 @@ def accepted(job: Job) -> Response:
     return json_response({"id": job.id}, headers={"x-next-token": job.id})
 
 
-class PolledRoute(APIRoute):
+class PolledRoute(TenantRoute):
     """With `x-starting-token` the route gives a job's result, and ignores the body."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def get_route_handler(self) -> Handler:
         usual = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
@@ -77,6 +78,7 @@ async def delete_job(token: str, tenant: CallingTenant, cluster: Cluster) -> Jso
 
 
 async def _poll(request: Request) -> Response:
+    await offload.take_turn(request.state.caller.tenant)
     cluster, token = request.app.state.services, request.headers["x-starting-token"]
     job, offset = await _find(cluster, await calling_tenant(request), token)
     most = request.headers.get("x-max-items", "-1")
@@ -87,11 +89,11 @@ async def _poll(request: Request) -> Response:
     if not events and not outcome:
         return Response(status_code=202, headers={"x-next-token": token})
     if outcome and not events and not offset:
-        return json_response(outcome.body, outcome.status, outcome.headers)
-    page = "".join(map(event_line, events))
+        return sized_response(job.tenant, outcome.body, outcome.status, outcome.headers)
+    page = await offload.in_process(job.tenant, event_lines, *events)
     if outcome:
-        page += event_line(outcome.body) if outcome.status != 200 else ""
-        page += "" if job.route == RESPONSES else DONE
+        page += event_lines(outcome.body) if outcome.status != 200 else b""
+        page += b"" if job.route == RESPONSES else DONE
     headers = {} if outcome else {"x-next-token": f"{job.id}.{offset + len(events)}"}
     return Response(page, headers=headers, media_type="text/event-stream")
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fastapi import APIRouter, Response
 
 from cluster.api.access import CallingTenant, Cluster
+from cluster.api.parsing import body_of
 from cluster.api.routes.jobs import Asker, PolledRoute, accepted
 from cluster.api.streaming import answer
 from cluster.protocol.base import StreamedBody
@@ -49,6 +50,6 @@ async def _generate(route: str, body: StreamedBody, asker: Asker) -> Response:
     generator = asker.cluster.generator
     if asker.synchronous:
         return await answer(generator, body, GenerationRequest.of(body, asker.tenant, asker.key))
-    job = asker.job(route, await asker.request.json())
+    job = asker.job(route, await body_of(asker.request))
     model = generator.check_model(asker.tenant, body.model)
     return accepted(await asker.submit(replace(job, model=model)))

@@ -7,8 +7,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
+from cluster import offload
 from cluster.api.access import CallingTenant, Cluster
-from cluster.api.envelope import json_response
+from cluster.api.envelope import sized_response
+from cluster.api.parsing import body_of
 from cluster.api.routes.jobs import Asker, PolledRoute, accepted
 from cluster.api.streaming import EventStream, answer
 from cluster.errors import RequestError
@@ -25,9 +27,10 @@ routes = APIRouter(prefix=RESPONSES, route_class=PolledRoute)
 @routes.post("")
 async def create(body: ResponsesBody, asker: Asker) -> Response:
     tenant, generator, service = asker.tenant, asker.cluster.generator, asker.cluster.jobs.service
-    fields, model = await asker.request.json(), generator.check_model(tenant, body.model)
+    fields, model = await body_of(asker.request), generator.check_model(tenant, body.model)
     if body.previous_response_id:
-        body = ResponsesBody.parse(fields := await with_history(service, tenant, fields))
+        fields = await with_history(service, tenant, fields)
+        body = await offload.in_process(tenant.name, ResponsesBody.parse, fields)
     waits = asker.synchronous and not body.background
     job = asker.job(RESPONSES, fields)
     request = job.own(GenerationRequest.of(body, tenant, asker.key))
@@ -36,7 +39,7 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
         job = await asker.submit(job)
         if not body.background:
             return accepted(job)
-        return _stream(service, job, 0) if body.stream else json_response(job.shown)
+        return _stream(service, job, 0) if body.stream else sized_response(tenant.name, job.shown)
 
     async def keep(said: Json) -> None:
         response = said.get("response", said)
@@ -59,14 +62,14 @@ async def retrieve(
     job = await find_response(service, tenant, id)
     if stream:
         return _stream(service, job, starting_after + 1)
-    return json_response(await response_of(service, job))
+    return sized_response(tenant.name, await response_of(service, job))
 
 
 @routes.post("/{id}/cancel")
 async def cancel(id: str, tenant: CallingTenant, cluster: Cluster) -> Response:
     service = cluster.jobs.service
     await service.cancel(job := await find_response(service, tenant, id))
-    return json_response(await response_of(service, job))
+    return sized_response(tenant.name, await response_of(service, job))
 
 
 @routes.delete("/{id}")
@@ -79,7 +82,7 @@ def _stream(service: JobService, job: Job, offset: int) -> Response:
     if not job.streamed:
         raise RequestError("is for a response made with background and stream", param="stream")
     events = _events(service, job, offset)
-    return EventStream(events, events, {}, ends_with_done=False)
+    return EventStream(job.tenant, events, events, {}, ends_with_done=False)
 
 
 async def _events(service: JobService, job: Job, offset: int) -> AsyncGenerator[Json]:

@@ -1,65 +1,53 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
-import asyncio
-from typing import Annotated, Any
+from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
-from pydantic import Field, StrictBool, StrictInt
 
+from cluster import offload
 from cluster.api.access import CallingTenant, Cluster
-from cluster.api.envelope import json_response
+from cluster.api.envelope import sized_response
+from cluster.api.parsing import TenantRoute
 from cluster.errors import RequestError
-from cluster.protocol.messages import Chat, OnePrompt
-from cluster.protocol.options import Namespace
+from cluster.protocol.auxiliary import MAX_CHARACTERS, DetokenizeBody, TokenizeBody
+from cluster.protocol.base import Sliced
 from cluster.requests.preprocessing import check_ids, context_of, param_of, spell
 from cluster.text.tokenizer import ServedModel
-from cluster.validation import Model, Text
+from cluster.text.windows import text_by_window
 
-routes = APIRouter()
+routes = APIRouter(route_class=TenantRoute)
 
-MAX_CHARACTERS = 2**21  # Unlike a prompt, a text to count may be longer than the context.
-
-
-class TokenizeBody(OnePrompt, Namespace):
-    prompt: Text | None = None
-    add_special_tokens: StrictBool | None = None  # by default, to a prompt and not to a chat
-    add_generation_prompt: StrictBool = True
-    continue_final_message: StrictBool = False
-    return_token_strs: StrictBool = False
-
-    @property
-    def template_values(self) -> dict[str, Any]:
-        flags = {"add_generation_prompt", "continue_final_message"}
-        return self.model_dump(include=flags) | super().template_values
-
-
-class DetokenizeBody(Model):
-    model: Text | None = None
-    tokens: Annotated[list[StrictInt], Field(max_length=MAX_CHARACTERS)]
+_SLICE = offload.LARGE // 2  # tokens
 
 
 @routes.post("/tokenize")
 async def tokenize(body: TokenizeBody, tenant: CallingTenant, cluster: Cluster) -> Response:
     model = await cluster.generator.model_for(tenant, body.model)
-    context = context_of(model, tenant)
-    return json_response({"max_model_len": context} | await asyncio.to_thread(_count, model, body))
+    tokens = await offload.in_thread(
+        tenant.name, _encode, model, body, large=offload.is_large(body)
+    )
+    starts, name_of = range(0, len(tokens), _SLICE), model.tokenizer.name_of
+    names = Sliced("[]", (list(map(name_of, tokens[at : at + _SLICE])) for at in starts))
+    answer = {
+        "max_model_len": context_of(model, tenant),
+        "count": len(tokens),
+        "tokens": Sliced("[]", (list(tokens[at : at + _SLICE]) for at in starts)),
+        "token_strs": names if body.return_token_strs else None,
+    }
+    return sized_response(tenant.name, answer)
 
 
 @routes.post("/detokenize")
 async def detokenize(body: DetokenizeBody, tenant: CallingTenant, cluster: Cluster) -> Response:
-    model = await cluster.generator.model_for(tenant, body.model)
-    check_ids(body.tokens, model, "tokens")
-    return json_response({"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)})
+    model, large = await cluster.generator.model_for(tenant, body.model), offload.is_large(body)
+    await offload.in_thread(tenant.name, check_ids, body.tokens, model, "tokens", large=large)
+    text = Sliced('""', text_by_window(model.tokenizer.backend, body.tokens))
+    return sized_response(tenant.name, {"prompt": text})
 
 
-def _count(model: ServedModel, body: TokenizeBody) -> dict[str, Any]:
-    prompt = Chat(messages=body.messages) if body.messages else body.prompt or ""
-    text, special = str(spell(model, prompt, body)), body.add_special_tokens
-    if len(text) > MAX_CHARACTERS:
+def _encode(model: ServedModel, body: TokenizeBody) -> Sequence[int]:
+    prompt, special = body.parsed(), body.add_special_tokens
+    if len(text := str(spell(model, prompt, body))) > MAX_CHARACTERS:
         raise RequestError(f"may have {MAX_CHARACTERS:,} characters", param=param_of(prompt))
-    tokenizer = model.tokenizer
-    tokens = tokenizer.encode(
-        text, special_tokens=not body.messages if special is None else special
-    )
-    names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
-    return {"count": len(tokens), "tokens": tokens, "token_strs": names}
+    special = not body.messages if special is None else special
+    return model.tokenizer.encode(text, special_tokens=special)

@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter, Response
 
-from cluster.api.envelope import json_response
+from cluster.api.envelope import sized_response
 from cluster.api.routes.jobs import Asker, PolledRoute, accepted
 from cluster.jobs.records import WORKFLOWS
-from cluster.jobs.workflows import WorkflowBody
+from cluster.protocol.auxiliary import WorkflowBody
 
 routes = APIRouter(prefix=WORKFLOWS, route_class=PolledRoute)
 
@@ -14,6 +14,7 @@ routes = APIRouter(prefix=WORKFLOWS, route_class=PolledRoute)
 async def run(name: str, body: WorkflowBody, asker: Asker) -> Response:
     workflows = asker.cluster.jobs.workflows
     if asker.synchronous:
-        return json_response(await workflows.run(name, body, asker.tenant, asker.key))
+        result = await workflows.run(name, body, asker.tenant, asker.key)
+        return sized_response(asker.tenant.name, result)
     workflows.check(name, body)
-    return accepted(await asker.submit(asker.job(f"{WORKFLOWS}/{name}", body.model_dump())))
+    return accepted(await asker.submit(asker.job(f"{WORKFLOWS}/{name}", dict(body))))

@@ -1,5 +1,4 @@
 import asyncio
-import io
 import json
 import random
 import threading
@@ -236,38 +235,31 @@ async def test_files_are_their_tenants_own_within_a_quota_until_they_expire(
 
 
 @pytest.mark.parametrize("spell", [lambda ids: ids, lambda ids: " ".join(map(str, ids))])
-def test_lines_with_a_common_prefix_come_together_at_every_depth(spell):
+def test_lines_with_a_common_prefix_come_together_at_every_depth(spell, tmp_path):
     rng = random.Random(0)
     names = [(a, b, c) for a in range(4) for b in range(3) for c in range(3)]
     rng.shuffle(names)
     lines = [
         line(n, spell([t for part in name for t in [part] * 99])) for n, name in enumerate(names)
     ]
-    ordered = [
-        names[int(each.custom_id)]
-        for each in index_lines(io.BytesIO("\n".join(lines).encode()), ROUTE)
-    ]
+    (path := tmp_path / "in").write_text("\n".join(lines))
+    ordered = [names[int(each.custom_id)] for each in index_lines(path, ROUTE)]
     assert [len(list(groupby(ordered, lambda name: name[:n]))) for n in (1, 2)] == [4, 12]  # noqa: B023
 
 
 def test_a_large_file_is_indexed_in_a_fraction_of_its_size_and_limits_hold(tmp_path, monkeypatch):
-    with (tmp_path / "in").open("w+b") as file:
-        file.writelines(f"{line(n, str(n) * 10_000)}\n".encode() for n in range(300))
-        size, _ = file.tell(), file.seek(0)
-        tracemalloc.start()
-        assert len(index_lines(file, ROUTE)) == 300
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < size / 5
-        monkeypatch.setattr(batch_input, "MAX_LINE_BYTES", 25_000)
-        file.seek(0)
-        assert (
-            sum("longer than" in (each.problem or "") for each in index_lines(file, ROUTE)) == 200
-        )
-        monkeypatch.setattr(batch_input, "MAX_LINES", 299)
-        file.seek(0)
-        with pytest.raises(RequestError, match="299 lines"):
-            index_lines(file, ROUTE)
+    (path := tmp_path / "in").write_text("\n".join(line(n, str(n) * 10_000) for n in range(300)))
+    tracemalloc.start()
+    assert len(index_lines(path, ROUTE)) == 300
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 5
+    assert all("more than 3 strings" in each.problem for each in index_lines(path, ROUTE, 3))
+    monkeypatch.setattr(batch_input, "MAX_LINE_BYTES", 25_000)
+    assert sum("longer than" in (each.problem or "") for each in index_lines(path, ROUTE)) == 200
+    monkeypatch.setattr(batch_input, "MAX_LINES", 299)
+    with pytest.raises(RequestError, match="299 lines"):
+        index_lines(path, ROUTE)
 
 
 async def test_a_damaged_file_is_named_and_hides_no_other(start, tmp_path):

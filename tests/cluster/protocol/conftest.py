@@ -44,7 +44,7 @@ class Scripted:
         return make_choices(call, self.model)[0]
 
     def tokens(self, text):
-        return self.model.tokenizer.encode(text, special_tokens=False)
+        return list(self.model.tokenizer.encode(text, special_tokens=False))
 
     def allows(self, body, text):
         """As the whole output. Forced text has only one tokenization, so masks aren't compared."""

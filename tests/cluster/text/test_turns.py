@@ -37,7 +37,8 @@ def backends(real_model):
 @given(st.lists(st.sampled_from(PARTS), max_size=25).map("".join))
 def test_the_parts_have_the_tokens_of_the_whole(backends, text):
     for backend, remembered in backends:
-        assert remembered.encode(text, b"") == backend.encode(text, add_special_tokens=False).ids
+        whole = backend.encode(text, add_special_tokens=False).ids
+        assert list(remembered.encode(text, b"")) == whole
 
 
 def test_only_new_turns_are_tokenized_for_their_owner_and_old_ones_are_forgotten(monkeypatch):
