@@ -14,8 +14,8 @@ class Latest(OrderedDict[K, V]):
         super().__init__()
         self._size = size
 
-    def put(self, key: K, value: V) -> None:
+    def put(self, key: K, value: V) -> V | None:
+        """Returns the value that this pushed out, if any."""
         self[key] = value
         self.move_to_end(key)
-        if len(self) > self._size:
-            self.popitem(last=False)
+        return self.popitem(last=False)[1] if len(self) > self._size else None

@@ -155,7 +155,9 @@ class AsyncEngine:
         return await asyncio.wrap_future(self.core.ask(self._reading))
 
     def _reach(self, address: LinkAddress) -> Remote:
-        self._peers.put(address, client := self._peers.get(address) or LinkClient(address))
+        client = self._peers.get(address) or LinkClient(address)
+        if evicted := self._peers.put(address, client):
+            evicted.close()
         return Remote(client)
 
     def _reading(self) -> Reading:

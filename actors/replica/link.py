@@ -6,6 +6,7 @@ Sealed blocks follow their message as frames of their own, so that they are neve
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import zmq
@@ -24,12 +25,14 @@ from actors.protocol import (
 from cache.blocks import Entry
 from cache.chains import Chain
 from cache.keys import BlockHash
+from cache.latest import Latest
 from cache.shares import Share
 from cache.tiers import Listing
 
 SILENCE_SECONDS = 10.0  # after which either end gives the other up
 QUEUED_MESSAGES = 4096  # at each end of a connection
 MAX_MESSAGE_BYTES = 1 << 30
+RECENT_PARTS = 32  # of requests, kept in case more of their choices follow
 USER = "warmfront"
 
 _Keys = list[BlockHash]
@@ -60,7 +63,10 @@ RPCS = BULK_RPCS | {
 
 
 class Add(Struct, tag=True, array_like=True):
-    request: EngineRequest
+    """The requests of one turn of the event loop. What their choices share is in it once."""
+
+    parts: list[Raw]
+    requests: list[tuple[Raw, list[int]]]  # each without its large parts, and where those are
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -88,6 +94,68 @@ class Reply(Struct, tag=True, array_like=True):
 encode = msgpack.Encoder().encode
 decode_command = msgpack.Decoder(Add | Abort | Rpc).decode
 decode_answer = msgpack.Decoder(EngineOutputs | Reply).decode
+_decode_request = msgpack.Decoder(EngineRequest).decode
+_PART_DECODERS = [
+    msgpack.Decoder(kind).decode for kind in (list[int], _Keys, str, dict[int, float])
+]
+
+
+def pack_call(id: int, method: str, args: Sequence[Any]) -> list[Any]:
+    args, blocks = (args[:-1], args[-1]) if method == "insert" else (args, ())
+    return [encode(Rpc(id, method, Raw(encode(args)))), *blocks]
+
+
+def unpack_args(call: Rpc, blocks: Sequence[memoryview]) -> tuple[Any, ...]:
+    args: tuple[Any, ...] = msgpack.decode(call.args, type=RPCS[call.method][0])
+    return (*args, blocks) if call.method == "insert" else args
+
+
+def pack_reply(call: Rpc, result: Any) -> list[Any]:
+    result, blocks = (None, result) if call.method == "export" else (result, ())
+    return [encode(Reply(call.id, Raw(encode(result)))), *blocks]
+
+
+def unpack_result(method: str, reply: Reply, blocks: Sequence[memoryview]) -> Any:
+    return blocks if method == "export" else msgpack.decode(reply.result, type=RPCS[method][1])
+
+
+class AddWriter:
+    def __init__(self) -> None:
+        self.message = Add([], [])
+        self._places: dict[int, tuple[int, object]] = {}  # by `id`, which holding the part reserves
+
+    def write(self, request: EngineRequest) -> None:
+        parts = request.prompt, request.keys, request.grammar, request.sampling.logit_bias
+        sampling = replace(request.sampling, logit_bias={})
+        rest = replace(request, prompt=[], keys=[], grammar="", sampling=sampling)
+        self.message.requests.append((Raw(encode(rest)), [*map(self._place, parts)]))
+
+    def _place(self, part: object) -> int:
+        if id(part) not in self._places:
+            self.message.parts.append(Raw(encode(part)))
+            self._places[id(part)] = len(self._places), part
+        return self._places[id(part)][0]
+
+
+class AddReader:
+    """Equal parts become one object, also when a request's choices come in several messages."""
+
+    def __init__(self) -> None:
+        self._decoded = Latest[tuple[bytes, int], Any](RECENT_PARTS)
+
+    def read(self, parts: Sequence[bytes], rest: Raw, places: Sequence[int]) -> EngineRequest:
+        request = _decode_request(rest)
+        request.prompt, request.keys, request.grammar, bias = (
+            self._part(parts[place], kind) for kind, place in enumerate(places)
+        )
+        request.sampling = replace(request.sampling, logit_bias=bias)
+        return request
+
+    def _part(self, raw: bytes, kind: int) -> Any:
+        if (part := self._decoded.get((raw, kind))) is None:
+            part = _PART_DECODERS[kind](raw)
+        self._decoded.put((raw, kind), part)
+        return part
 
 
 class Socket:

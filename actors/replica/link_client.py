@@ -6,11 +6,10 @@ from itertools import count
 from typing import Any
 
 import zmq
-from msgspec import Raw, msgpack
 
 from actors.protocol import EngineError, EngineOutput, EngineRequest, LinkAddress, ReplicaLostError
 from actors.replica import link
-from actors.replica.link import Abort, Add, Reply, Rpc
+from actors.replica.link import Abort, AddWriter, Reply
 
 OnOutput = Callable[[EngineOutput], None]
 
@@ -28,9 +27,7 @@ class LinkClient:
         self._tokens, self._bulk = _Connection(self), _Connection(self)
 
     def add(self, request: EngineRequest, on_output: OnOutput) -> None:
-        message = link.encode(Add(request))
-        self._tokens.requests[request.id] = on_output
-        self._tokens.send([message])
+        self._tokens.add(request, on_output)
 
     def abort(self, request_id: str) -> None:
         if request_id in self._tokens.requests:
@@ -38,20 +35,15 @@ class LinkClient:
 
     async def rpc(self, method: str, *args: Any) -> Any:
         connection, id = self._bulk if method in link.BULK_RPCS else self._tokens, next(_numbers)
-        args, blocks = (args[:-1], args[-1]) if method == "insert" else (args, ())
         connection.calls[id] = answer = asyncio.Future[tuple[Reply, list[memoryview]]]()
         try:
-            connection.send([link.encode(Rpc(id, method, Raw(link.encode(args)))), *blocks])
+            connection.send(link.pack_call(id, method, args))
             reply, blocks = await answer
         finally:
             connection.calls.pop(id, None)
         if reply.error:
             raise ReplicaLostError(reply.error)
-        return (
-            blocks
-            if method == "export"
-            else msgpack.decode(reply.result, type=link.RPCS[method][1])
-        )
+        return link.unpack_result(method, reply, blocks)
 
     def close(self) -> None:
         for connection in self._tokens, self._bulk:
@@ -63,8 +55,17 @@ class _Connection:
         self.requests: dict[str, OnOutput] = {}
         self.calls: dict[int, asyncio.Future[tuple[Reply, list[memoryview]]]] = {}
         self._client, self._sockets = client, list[link.Socket]()
+        self._adding: AddWriter | None = None
+
+    def add(self, request: EngineRequest, on_output: OnOutput) -> None:
+        if not self._adding:
+            self._adding = AddWriter()
+            asyncio.get_running_loop().call_soon(self._send_added)
+        self._adding.write(request)
+        self.requests[request.id] = on_output
 
     def send(self, frames: Sequence[Any]) -> None:
+        self._send_added()  # An abort must not pass its request.
         try:
             (self._sockets or self._open())[0].send(frames)
         except zmq.ZMQError:
@@ -77,12 +78,17 @@ class _Connection:
         for socket in self._sockets:
             socket.close()
         requests, problem = self.requests, f"the link to {self._client.address} is lost: {cause}"
-        self._sockets, self.requests = [], {}
+        self._sockets, self.requests, self._adding = [], {}, None
         for id, on_output in requests.items():
             on_output(EngineOutput.failure(id, EngineError("replica", "lost", problem)))
         for answer in self.calls.values():
             if not answer.done():
                 answer.set_exception(ReplicaLostError(problem))
+
+    def _send_added(self) -> None:
+        adding, self._adding = self._adding, None
+        if adding:
+            self.send([link.encode(adding.message)])
 
     def _open(self) -> list[link.Socket]:
         socket = link.new_socket(_context, zmq.DEALER)

@@ -15,7 +15,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from actors.protocol import EngineError, EngineOutput, EngineRequest, LinkAddress
 from actors.replica import link
-from actors.replica.link import Abort, Add, EngineOutputs, Reply, Rpc
+from actors.replica.link import Abort, Add, AddReader, EngineOutputs, Reply, Rpc
 
 logger = logging.getLogger("ray.serve")
 
@@ -36,6 +36,7 @@ class _Gateway:
     name: bytes
     requests: set[str] = field(default_factory=set)
     unsent: list[EngineOutput] = field(default_factory=list)
+    reader: AddReader = field(default_factory=AddReader)
 
 
 class LinkServer:
@@ -65,16 +66,13 @@ class LinkServer:
             try:
                 command, name = link.decode_command(head), bytes(sender)
             except DecodeError as error:
-                self._refuse(bytes(sender), head, error)
+                logger.error("Dropping a message that isn't of this protocol: %s", error)
                 continue
             match command:
-                case Add(request):
-                    gateway = self._gateways.setdefault(name, _Gateway(name))
-                    gateway.requests.add(request.id)
-                    if request.suspect:  # If we die now, the gateway knows that it got this far.
-                        self._queue(gateway, EngineOutput(request.id))
-                        self._flush(gateway)
-                    self._engine.add(request, partial(self._queue, gateway))
+                case Add():
+                    if name not in self._gateways:
+                        self._gateways[name] = _Gateway(name)
+                    self._add(self._gateways[name], command)
                 case Abort(request_id):
                     self._engine.abort(request_id)
                 case Rpc():
@@ -83,6 +81,20 @@ class LinkServer:
                     )
                     task.add_done_callback(self._tasks.discard)
 
+    def _add(self, gateway: _Gateway, message: Add) -> None:
+        parts = [*map(bytes, message.parts)]
+        for rest, places in message.requests:
+            try:
+                request = gateway.reader.read(parts, rest, places)
+            except (DecodeError, LookupError, ValueError) as error:
+                self._refuse(gateway, rest, error)
+                continue
+            gateway.requests.add(request.id)
+            if request.suspect:  # If we die now, the gateway knows that it got this far.
+                self._queue(gateway, EngineOutput(request.id))
+                self._flush(gateway)
+            self._engine.add(request, partial(self._queue, gateway))
+
     def _queue(self, gateway: _Gateway, output: EngineOutput) -> None:
         if not gateway.unsent:  # The rest of the step's outputs come before that runs.
             self._loop.call_soon(self._flush, gateway)
@@ -90,17 +102,11 @@ class LinkServer:
         if output.finish_reason:
             gateway.requests.discard(output.request_id)
 
-    def _refuse(self, name: bytes, message: memoryview, error: DecodeError) -> None:
-        """If it was a request, its gateway is waiting."""
-        logger.error("Dropping a message that isn't of this protocol: %s", error)
+    def _refuse(self, gateway: _Gateway, request: Raw, error: Exception) -> None:
+        logger.error("Refusing a request that isn't of this protocol: %s", error)
         with contextlib.suppress(DecodeError, LookupError, TypeError):
-            id, failure = (
-                msgpack.decode(message)[1]["id"],
-                EngineError("request", "failed", str(error)),
-            )
-            self._queue(
-                self._gateways.setdefault(name, _Gateway(name)), EngineOutput.failure(id, failure)
-            )
+            failure = EngineError("request", "failed", str(error))
+            self._queue(gateway, EngineOutput.failure(msgpack.decode(request)["id"], failure))
 
     def _flush(self, gateway: _Gateway) -> None:
         try:
@@ -123,23 +129,18 @@ class LinkServer:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._gateways = {n: g for n, g in self._gateways.items() if g.requests or g.unsent}
             for gateway in self._gateways.values():
+                gateway.reader = AddReader()  # so that no prompt is kept for long
                 self._flush(gateway)
 
     async def _answer(self, name: bytes, call: Rpc, blocks: Sequence[memoryview]) -> None:
         try:
-            args = msgpack.decode(call.args, type=link.RPCS[call.method][0])
-            result = await self._engine.rpc(
-                call.method, *args, *[blocks] * (call.method == "insert")
-            )
-            result, blocks = (None, result) if call.method == "export" else (result, ())
-            reply = Reply(call.id, Raw(link.encode(result)))
+            result = await self._engine.rpc(call.method, *link.unpack_args(call, blocks))
+            reply = link.pack_reply(call, result)
         except Exception as error:
-            reply, blocks = (
-                Reply(call.id, Raw(link.encode(None)), f"{type(error).__name__}: {error}"),
-                (),
-            )
+            problem = f"{type(error).__name__}: {error}"
+            reply = [link.encode(Reply(call.id, Raw(link.encode(None)), problem))]
         with contextlib.suppress(zmq.ZMQError):  # It has gone.
             while True:
                 with contextlib.suppress(zmq.Again):
-                    return self._socket.send([name, link.encode(reply), *blocks])
+                    return self._socket.send([name, *reply])
                 await asyncio.sleep(HEARTBEAT_SECONDS)

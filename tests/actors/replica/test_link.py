@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 
-from actors.protocol import EngineOutput, ReplicaLostError
+from actors.protocol import EngineOutput, ReplicaLostError, SamplingParams
 from actors.replica import link, link_server
 from actors.replica.link_client import LinkClient
 from actors.replica.link_server import LinkServer
@@ -146,7 +148,39 @@ async def test_a_full_queue_loses_nothing_and_past_a_bound_ends_the_requests(rig
     assert tokens == [0, 1, 2]
 
 
-async def test_a_request_that_the_engine_cannot_read_fails_and_does_not_hang(rig):
-    _, _, client = rig
+async def test_a_request_that_the_engine_cannot_read_fails_alone_and_does_not_hang(rig):
+    engine, _, client = rig
     client.add(make_request("a", [1], max_tokens=1.5), (outputs := asyncio.Queue()).put_nowait)
+    await begin(engine, client, "b")
     assert (await outputs.get()).error[:2] == ("request", "failed")
+
+
+def choices(count):
+    first = make_request("a", range(40), grammar="start: /a+/")
+    sampling = SamplingParams(logit_bias=dict.fromkeys(range(1000), 0.5))
+    return [replace(first, id=str(n), sampling=replace(sampling, choice=n)) for n in range(count)]
+
+
+async def test_what_choices_share_is_sent_once_a_turn_and_held_once(rig, monkeypatch):
+    (engine, _, client), sizes, decode = rig, [], link.decode_command
+    monkeypatch.setattr(link, "decode_command", lambda raw: sizes.append(len(raw)) or decode(raw))
+    monkeypatch.setattr(link_server, "HEARTBEAT_SECONDS", 999)
+    await asyncio.sleep(0.1)  # past the one beat that is due, which would forget the parts
+    sent, received = choices(9), []
+    for turn in sent[:8], sent[8:]:
+        for request in turn:
+            client.add(request, lambda _: None)
+        received += [await engine.added.get() for _ in turn]
+    assert list(map(vars, received)) == list(map(vars, sent))
+    assert len(sizes) == 2
+    assert sizes[0] < 2 * sizes[1]
+    shared = attrgetter("prompt", "keys", "grammar", "sampling.logit_bias")
+    assert len({id(part) for request in received for part in shared(request)}) == 4
+
+
+async def test_an_abort_never_passes_its_request(rig, monkeypatch):
+    engine, _, client = rig
+    monkeypatch.setattr(engine, "abort", lambda id: engine.aborted.put_nowait(id in engine.open))
+    client.add(make_request("a", [1]), lambda _: None)
+    client.abort("a")
+    assert await engine.aborted.get()
