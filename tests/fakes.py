@@ -101,6 +101,15 @@ class Overlap:
         return outputs
 
 
+class Alternating:
+    """A grammar in which even and odd tokens take turns."""
+
+    error = ""
+
+    def allowed(self, output):
+        return bytes([0x55 if output and output[-1] % 2 else 0xAA]) * 33
+
+
 class Unpaced(Pacer):
     budget = math.inf
 

@@ -102,8 +102,8 @@ class Engine:
         if self._failure:
             self.scheduler.abort(request.id, EngineError("replica", "refused", self._failure))
         elif request.preparing and not request.finish_reason:
-            preparing = self.runner.prepare(asked)
-            preparing.add_done_callback(lambda done: self._commands.put(partial(prepared, done)))
+            request.preparation = future = self.runner.prepare(asked)
+            future.add_done_callback(lambda done: self._commands.put(partial(prepared, done)))
 
     def _run(self) -> None:
         scheduler, pool, idle, expire_at = self.scheduler, self.scheduler.pool, True, 0.0
@@ -167,6 +167,9 @@ class Engine:
         result = future.result()
         if plan.scheduled:
             self.scheduler.pacer.observe(plan, result.seconds)
+        for each in result.results.values():
+            if each.late_mask:
+                each.late_mask.add_done_callback(lambda _: self.wake())
         return self.scheduler.commit(plan, result)
 
     def _give_up(self, plans: list[StepPlan], error: Exception) -> list[EngineOutput]:

@@ -85,6 +85,9 @@ class RequestResult(NamedTuple):
     token: int | None = None
     logprobs: Sequence[TokenLogprobs] = ()  # of its scored positions, and then of `token`
     error: EngineError | None = None
+    # Its grammar's mask, if the step went on without it. `token` is then void, as is any step that
+    # was planned on it, and the request must be sent as new before it is scheduled again.
+    late_mask: Future[bytes] | None = None
 
 
 class StepResult(NamedTuple):
@@ -102,7 +105,10 @@ class Runner(Protocol):
     kv_cache_groups: "list[KVCacheGroup]"
 
     def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
-        """Compile its grammar and read its adapter, off the step loop. Kept until it finishes."""
+        """Compile its grammar and read its adapter, off the step loop. Kept until it finishes.
+
+        If the future is cancelled before its turn, nothing is done.
+        """
 
     def submit(self, plan: StepPlan) -> StepFuture:
         """Launch a step. Of the earlier steps, only the last may have a result yet to be taken.

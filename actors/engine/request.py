@@ -30,6 +30,7 @@ class RequestState(EngineRequest):
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
     preparing: bool = False  # It isn't queued until its grammar and its adapter are ready.
+    preparation: Future[EngineError | None] | None = None
     started: bool = False
     fetched: list[str] = field(default_factory=list)  # for each block that was, where from
     runs: list[Run] | None = None  # for chunk reuse, once it has been looked for
@@ -43,6 +44,7 @@ class RequestState(EngineRequest):
     scored: int = 0  # positions of the prompt, counting those in flight
     in_flight: int = 0  # tokens after `computed`, in steps that are planned and not committed
     kv_loading: Future[None] | None = None  # the request isn't scheduled until this is done
+    late_mask: Future[bytes] | None = None  # nor this, which its last step went without
     finish_reason: FinishReason | None = None
     error: EngineError | None = None
 
@@ -63,6 +65,8 @@ class RequestState(EngineRequest):
         """Whether it has a token to compute. That may be one that a step in flight is sampling."""
         planned, known = self.computed + self.in_flight, len(self.tokens)
         if self.finish_reason or (self.kv_loading and self.waiting_for_kv):
+            return False
+        if self.late_mask and (self.in_flight or not self.late_mask.done()):
             return False
         if self.in_flight and self.runs:  # A run is copied from where `computed` stands.
             return False

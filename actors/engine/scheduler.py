@@ -64,6 +64,8 @@ class Scheduler:
         if (request := self.requests.get(request_id)) and not request.finish_reason:
             request.finish_reason, request.error = "error" if error else "aborted", error
             self._outputs.append(request.standing())
+            if request.preparation:
+                request.preparation.cancel()
             if not request.in_flight:
                 self._remove(request)
 
@@ -136,7 +138,10 @@ class Scheduler:
         return self.commit(StepPlan(), StepResult())
 
     def _advance(self, request: RequestState, start: int, stop: int, result: RequestResult) -> None:
-        token, logprobs, error = result
+        token, logprobs, error, late_mask = result
+        request.late_mask = late_mask
+        if late_mask:  # Its last position is computed again, for the logits.
+            token, logprobs, stop, request.synced = None, logprobs[:-1], stop - 1, None
         # The KV is no good after a chunk that failed, nor for a token that was dropped.
         if not error and start == request.computed and stop <= len(request.tokens):
             request.computed = stop

@@ -31,7 +31,7 @@ class Chunk:
     blocks: Sequence[int]
     sampling: SamplingParams
     scored: range = range(0)  # the positions whose logits score the prompt's next token
-    matcher: Any = None  # a `GrammarMatcher`
+    masks: Any = None  # its grammar's `Masks`
     lora_slot: Any = None  # a `LoRASlot`
     synced: int = 0  # leading `blocks` that are as they were in its last forward pass
 

@@ -31,6 +31,7 @@ async def _start(spec: EngineSpec) -> Hello:
     folder = spec.source.fetch()
     export_tokenizer(folder)  # now, so that a broken one stops the start
     runner, model = loading.load(folder, spec.settings)
+    runner.preprocessor.warm_up()
     runner.copier.reserve(model.settings.host_cache)
     info = ReplicaInfo(spec.replica, spec.node, os.getppid(), os.getpid(), spec.source, model)
     tiers = _open_tiers(spec, runner.copier.block_bytes)

@@ -22,7 +22,7 @@ class PersistentBatch:
             self.chunks.pop(id, None)
         for id, tokens, prompt_length, sampling, slot in plan.new:
             self.chunks[id] = chunk = Chunk(id, tokens, prompt_length, 0, 0, [], sampling)
-            chunk.matcher, digest, weights = self.prepared.get(id, Prepared())
+            chunk.masks, digest, weights = self.prepared.get(id, Prepared())
             chunk.lora_slot = None if slot is None else LoRASlot(slot, digest, weights)
         chunks = []
         for id, start, stop, kept, blocks, scored in plan.scheduled:

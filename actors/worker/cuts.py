@@ -24,7 +24,9 @@ def _among(candidates: int, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Te
     vocab = weights.shape[1]
     candidates = min(candidates, vocab)
     # numpy selects and sorts with vector instructions, several times faster than torch does.
-    largest = np.partition(weights.numpy(), -candidates)[:, -candidates:]
+    largest = weights.numpy()
+    if candidates < vocab:
+        largest = np.partition(largest, -candidates)[:, -candidates:]
     best = torch.from_numpy(np.sort(largest)).flip(1)
     sums = best.cumsum(dim=1, dtype=torch.float64)
     last = top_k.clamp(max=candidates) - 1

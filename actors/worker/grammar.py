@@ -1,16 +1,26 @@
-"""Grammars, which llguidance enforces token by token."""
+"""Grammars, which llguidance enforces token by token.
+
+It lets go of the GIL to compile and to compute a mask, but not to read a tokenizer or to consume
+tokens. Copies of a matcher share a lexer, with its lock and its limits, so tenants share none.
+"""
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from functools import lru_cache
+from functools import cached_property
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from cache.latest import Latest
+
 # Fuel rather than time: it bounds compiling and each mask, and the same grammar always passes.
 LIMITS = LLParserLimits(verbose_errors=False)
-# A mask holds up its whole step, so a matcher has a budget of processor time.
+# A mask holds up its tenant's other masks, so a matcher has a budget of processor time.
 FIRST_SECONDS, TOKEN_SECONDS = 0.25, 0.008
+# Kept for each tenant, beside its latest. Compiled, a grammar may take a hundred times its text.
+KEPT_GRAMMARS, KEPT_CHARACTERS = 32, 256 << 10
+KEPT_TENANTS = 64
 
 
 class GrammarError(ValueError):
@@ -18,51 +28,61 @@ class GrammarError(ValueError):
 
 
 class Grammars:
-    """One model's. Compiling is slow, and lets go of the GIL: do it on a thread."""
+    """One model's. Making it holds the GIL for long, so do that before serving."""
 
     def __init__(self, tokenizer_json: bytes, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._arguments = tokenizer_json, vocab_size, sorted(eos_ids)
-        self._tokenizer: LLTokenizer | None = None
+        self._tokenizer = _read_tokenizer(tokenizer_json, vocab_size, sorted(eos_ids))
+        # Here and for the tokenizer, a string says what is wrong. Failing takes as long as passing.
+        self._kept = Latest[str, OrderedDict[str, LLMatcher | str]](KEPT_TENANTS)
         self._lock = threading.Lock()
-        self._compiled = lru_cache(64)(self._compile)
 
-    def matcher(self, grammar: str) -> "GrammarMatcher":
-        with self._lock:  # so that a burst of one grammar compiles it once
-            return GrammarMatcher(self._compiled(grammar).deep_copy())
+    def matcher(self, grammar: str, tenant: str = "") -> "GrammarMatcher":
+        """Slow: call it on a thread, and for one tenant on one at a time."""
+        with self._lock:
+            self._kept.put(tenant, kept := self._kept.get(tenant, OrderedDict()))
+        kept[grammar] = compiled = kept.pop(grammar, None) or self._compile(grammar)
+        while len(kept) > KEPT_GRAMMARS or sum(map(len, kept)) - len(grammar) > KEPT_CHARACTERS:
+            kept.popitem(last=False)
+        if isinstance(compiled, str):
+            raise GrammarError(compiled)
+        return GrammarMatcher(compiled)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        text, vocab_size, eos_ids = self._arguments
-        if not eos_ids:
-            raise GrammarError("this model has no end-of-sequence token, which a grammar needs")
-        try:
-            self._tokenizer = self._tokenizer or LLTokenizer(text.decode(), vocab_size, eos_ids)
-        except ValueError as error:
-            raise GrammarError(f"grammars don't work with this tokenizer: {error}") from None
+    def _compile(self, grammar: str) -> LLMatcher | str:
+        if isinstance(self._tokenizer, str):
+            return self._tokenizer
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # The first mask is the dearest, and some errors wait for it.
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error()[:300])
-        return matcher
+        return matcher.get_error()[:300] if matcher.is_error() else matcher
+
+
+def _read_tokenizer(text: bytes, vocab_size: int, eos_ids: list[int]) -> LLTokenizer | str:
+    if not eos_ids:
+        return "this model has no end-of-sequence token, which a grammar needs"
+    try:
+        return LLTokenizer(text.decode(), vocab_size, eos_ids)
+    except ValueError as error:
+        return f"grammars don't work with this tokenizer: {error}"
 
 
 class GrammarMatcher:
     """One request's grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, compiled: LLMatcher) -> None:
         self.error = ""  # set once it can't go on
-        self._matcher, self._consumed = matcher, 0
+        self._compiled, self._consumed = compiled, 0
         self._seconds_left = FIRST_SECONDS
 
-    def follow(self, output: Sequence[int]) -> None:
-        if len(output) > self._consumed:
-            self._matcher.consume_tokens(list(output[self._consumed :]))
-            self._consumed = len(output)
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """A copy can be as large as the grammar's text, so a request that only waits has none."""
+        return self._compiled.deep_copy()
 
     def allowed(self, output: Sequence[int]) -> bytes:
         """A bit for each token that may follow `output`, which only ever grows."""
-        began = time.thread_time()
-        self.follow(output)
-        mask = self._matcher.compute_bitmask()
-        self._seconds_left += TOKEN_SECONDS - (time.thread_time() - began)
+        began, new = time.thread_time(), output[self._consumed :]
+        for token in new:  # one by one, so that others get the GIL while a resumed one catches up
+            self._matcher.consume_tokens([token])
+        self._consumed, mask = len(output), self._matcher.compute_bitmask()
+        self._seconds_left += TOKEN_SECONDS * max(1, len(new)) - (time.thread_time() - began)
         self.error = self._matcher.get_error() if self._seconds_left > 0 else "too slow"
         return mask

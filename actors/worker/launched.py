@@ -29,10 +29,10 @@ class LaunchedStep:
         self.stopwatch, self.arrived = stopwatch, False
         self._drawn, self._tokens, self._scores = drawn, receive(drawn), scores
         stopwatch.stop()
-        self._errors = {
-            chunk.request_id: TOO_COMPLEX if chunk.matcher and chunk.matcher.error else None
-            for chunk in chunks
-        }
+        self._ids = [chunk.request_id for chunk in chunks]
+        masks = {chunk.request_id: chunk.masks for chunk in sampling if chunk.masks}
+        self._errors = {id: TOO_COMPLEX for id, own in masks.items() if own.matcher.error}
+        self._late = {id: own.late for id, own in masks.items() if own.late}
         self._rows = {chunk.request_id: row for row, chunk in enumerate(sampling)}
         self._places = [(cast("list[int]", chunk.tokens), chunk.stop) for chunk in sampling]
 
@@ -55,9 +55,12 @@ class LaunchedStep:
 
     def results(self) -> dict[str, RequestResult]:
         drawn, rows, scores = self._tokens(), self._rows, self._scores()
+        errors, late = self._errors.get, self._late.get
         return {
-            id: RequestResult(drawn[rows[id]] if id in rows else None, scores.get(id, ()), error)
-            for id, error in self._errors.items()
+            id: RequestResult(
+                drawn[rows[id]] if id in rows else None, scores.get(id, ()), errors(id), late(id)
+            )
+            for id in self._ids
         }
 
     def result(self, payloads: Sequence[memoryview]) -> StepResult:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -14,12 +14,20 @@ from torch import Tensor
 from actors.kernels.interface import Chunk
 from actors.kernels.transfer import send, send_index, send_list
 from actors.worker.forward import Fed
+from actors.worker.masks import ready_masks
 
 # Changes float32 `[chunks, vocab]` logits in place, from the chunks' settings and tokens so far.
 # The last token of a chunk that is fed isn't on the host yet, unless the chunk has a grammar.
 LogitsProcessor: TypeAlias = Callable[[Tensor, Sequence[Chunk], Fed | None], None]
 
 LARGEST_LOGIT = 1e37  # so that the difference of two is finite
+HOST_SLICE = 1 << 20  # logits
+
+
+def slices(rows: int, logits: Tensor) -> list[slice]:
+    """A CPU takes a few rows at a time, to keep its temporaries small. A GPU takes them all."""
+    size = max(1, HOST_SLICE // logits.shape[1]) if logits.is_cpu else rows + 1
+    return [slice(first, first + size) for first in range(0, rows, size)]
 
 
 def take_rows(matrix: Tensor, rows: list[int]) -> Tensor:
@@ -130,24 +138,38 @@ def _penalize(logits: Tensor, entries: Tensor, terms: Tensor, repeats: bool, add
         logits -= amounts.masked_fill_(counts == 0, 0)
 
 
-def add_bias(logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
-    rows, tokens, amounts = list[int](), list[int](), list[float]()
-    for row, chunk in enumerate(chunks):
-        if bias := chunk.sampling.logit_bias:
-            rows += [row] * len(bias)
-            tokens += bias
-            amounts += bias.values()
-    if rows:
-        places = send_index(rows, logits.device), send_index(tokens, logits.device)
-        logits[places] += send_list(amounts, logits.dtype, logits.device)
+class Biases:
+    """Each is made into a row once, which stays on the device while the steps use it."""
+
+    def __init__(self) -> None:
+        # By the bias's `id`, which a request's choices share. It is held, so no other gets that.
+        self._rows: dict[int, tuple[Mapping[int, float], Tensor]] = {}
+
+    def __call__(self, logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
+        biases = {row: bias for row, c in enumerate(chunks) if (bias := c.sampling.logit_bias)}
+        distinct = {id(bias): bias for bias in biases.values()}
+        self._rows = {
+            key: self._rows.get(key) or (bias, _as_row(bias, logits))
+            for key, bias in distinct.items()
+        }
+        amounts = [self._rows[id(bias)][1] for bias in biases.values()]
+        if logits.is_cpu:
+            for row, own in zip(biases, amounts, strict=True):
+                logits[row].add_(own)
+        elif biases:
+            logits.index_add_(0, send_index([*biases], logits.device), torch.stack(amounts))
+
+
+def _as_row(bias: Mapping[int, float], logits: Tensor) -> Tensor:
+    row = np.zeros(logits.shape[1], np.float32)
+    row[np.fromiter(bias, np.int64)] = np.fromiter(bias.values(), np.float32)
+    return send(torch.from_numpy(row), logits.device)
 
 
 def follow_grammars(logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
-    if not (rows := [row for row, chunk in enumerate(chunks) if chunk.matcher]):
+    if not (ready := ready_masks(chunks)):
         return
-    masks = bytearray().join(
-        [c.matcher.allowed(c.tokens[c.prompt_length :]) for c in chunks if c.matcher]
-    )
+    rows, masks = [*ready], bytearray().join(ready.values())
     octets = send(torch.frombuffer(masks, dtype=torch.uint8), logits.device).int()
     barred = _clear_bits(logits.device).index_select(0, octets).view(torch.bool).view(len(rows), -1)
     own = take_rows(logits, rows)

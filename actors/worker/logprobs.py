@@ -8,7 +8,7 @@ from torch import Tensor
 from actors.kernels.interface import Chunk
 from actors.kernels.transfer import receive, send_index
 from actors.protocol import TokenLogprobs
-from actors.worker.logits_processors import take_rows
+from actors.worker.logits_processors import slices, take_rows
 
 Scores = Callable[[], dict[str, list[TokenLogprobs]]]  # by request; waits for the device
 
@@ -16,7 +16,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class LogprobReader:
-    """Reads a step's logits before sampling overwrites them."""
+    """Keeps the logits that it will read from sampling, which overwrites what it is given."""
 
     def __init__(self, logits: Tensor, chunks: Sequence[Chunk]) -> None:
         self.sampling: list[Chunk] = []  # whose rows are `to_sample`
@@ -39,18 +39,21 @@ class LogprobReader:
             if samples:
                 sampled.append(row - 1)
                 self.sampling.append(chunk)
-        self._logprobs = take_rows(logits, read).log_softmax(dim=1) if read else None
-        self.to_sample = take_rows(logits, sampled)
+        self._logits, self._read, self.to_sample = logits, read, take_rows(logits, sampled)
+        if read and self.to_sample is logits:
+            self.to_sample = logits.clone()
 
     def scores(self, drawn: Tensor) -> Scores:
-        if (logprobs := self._logprobs) is None:
+        if not (owners := self._owners):
             return dict
-        owners, device = self._owners, drawn.device
-        known = torch.cat([drawn, send_index(self._prompt_tokens[::-1], device)])
-        own = known[send_index(self._places, device)][:, None]
-        best = logprobs.topk(min(max(count for _, count in owners), logprobs.shape[1])).indices
-        ids = torch.cat([own, best], dim=1)
-        values = logprobs.gather(1, ids).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
+        known = torch.cat([drawn, send_index(self._prompt_tokens[::-1], drawn.device)])
+        own = known[send_index(self._places, drawn.device)][:, None]
+        most = min(max(count for _, count in owners), self._logits.shape[1])
+        parts = [
+            _score(take_rows(self._logits, self._read[part]), own[part], most)
+            for part in slices(len(owners), self._logits)
+        ]
+        ids, values = map(torch.cat, zip(*parts, strict=True))
         all_ids, all_values = receive(ids), receive(values)
 
         def scores() -> dict[str, list[TokenLogprobs]]:
@@ -61,3 +64,10 @@ class LogprobReader:
             return found
 
         return scores
+
+
+def _score(logits: Tensor, own: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+    """The ids and the logprobs of each row's own token, and then of its likeliest."""
+    logprobs = logits.log_softmax(dim=1)
+    ids = torch.cat([own, logprobs.topk(alternatives).indices], dim=1)
+    return ids, logprobs.gather(1, ids).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)

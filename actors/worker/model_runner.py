@@ -123,7 +123,7 @@ class ModelRunner:
         stopwatch, fed = self.stopwatch(), earlier.feed(chunks) if earlier else None
         reader = LogprobReader(self.logits(chunks, fed), chunks)
         sampling = reader.sampling
-        if earlier and fed and any(chunks[place].matcher for place in fed.chunks):
+        if earlier and fed and any(chunks[place].masks for place in fed.chunks):
             earlier.wait()  # A grammar needs its token, and the device has this step to go on with.
         if earlier and len(sampling) < len(chunks):
             fed = earlier.feed(sampling)

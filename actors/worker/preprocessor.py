@@ -1,25 +1,31 @@
 """Builds what a request needs beside its tokens, off the step loop: its grammar and its adapter."""
 
+import contextlib
 import logging
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from concurrent.futures import Future
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from actors.adapters.files import AdapterError, AdapterFiles, fetch
 from actors.adapters.lora import Weights, read_weights
 from actors.config import ModelInfo
 from actors.protocol import Adapter, EngineError, EngineRequest
+from actors.worker.lanes import Lanes
+from actors.worker.masks import Masks
 
 if TYPE_CHECKING:
-    from actors.worker.grammar import GrammarMatcher, Grammars
+    from actors.worker.grammar import Grammars
 
 logger = logging.getLogger("ray.serve")
 
+NICENESS = 4  # beyond the step loop's, which on a CPU leaves just that much
+
 
 class Prepared(NamedTuple):
-    matcher: "GrammarMatcher | None" = None
+    masks: Masks | None = None
     digest: str = ""  # of its adapter, as are the weights
     weights: Weights = {}  # noqa: RUF012
 
@@ -28,33 +34,23 @@ class RequestPreprocessor:
     def __init__(self, model: ModelInfo, tokenizer: Callable[[], dict[str, bytes]]) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._on_host = OrderedDict[str, Weights]()  # least recently used first
-        # A thread each, so that neither can take the engine's cores or hold up the other.
-        self._compiler, self._loader = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._lock = threading.Lock()  # for changing that
+        self._preparing, self._masking = Lanes(NICENESS), Lanes()
 
     def prepare(
         self, request: EngineRequest, keep: Callable[[Prepared], None]
     ) -> Future[EngineError | None]:
-        digest, done = (
-            request.adapter.digest if request.adapter else "",
-            Future[EngineError | None](),
-        )
-
-        def finish(weights: Future[Weights]) -> None:
-            try:
-                keep(Prepared(self._matcher(request), digest, weights.result()))
-                done.set_result(None)
-            except BaseException as error:  # A panic in llguidance is no `Exception`.
-                done.set_result(_failure(request, error, of_adapter=error is weights.exception()))
-
-        if not (known := self._on_host.get(digest)) and request.adapter:
-            weights = self._loader.submit(self._load, request.adapter)
-        else:
-            (weights := Future[Weights]()).set_result(known or {})
-            self._loader.submit(self._keep, digest, weights.result())
-        weights.add_done_callback(
-            (lambda done: self._compiler.submit(finish, done)) if request.grammar else finish
-        )
+        known = self._on_host.get(request.adapter.digest) if request.adapter else None
+        work = partial(self._prepare, request, known, keep)
+        if request.grammar or not known:
+            return self._preparing.submit(request.tenant, work)
+        (done := Future[EngineError | None]()).set_result(work())
         return done
+
+    def warm_up(self) -> None:
+        """Spare the first grammar the reading of the tokenizer, which stops every thread."""
+        with contextlib.suppress(BaseException):  # Only requests with a grammar should fail.
+            _ = self._grammars
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -63,12 +59,21 @@ class RequestPreprocessor:
         model = self._model
         return Grammars(self._tokenizer()["tokenizer.json"], model.vocab_size, model.eos_ids)
 
-    def _matcher(self, request: EngineRequest) -> "GrammarMatcher | None":
-        if not request.grammar:
-            return None
-        matcher = self._grammars.matcher(request.grammar)
-        matcher.follow(request.output)
-        return matcher
+    def _prepare(
+        self, request: EngineRequest, known: Weights | None, keep: Callable[[Prepared], None]
+    ) -> EngineError | None:
+        adapter, digest, weights, masks = request.adapter, "", known or {}, None
+        try:
+            if adapter:
+                digest, weights = adapter.digest, known or self._load(adapter)
+                self._keep(digest, weights)
+            if request.grammar:
+                matcher = self._grammars.matcher(request.grammar, request.tenant)
+                masks = Masks(matcher, request.tenant, self._masking)
+        except BaseException as error:  # A panic in llguidance is no `Exception`.
+            return _failure(request, error, of_adapter=bool(adapter and not digest))
+        keep(Prepared(masks, digest, weights))
+        return None
 
     def _load(self, adapter: Adapter) -> Weights:
         if not (weights := self._on_host.get(adapter.digest)):
@@ -78,15 +83,17 @@ class RequestPreprocessor:
             # Compared after reading, so that these are certainly the weights in the cache key.
             if files.digest() != adapter.digest:
                 raise AdapterError("its files changed during the request, or differ between nodes")
-        self._keep(adapter.digest, weights)
         return weights
 
     def _keep(self, digest: str, weights: Weights) -> None:
-        known, room = self._on_host.pop(digest, None), self._model.settings.adapter_cache
-        if known or 0 < _size(weights) <= room:
-            self._on_host[digest] = weights
-        while not known and sum(map(_size, self._on_host.values())) > room:
-            self._on_host.popitem(last=False)
+        room = self._model.settings.adapter_cache
+        with self._lock:
+            if digest in self._on_host:
+                self._on_host.move_to_end(digest)
+            elif 0 < _size(weights) <= room:
+                self._on_host[digest] = weights
+                while sum(map(_size, self._on_host.values())) > room:
+                    self._on_host.popitem(last=False)
 
 
 def _failure(request: EngineRequest, error: BaseException, *, of_adapter: bool) -> EngineError:

@@ -15,10 +15,11 @@ from actors.worker.cuts import least_kept_by_histogram, least_kept_by_sorting
 from actors.worker.forward import Fed
 from actors.worker.logits_processors import (
     LARGEST_LOGIT,
+    Biases,
     LogitsProcessor,
     Penalties,
-    add_bias,
     follow_grammars,
+    slices,
     take_rows,
 )
 
@@ -33,13 +34,18 @@ class Sampler:
     """
 
     def __init__(self, *, on_host: bool) -> None:
-        self.processors: list[LogitsProcessor] = [Penalties(on_host), add_bias, follow_grammars]
+        self.processors: list[LogitsProcessor] = [Penalties(on_host), Biases(), follow_grammars]
         self._least_kept = least_kept_by_sorting if on_host else least_kept_by_histogram
 
     def sample(self, logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None = None) -> Tensor:
         """A token for each row of float32 `[chunks, vocab]` logits, which are overwritten."""
         for process in self.processors:
             process(logits, chunks, fed)
+        if len(parts := slices(len(chunks), logits)) <= 1:
+            return self._pick(logits, chunks)
+        return torch.cat([self._pick(logits[part], chunks[part]) for part in parts])
+
+    def _pick(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         drawn = [row for row, chunk in enumerate(chunks) if not chunk.sampling.greedy]
         if not drawn:
             return logits.argmax(dim=1)

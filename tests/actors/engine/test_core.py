@@ -117,8 +117,17 @@ def test_a_request_that_is_being_prepared_holds_nobody_up(rig, error):
     assert run(ending=1)[1]["slow"].error == error
 
 
+def test_a_request_that_is_aborted_before_its_turn_is_not_prepared(rig):
+    engine, model, run = rig
+    engine.add(make_request("slow", [1], grammar="slow"))
+    engine.abort("slow")
+    assert run(ending=1)[1]["slow"].finish_reason == "aborted"
+    assert model.preparing.cancelled()
+
+
 def test_a_request_that_is_being_prepared_can_be_aborted(rig):
     engine, model, run = rig
+    model.preparing.set_running_or_notify_cancel()
     engine.add(make_request("slow", [1], grammar="slow"))
     engine.abort("slow")
     assert run(ending=1)[1]["slow"].finish_reason == "aborted"

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from concurrent.futures import wait
 from itertools import count
 
 import pytest
@@ -11,22 +12,15 @@ from actors.adapters.files import AdapterFiles
 from actors.config import EngineSettings
 from actors.engine.plan import ReadBlocks, StepPlan
 from actors.protocol import Adapter, SamplingParams
+from actors.worker.lanes import Lanes
 from actors.worker.loading import load
+from actors.worker.masks import Masks
 from actors.worker.preprocessor import Prepared
 from actors.worker.sampling import Sampler
-from tests.fakes import Overlap, make_request, make_scheduler, output_of, run_all, step
+from tests.fakes import Alternating, Overlap, make_request, make_scheduler, output_of, run_all, step
 from tests.tiny import save_tiny_adapter, save_tiny_model
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-
-
-class Alternating:
-    """A grammar in which even and odd tokens take turns."""
-
-    error = ""
-
-    def allowed(self, output):
-        return bytes([0x55 if output and output[-1] % 2 else 0xAA]) * 33
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -58,6 +52,9 @@ def test_every_decode_is_fed_and_none_runs_past_the_limit(runner, fed):
 def test_output_is_the_same_through_arrivals_stops_aborts_and_preemption(
     runner, fed, seed, monkeypatch
 ):
+    lanes = Lanes()
+    monkeypatch.setattr("actors.worker.masks.wait", lambda masks, _: wait(masks))
+
     def outputs(advance):
         rng, scheduler, kept = random.Random(seed), make_scheduler(10, budget=24), []
         sent = defaultdict(list)
@@ -72,7 +69,7 @@ def test_output_is_the_same_through_arrivals_stops_aborts_and_preemption(
             prompt = [7] * 16 + rng.choices(range(257), k=rng.randrange(30))
             more = {"sampling": sampling, "stop_ids": frozenset(range(4)), "scores_prompt": n == 5}
             if n % 5 == 1:
-                runner.batch.prepared[str(n)] = Prepared(Alternating())
+                runner.batch.prepared[str(n)] = Prepared(Masks(Alternating(), "acme", lanes))
             request = scheduler.add(make_request(str(n), prompt, rng.randrange(1, 90), **more))
             for _ in range(rng.randrange(20)):
                 recorded(scheduler, runner)

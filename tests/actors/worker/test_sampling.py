@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from actors.kernels.interface import Chunk
 from actors.protocol import SamplingParams
 from actors.worker.forward import Fed
+from actors.worker.logprobs import LogprobReader
 from actors.worker.sampling import Sampler
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -205,3 +206,39 @@ def test_extreme_settings_draw_sensibly_and_disturb_no_neighbour(noise, draws, s
     tokens = draws(logits, neighbours + extreme)
     assert tokens[:20] == draws(logits, neighbours)
     assert set(tokens[20:]) == allowed
+
+
+def test_a_bias_is_read_once_for_all_its_choices_and_steps(noise, sampler):
+    class Counted(dict):
+        reads = 0
+
+        def values(self):
+            self.reads += 1
+            return super().values()
+
+    bias = Counted({3: 100})
+    chunks = [chunk(logit_bias=bias), chunk(logit_bias={4: 100}), chunk(logit_bias=bias)]
+    assert [sampler.sample(noise(3, 9), chunks).tolist() for _ in range(2)] == [[3, 4, 3]] * 2
+    assert bias.reads == 1
+
+
+def test_a_cpu_samples_and_scores_a_few_rows_at_a_time_with_the_same_result(monkeypatch):
+    def outcome():
+        reader = LogprobReader(logits.clone(), chunks)
+        drawn = Sampler(on_host=True).sample(reader.to_sample, chunks)
+        return drawn.tolist(), reader.scores(drawn)()
+
+    def record(name):
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(
+            torch.Tensor, name, lambda x, **more: rows.append(len(x)) or real(x, **more)
+        )
+
+    chunks = [chunk(seed=n, top_p=0.9, temperature=n % 3, logprobs=n or None) for n in range(7)]
+    logits, rows = torch.randn(7, 99), []
+    expected = outcome()
+    monkeypatch.setattr("actors.worker.logits_processors.HOST_SLICE", 2 * 99)
+    record("log_softmax")
+    record("exp_")
+    assert outcome() == expected
+    assert max(rows) == 2
