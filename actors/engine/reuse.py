@@ -26,30 +26,36 @@ class ChunkReuse:
         tokens = request.tokens[block * self._size : (block + 1) * self._size]
         self._by_content.put(key_of(request.root, tokens), request.keys[block])
 
-    def _find(self, request: RequestState) -> list[Run]:
-        """The runs in what is left of the prompt. A token is computed after each."""
-        size, root, prompt = self._size, request.root, request.prompt[:-1]
-        position, runs = request.computed, []
-        while position + size <= len(prompt):
+    def _find(self, request: RequestState, position: int) -> list[Run]:
+        """The next run from `position` on, if any.
+
+        It looks no further than the request must then compute, so a step's budget bounds this too.
+        """
+        size, root, prompt = self._size, request.root, request.prompt
+        while position + size < len(prompt):  # A token is computed after each run.
             key, keys = self._by_content.get(key_of(root, prompt[position : position + size])), []
             while key and self._pool.match([key]):
                 keys.append(key)
                 following = position + len(keys) * size
-                key = next(iter(block_keys(key, prompt[following : following + size], size)), None)
+                block = prompt[following : min(following + size, len(prompt) - 1)]
+                key = next(iter(block_keys(key, block, size)), None)
             if len(keys) * size >= request.cache_reuse:
-                runs.append(Run(position, keys))
-                position += len(keys) * size
-            position += 1
-        return runs
+                return [Run(position, keys)]
+            # Past a run that is too short, or repetitive text would be hashed again and again.
+            position += 1 + max(0, len(keys) - 1) * size
+        return []
 
     def skip(self, request: RequestState) -> ShiftBlocks | None:
         """If the request has reached a run that is still cached, count it as computed."""
         if request.runs is None:
-            request.runs = self._find(request) if request.cache_reuse and request.publishes else []
+            wanted = request.cache_reuse and request.publishes
+            request.runs = self._find(request, request.computed) if wanted else []
         if not request.runs or request.runs[0].position != request.computed:
             return None
-        blocks = self._pool.match(request.runs.pop(0).keys)
-        if (length := len(blocks) * self._size) < request.cache_reuse:
+        blocks = self._pool.match(request.runs[0].keys)
+        length = len(blocks) * self._size
+        request.runs = self._find(request, request.computed + length + 1)
+        if length < request.cache_reuse:
             return None
         # The chain forks here, to where no prompt's keys can follow.
         kept = request.keys[: request.computed // self._size]

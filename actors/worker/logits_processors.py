@@ -95,14 +95,14 @@ class Penalties:
             for key in tallies.keys() - own:
                 tallies.move_to_end(key, last=False)
         slots, fresh, flying = [0] * len(chunks), [], set(fed.chunks if fed else ())
-        prompts, outputs, awaited = list[int](), list[int](), [0] * len(chunks)
+        prompts, outputs, awaited = [], list[int](), [0] * len(chunks)
         for row in rows:
             tokens = chunks[row].tokens
             if not (tally := tallies.get(id(tokens))):
                 full = len(tallies) == len(self._table)
                 slot = tallies.popitem(last=False)[1].slot if full else len(tallies)
                 tally = tallies[id(tokens)] = _Tally(tokens, slot, chunks[row].prompt_length)
-                prompts += [slot * vocab + token for token in set(tokens[: tally.counted])]
+                prompts.append(np.fromiter(tokens, np.int64, tally.counted) + slot * vocab)
                 fresh.append(slot)
             slots[row], known = tally.slot, len(tokens) - (row in flying)
             if tally.counted < known:
@@ -113,7 +113,7 @@ class Penalties:
         table = self._table.view(-1)
         if fresh:
             self._table.index_fill_(0, send_index(fresh, device), 0)
-            table.index_fill_(0, send_index(prompts, device), 1)
+            table.index_fill_(0, send(torch.from_numpy(np.concatenate(prompts)), device), 1)
         if outputs:
             table.index_add_(0, send_index(outputs, device), table.new_full([len(outputs)], 2))
         if fed:

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from actors.config import EngineSettings
+from actors.engine import reuse as reuse_module
 from actors.worker.loading import load
-from tests.fakes import Greedy, make_request, make_scheduler, run_all
+from tests.fakes import Greedy, PagedEcho, make_request, make_scheduler, run_all
 from tests.tiny import save_tiny_model
 
 YARN = {
@@ -60,3 +61,20 @@ def test_short_runs_and_other_tenants_blocks_are_not_reused(ask):
     ask(scheduler, CHAT)
     assert ask(scheduler, TRIMMED, tenant="other")[1] == 0
     assert ask(scheduler, TRIMMED, reuse=90)[1] == 16 + 96
+
+
+@pytest.mark.parametrize(
+    ("hash", "least", "prompt", "most"),
+    [("key_of", 16, [2] + [7] * 16 + CHAT, 2), ("block_keys", 512, [2] + [7] * 799, 100)],
+    ids=["stops at the next run", "passes short runs"],
+)
+def test_the_search_takes_little_more_than_the_step_computes(
+    monkeypatch, hash, least, prompt, most
+):
+    scheduler, calls, real = make_scheduler(128, budget=999), [], getattr(reuse_module, hash)
+    run_all(scheduler, PagedEcho(), cached := make_request("a", [7] * 161, 1, cache_reuse=16))
+    scheduler.kv._reuse._by_content.put(reuse_module.key_of(cached.root, [7] * 16), cached.keys[0])
+    monkeypatch.setattr(reuse_module, hash, lambda *args: calls.append(1) or real(*args))
+    scheduler.add(make_request("b", prompt, 1, cache_reuse=least))
+    scheduler.schedule()
+    assert 0 < len(calls) <= most
