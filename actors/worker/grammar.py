@@ -8,7 +8,9 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -21,10 +23,18 @@ FIRST_SECONDS, TOKEN_SECONDS = 0.25, 0.008
 # Kept for each tenant, beside its latest. Compiled, a grammar may take a hundred times its text.
 KEPT_GRAMMARS, KEPT_CHARACTERS = 32, 256 << 10
 KEPT_TENANTS = 64
+# A lexer grows during slow masks, by up to 200 MB a second, until it is full and fails them all.
+SLOW_MASK_SECONDS, KEPT_GROWTH_SECONDS = 0.002, 0.2
 
 
 class GrammarError(ValueError):
     pass
+
+
+@dataclass
+class _Compiled:
+    matcher: LLMatcher | str  # or what is wrong, since failing takes as long as passing
+    growth_seconds: float = 0.0
 
 
 class Grammars:
@@ -32,19 +42,20 @@ class Grammars:
 
     def __init__(self, tokenizer_json: bytes, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = _read_tokenizer(tokenizer_json, vocab_size, sorted(eos_ids))
-        # Here and for the tokenizer, a string says what is wrong. Failing takes as long as passing.
-        self._kept = Latest[str, OrderedDict[str, LLMatcher | str]](KEPT_TENANTS)
+        self._kept = Latest[str, OrderedDict[str, _Compiled]](KEPT_TENANTS)
         self._lock = threading.Lock()
 
     def matcher(self, grammar: str, tenant: str = "") -> "GrammarMatcher":
         """Slow: call it on a thread, and for one tenant on one at a time."""
         with self._lock:
             self._kept.put(tenant, kept := self._kept.get(tenant, OrderedDict()))
-        kept[grammar] = compiled = kept.pop(grammar, None) or self._compile(grammar)
+        while sum(each.growth_seconds for each in kept.values()) > KEPT_GROWTH_SECONDS:
+            del kept[max(kept, key=lambda text: kept[text].growth_seconds)]
+        kept[grammar] = compiled = kept.pop(grammar, None) or _Compiled(self._compile(grammar))
         while len(kept) > KEPT_GRAMMARS or sum(map(len, kept)) - len(grammar) > KEPT_CHARACTERS:
             kept.popitem(last=False)
-        if isinstance(compiled, str):
-            raise GrammarError(compiled)
+        if isinstance(compiled.matcher, str):
+            raise GrammarError(compiled.matcher)
         return GrammarMatcher(compiled)
 
     def _compile(self, grammar: str) -> LLMatcher | str:
@@ -56,6 +67,7 @@ class Grammars:
 
 
 def _read_tokenizer(text: bytes, vocab_size: int, eos_ids: list[int]) -> LLTokenizer | str:
+    """Or else what is wrong."""
     if not eos_ids:
         return "this model has no end-of-sequence token, which a grammar needs"
     try:
@@ -67,7 +79,7 @@ def _read_tokenizer(text: bytes, vocab_size: int, eos_ids: list[int]) -> LLToken
 class GrammarMatcher:
     """One request's grammar."""
 
-    def __init__(self, compiled: LLMatcher) -> None:
+    def __init__(self, compiled: _Compiled) -> None:
         self.error = ""  # set once it can't go on
         self._compiled, self._consumed = compiled, 0
         self._seconds_left = FIRST_SECONDS
@@ -75,7 +87,7 @@ class GrammarMatcher:
     @cached_property
     def _matcher(self) -> LLMatcher:
         """A copy can be as large as the grammar's text, so a request that only waits has none."""
-        return self._compiled.deep_copy()
+        return cast(LLMatcher, self._compiled.matcher).deep_copy()
 
     def allowed(self, output: Sequence[int]) -> bytes:
         """A bit for each token that may follow `output`, which only ever grows."""
@@ -83,6 +95,8 @@ class GrammarMatcher:
         for token in new:  # one by one, so that others get the GIL while a resumed one catches up
             self._matcher.consume_tokens([token])
         self._consumed, mask = len(output), self._matcher.compute_bitmask()
-        self._seconds_left += TOKEN_SECONDS * max(1, len(new)) - (time.thread_time() - began)
+        if (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS:
+            self._compiled.growth_seconds += seconds
+        self._seconds_left += TOKEN_SECONDS * max(1, len(new)) - seconds
         self.error = self._matcher.get_error() if self._seconds_left > 0 else "too slow"
         return mask

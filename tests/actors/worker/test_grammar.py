@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from itertools import count
 
 import pytest
 
@@ -60,8 +61,11 @@ def test_a_compile_waits_only_for_its_own_tenants_and_a_cancelled_one_is_skipped
     assert list(compiled) == [saying(word) for word in ("quick", "slow", "last")]
 
 
-def test_choices_share_one_compile_even_if_it_fails_and_copy_it_only_to_run(grammars, compiled):
+def test_choices_share_one_compile_even_if_it_fails_and_copy_it_only_to_run(
+    grammars, compiled, monkeypatch
+):
     first, second = (grammars.matcher(saying("a")) for _ in range(2))
+    monkeypatch.setattr(grammar, "KEPT_GROWTH_SECONDS", 999)
     first.allowed([])
     assert ["_matcher" in vars(each) for each in (first, second)] == [True, False]
     for _ in range(2):
@@ -79,3 +83,12 @@ def test_a_tenant_neither_hits_nor_flushes_anothers_grammars(
         for word in words:
             grammars.matcher(saying(word), tenant)
     assert compiled == {saying("a"): 3, saying("b"): 1, saying("c"): 1}
+
+
+def test_a_grammar_whose_lexer_has_grown_is_not_kept(grammars, compiled, monkeypatch):
+    grammars.matcher(saying("plain"))
+    monkeypatch.setattr("actors.worker.grammar.time.thread_time", count().__next__)
+    grammars.matcher(saying("grown")).allowed([])
+    for word in "plain", "grown":
+        grammars.matcher(saying(word))
+    assert compiled == {saying("plain"): 1, saying("grown"): 2}
