@@ -10,13 +10,13 @@ import httpx
 
 from benchmarks.harness import random_tokens
 from cluster.api.bodies import MAX_BODY_BYTES
+from cluster.config import GatewayConfig
 from cluster.protocol.auxiliary import MAX_CHARACTERS
-from cluster.protocol.decoding import MAX_VALUES
 from cluster.protocol.messages import MAX_MESSAGES
 
 CONTEXT, LONGEST_TOKEN = 8192, 81  # of the tiny model
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
-ROOM = MAX_BODY_BYTES - 1000
+ROOM, MAX_VALUES = MAX_BODY_BYTES - 1000, GatewayConfig().max_json_values
 STEP = {"for_each": "items", "config": "brief", "messages": [{"role": "user", "content": "$text"}]}
 WORKFLOW = {"inputs": ["text", "items"], "configs": {"brief": {"max_tokens": 1}}}
 WORKFLOWS = {"each": WORKFLOW | {"steps": {"ask": STEP}}}

@@ -1,9 +1,11 @@
 """The ingress deployment. Its public methods are the handle."""
 
 import asyncio
+import gc
+import sys
 from collections.abc import AsyncIterator, Container
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from ray import serve
@@ -11,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from actors.config import ModelSource
 from actors.replica.discovery import watch
+from cluster import offload
 from cluster.api.app import create_api
 from cluster.api.listener import Listener, share_port
 from cluster.cache_api.prefixes import Found, Holding, Prefix
@@ -20,7 +23,8 @@ from cluster.config.tenants import DEFAULT
 from cluster.control import ray_serve
 from cluster.errors import RequestError, builtin_error, builtin_errors
 from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
-from cluster.jobs.workflows import WorkflowBody
+from cluster.offload import forks
+from cluster.protocol.auxiliary import WorkflowBody
 from cluster.protocol.completions import HandleBody
 from cluster.protocol.messages import parse_prompt
 from cluster.protocol.options import CacheOptions, Namespace, Options, Queries
@@ -31,7 +35,9 @@ from cluster.status import PoolState, Status
 from cluster.telemetry.log import acting
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import tokenizer_class
-from cluster.validation import Json
+from cluster.validation import Json, Model
+
+M = TypeVar("M", bound=Model)
 
 SUPERVISOR_WAIT_SECONDS = 60.0
 
@@ -42,6 +48,8 @@ class Gateway:
         self, settings: Settings, source: ModelSource, supervisor: DeploymentHandle[Any]
     ) -> None:
         tokenizer_class()  # now, while the replicas load
+        forks.SERVER.start()
+        sys.setswitchinterval(0.001)  # how long the event loop waits for a thread's GIL
         async with asyncio.timeout(SUPERVISOR_WAIT_SECONDS):  # Serve then starts us again.
             records = await supervisor.options(_by_reference=True).records.remote()
         http = await asyncio.to_thread(ray_serve.own_listener, serve.get_replica_context().app_name)
@@ -54,6 +62,7 @@ class Gateway:
         self._id, self._listed = context.replica_id.unique_id, True
         watch(context.app_name, context.deployment, self._note_running)
         self._chores = start_chores((self._notice_draining, 0.25))
+        gc.freeze()  # A full collection would stop the loop to walk all that was imported.
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api
@@ -61,7 +70,7 @@ class Gateway:
     async def generate(self, prompt: object, tenant: str = DEFAULT, **options: object) -> Result:
         """Complete a string, a list of token ids or a list of chat messages."""
         with builtin_errors():
-            request = self._request(prompt, tenant, options)
+            request = await self._request(prompt, tenant, options)
             choices = await self._services.generator.whole(request)
         return result_of(choices)
 
@@ -70,7 +79,7 @@ class Gateway:
     ) -> AsyncIterator[CompletionDelta]:
         """Like `generate`, delta by delta. Call it through `handle.options(stream=True)`."""
         with builtin_errors():
-            request = self._request(prompt, tenant, options)
+            request = await self._request(prompt, tenant, options)
             async with aclosing(self._services.generator.generate(request)) as deltas:
                 async for delta in deltas:
                     yield delta
@@ -78,10 +87,8 @@ class Gateway:
     async def workflow(self, name: str, inputs: object = None, tenant: str = DEFAULT) -> Json:
         """Run one of the config's workflows."""
         with builtin_errors():
-            caller, body = (
-                self._services.registry.active(tenant),
-                WorkflowBody.parse({"inputs": inputs}),
-            )
+            caller = self._services.registry.active(tenant)
+            body = await _parsed(tenant, WorkflowBody, {"inputs": inputs})
             return await self._services.jobs.workflows.run(name, body, caller, "handle")
 
     async def submit(
@@ -97,11 +104,13 @@ class Gateway:
         with builtin_errors():
             if workflow is None:
                 route, body = HANDLE, {"prompt": prompt, **options}
-                caller = self._caller(tenant, HandleBody.parse(body))
+                caller = self._caller(tenant, await _parsed(tenant, HandleBody, body))
             else:
                 route, body = f"{WORKFLOWS}/{workflow}", {"inputs": prompt, **options}
                 caller = self._services.registry.active(tenant)
-                self._services.jobs.workflows.check(workflow, WorkflowBody.parse(body))
+                self._services.jobs.workflows.check(
+                    workflow, await _parsed(tenant, WorkflowBody, body)
+                )
             job = Job.new(caller, "handle", route, body)
             return (await self._services.jobs.service.submit(caller, job, idempotency_key)).id
 
@@ -130,7 +139,7 @@ class Gateway:
     async def query(self, prompts: object, tenant: str = DEFAULT, **options: object) -> list[Found]:
         """For each prompt, how many of its tokens are cached, and where."""
         with builtin_errors():
-            asked = Queries.parse({"prompts": prompts, **options})
+            asked = await _parsed(tenant, Queries, {"prompts": prompts, **options})
             caller = self._caller(tenant, asked)
             return await self._services.cache.query(caller, asked.parsed(), asked)
 
@@ -197,8 +206,15 @@ class Gateway:
         self._services.generator.check_model(caller, asked.model)
         return caller
 
-    def _request(
+    async def _request(
         self, prompt: object, tenant: str, options: dict[str, object]
     ) -> GenerationRequest:
         caller = self._services.registry.active(tenant)
-        return GenerationRequest(caller, "handle", [parse_prompt(prompt)], Options.parse(options))
+        parsed = await offload.in_process(tenant, parse_prompt, prompt)
+        return GenerationRequest(
+            caller, "handle", [parsed], await _parsed(tenant, Options, options)
+        )
+
+
+async def _parsed(tenant: str, model: type[M], fields: Json) -> M:
+    return await offload.in_process(str(tenant), model.parse, fields)

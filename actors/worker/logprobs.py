@@ -22,9 +22,8 @@ class LogprobReader:
         self.sampling: list[Chunk] = []  # whose rows are `to_sample`
         self._owners: list[tuple[str, int]] = []  # of each row read, and how many tokens it wants
         self._prompt_tokens: list[int] = []
-        self._places: list[
-            int
-        ] = []  # of each row's token, among the drawn ones, or if negative those
+        # Of each row's token: among the drawn ones, or if negative among the prompt's.
+        self._places: list[int] = []
         row, sampled, read = 0, list[int](), list[int]()
         for chunk in chunks:
             first, samples = row, chunk.samples

@@ -50,9 +50,7 @@ class Gate:
                             raise ForbiddenError("this route needs the admin key")
                         address = request.client.host if request.client else None
                         acting.set({"actor": caller.key, "address": address})
-                if _would_queue(
-                    request, path
-                ):  # Reading the body would take time from the engines.
+                if _would_queue(request, path):
                     await self._services.admission.screen(await calling_tenant(request), caller.key)
                 receive = limited(receive, path, int(request.headers.get("content-length", 0)))
             except RequestError as error:

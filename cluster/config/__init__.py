@@ -85,6 +85,7 @@ class RoutingConfig(Model):
 
 class GatewayConfig(Model):
     replicas: Annotated[Positive, Field(le=1024)] = 1
+    max_json_values: Positive = 500_000  # strings, arrays and objects in a body
 
 
 class SharedConfig(Model):

@@ -11,7 +11,7 @@ from pydantic import Field
 from cluster.errors import RequestError
 from cluster.jobs.files import FILE_TTL
 from cluster.offload import sparing_gil
-from cluster.protocol.decoding import MAX_VALUES, check_size
+from cluster.protocol.decoding import check_size
 from cluster.protocol.responses import Metadata
 from cluster.validation import Model, Positive, Text
 
@@ -49,7 +49,7 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def index_lines(path: Path, endpoint: str, most_values: int = MAX_VALUES) -> list[Line]:
+def index_lines(path: Path, endpoint: str, most_values: int) -> list[Line]:
     """Every line that isn't blank. Those whose prompts begin alike come together."""
     keyed, seen = list[tuple[bytes, Line]](), dict[str, int]()
     for number, offset, text in _lines(path):

@@ -27,7 +27,6 @@ from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
 from cluster.offload.forks import forked
 from cluster.protocol import BODIES
-from cluster.protocol.decoding import MAX_VALUES
 from cluster.requests.request import GenerationRequest
 from cluster.validation import Json
 
@@ -50,7 +49,7 @@ class BatchRunner:
     _service: JobService
     _generator: PatientGenerator
     _window: Callable[[str], int]
-    _most_values: int = MAX_VALUES
+    _most_values: int
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job

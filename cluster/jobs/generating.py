@@ -7,15 +7,17 @@ from asyncio import Semaphore
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
+from cluster import offload
 from cluster.errors import BudgetError, NotFoundError, RateLimitError, UnavailableError
 from cluster.jobs.journal import Journal
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, Job, Outcome
 from cluster.jobs.service import UNFINISHED_TTL
 from cluster.protocol import BODIES
 from cluster.protocol.base import Body, StreamedBody, events_of
-from cluster.protocol.results import CompletionDelta, join
+from cluster.protocol.results import CompletionDelta, collect
 from cluster.requests.generation import Generator
 from cluster.requests.request import GenerationRequest
 from cluster.telemetry.log import Summary
@@ -23,9 +25,8 @@ from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
 
 BUDGET_POLL_SECONDS = 0.25
-BUDGET_WAIT_SECONDS = (
-    UNFINISHED_TTL - DEADLINE_SECONDS
-)  # The job must still be stored when it ends.
+# The job must still be stored when it ends.
+BUDGET_WAIT_SECONDS = UNFINISHED_TTL - DEADLINE_SECONDS
 
 
 class PatientGenerator:
@@ -43,7 +44,7 @@ class PatientGenerator:
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
-        body = BODIES[job.route].parse(job.body)
+        body = await offload.in_process(job.tenant, BODIES[job.route].parse, job.body)
         request = job.own(GenerationRequest.of(body, self.tenant_of(job), job.key))
         if isinstance(body, StreamedBody) and body.stream:
             return await self._stream(journal, body, request)
@@ -51,13 +52,14 @@ class PatientGenerator:
 
     async def answer(self, job: Job, body: Body, request: GenerationRequest) -> Outcome:
         model = self._generator.check_model(request.tenant, body.model)
-        choices = join([delta async for delta in self.deltas(job, request)])
-        return Outcome(
-            200, body.whole(request.head(model), choices), {"x-replica": choices[0]["replica"]}
-        )
+        scored = body.logprobs is not None and isinstance(body, StreamedBody)
+        choices = await collect(self.deltas(job, request), packed=scored)
+        word = partial(body.whole, request.head(model), choices)
+        whole = await offload.in_thread(job.tenant, word) if scored else word()
+        return Outcome(200, whole, {"x-replica": choices[0]["replica"]})
 
     async def deltas(self, job: Job, request: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
-        so_far = list(request.earlier)
+        so_far = list(request.earlier)  # A retry needs only their tokens.
         while True:
             attempt = replace(request, headers={}, summary=Summary(job=job.id))
             attempt = replace(attempt, tenant=self.tenant_of(job), earlier=tuple(so_far))
@@ -67,7 +69,7 @@ class PatientGenerator:
                     aclosing(self._generator.generate(attempt)) as deltas,
                 ):
                     async for delta in deltas:
-                        so_far.append(delta)
+                        so_far.append(delta | {"logprobs": []})
                         yield delta
                 return
             except BudgetError:

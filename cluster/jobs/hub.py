@@ -38,7 +38,13 @@ class Jobs:
         self.service = JobService(store, queue, settings.jobs.result_ttl, self.worker.wake)
         self.files = Files(settings.state_dir / "files")
         self._generator = PatientGenerator(generator, registry, self._window)
-        self._batches = BatchRunner(self.files, self.service, self._generator, self._window)
+        self._batches = BatchRunner(
+            self.files,
+            self.service,
+            self._generator,
+            self._window,
+            settings.gateway.max_json_values,
+        )
         self.workflows = Workflows(settings.workflows, generator, self._generator, self._window)
 
     def chores(self) -> list[tuple[Chore, float]]:

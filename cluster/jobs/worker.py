@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from cache.connection import REDIS_ERRORS
 from cache.results import ResultStore
+from cluster import offload
 from cluster.chores import stop
 from cluster.config.jobs import JobsConfig
 from cluster.errors import InternalError, RequestError, ServerError
@@ -90,12 +91,12 @@ class Worker:
         try:
             head = await patiently(lambda: store.head(owner, id))
             page = await patiently(lambda: store.read(owner, id, 0, 0))
-            job = Job.decode(head) if head else None
+            job = await offload.in_process(lane.tenant, Job.decode, head) if head else None
             if job and page and page.end is None:
                 outcome = await self._outcome(Journal(store, self._queue, job))
                 if outcome.status != 200:
                     outcome = await self._work.salvage(job, outcome)
-                end = outcome.encode()
+                end = await offload.in_process(job.tenant, Outcome.encode, outcome)
                 ttl = FILE_TTL if job.route == BATCHES else self._settings.result_ttl
                 await patiently(lambda: store.finish(owner, id, end, ttl))
             if job:  # also if it had ended, since its gateway may have died just here

@@ -34,7 +34,7 @@ async def in_thread(tenant: str, work: Callable[..., T], *args: Any, large: bool
     turn = _turns.setdefault((tenant, large), asyncio.Semaphore(TURNS))
     await turn.acquire()
     running = asyncio.get_running_loop().run_in_executor(_THREADS, work, *args)
-    running.add_done_callback(lambda _: (turn.release(), running.exception()))
+    running.add_done_callback(lambda _: turn.release())
     return await asyncio.shield(running)
 
 

@@ -44,7 +44,7 @@ class ForkServer:
             env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", program], stdin=theirs, env=env
+                    [sys.executable, "-P", "-c", program], stdin=theirs.fileno(), env=env
                 )
 
     def fork(self) -> socket.socket:

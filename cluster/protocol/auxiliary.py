@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import FailFast, Field, JsonValue, StrictBool, StrictInt
+from pydantic import Field, JsonValue, StrictBool, StrictInt
 
 from cluster.protocol.messages import OnePrompt
 from cluster.protocol.options import CacheOptions, Namespace
@@ -26,7 +26,7 @@ class TokenizeBody(OnePrompt, Namespace):
 
 class DetokenizeBody(Model):
     model: Text | None = None
-    tokens: Annotated[list[StrictInt], FailFast(), Field(max_length=MAX_CHARACTERS)]
+    tokens: Annotated[list[StrictInt], Field(fail_fast=True, max_length=MAX_CHARACTERS)]
 
 
 class PromptBody(OnePrompt, CacheOptions):

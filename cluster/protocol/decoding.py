@@ -9,7 +9,6 @@ from cluster.errors import RequestError
 from cluster.validation import Model
 
 MAX_NESTING = 256
-MAX_VALUES = 500_000  # strings, arrays and objects: each takes many times its size in JSON
 NOT_AN_OBJECT = "should be a JSON object, sent as application/json"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = np.zeros(256, np.int8)

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, FailFast, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from cluster.errors import RequestError
 from cluster.validation import Model, Text, field_error
@@ -41,7 +41,7 @@ class ToolCall(BaseModel):
     function: FunctionCall
 
 
-ToolCalls = Annotated[list[ToolCall], FailFast()]
+ToolCalls = Annotated[list[ToolCall], Field(fail_fast=True)]
 
 
 class Message(Model):
@@ -74,7 +74,7 @@ class Message(Model):
         return self
 
 
-Messages = Annotated[list[Message], FailFast(), Field(min_length=1, max_length=MAX_MESSAGES)]
+Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Chat(Model):

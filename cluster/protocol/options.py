@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    FailFast,
     Field,
     JsonValue,
     StrictBool,
@@ -122,7 +121,7 @@ class Options(CacheOptions):
     max_tokens: Annotated[Integer, Field(ge=0)] | None = None
     max_completion_tokens: Positive | None = None
     n: Annotated[Positive, Field(le=MAX_CHOICES)] = 1
-    stop: Annotated[list[Stop], FailFast(), Listed, Field(max_length=MAX_STOPS)] = Field(
+    stop: Annotated[list[Stop], Field(fail_fast=True), Listed, Field(max_length=MAX_STOPS)] = Field(
         default_factory=list
     )
     ignore_eos: StrictBool = False
@@ -134,7 +133,7 @@ class Options(CacheOptions):
     repetition_penalty: Annotated[Number, Field(gt=0, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[int, Bias], FailFast()] | None = None
+    logit_bias: Annotated[dict[int, Bias], Field(fail_fast=True)] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     parallel_tool_calls: StrictBool = True
     logprobs: Annotated[Alternatives | None, BeforeValidator(_flag_as_count)] = None

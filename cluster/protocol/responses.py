@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, FailFast, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from cluster.errors import RequestError
 from cluster.protocol.base import Head, StreamedBody
@@ -19,8 +19,7 @@ from cluster.validation import Json, Model, Positive, Text, field_error
 LOGPROBS = "message.output_text.logprobs"
 Metadata = Annotated[
     dict[Annotated[Text, Field(max_length=64)], Annotated[Text, Field(max_length=512)]],
-    FailFast(),
-    Field(max_length=16),
+    Field(fail_fast=True, max_length=16),
 ]
 
 
@@ -47,7 +46,7 @@ class ResponsesBody(StreamedBody):
     tools: Annotated[Tools, BeforeValidator(_nested_tools)] = Field(default_factory=list)
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
-    include: Annotated[list[Text], FailFast()] = Field(default_factory=list)
+    include: Annotated[list[Text], Field(fail_fast=True)] = Field(default_factory=list)
     metadata: Metadata = Field(default_factory=dict)
     store: StrictBool = True
     background: StrictBool = False

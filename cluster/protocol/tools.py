@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    FailFast,
     Field,
     JsonValue,
     StrictBool,
@@ -79,8 +78,7 @@ def _few(tools: object) -> object:
 
 Tools = Annotated[
     list[Tool],
-    FailFast(),
-    Field(max_length=MAX_TOOLS),
+    Field(fail_fast=True, max_length=MAX_TOOLS),
     BeforeValidator(_few),
     AfterValidator(_distinct),
 ]
@@ -90,7 +88,9 @@ class ToolChoice(Model):
     """Read from any of OpenAI's forms, chat's and Responses' alike."""
 
     mode: Literal["auto", "none", "required"] = "auto"
-    names: Annotated[list[Text], FailFast(), Field(min_length=1)] | None = None  # None allows all
+    names: Annotated[list[Text], Field(fail_fast=True, min_length=1)] | None = (
+        None  # None allows all
+    )
     once: bool = False
 
     @model_validator(mode="wrap")

@@ -168,9 +168,8 @@ class Admission:
         ticket.begun[delta["index"]], summary.replica = now, delta["replica"]
         ticket.tally.add(delta)
         choice = ticket.choices[delta["index"]]
-        choice.unbilled = max(
-            0, choice.unbilled - len(delta["token_ids"])
-        )  # none, if it was shared
+        # It has none if the delta was another request's.
+        choice.unbilled = max(0, choice.unbilled - len(delta["token_ids"]))
 
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""

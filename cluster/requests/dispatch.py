@@ -14,9 +14,9 @@ from actors.protocol import (
     EngineOutput,
     EngineRequest,
     Peer,
-    TokenLogprobs,
     prefill_of,
 )
+from cluster import offload
 from cluster.errors import (
     CancelledWorkError,
     FailedError,
@@ -89,15 +89,18 @@ class Dispatcher:
                 stop()  # now, since the reader may be stuck
 
         def wake_reader(task: asyncio.Task[None]) -> None:
-            if (
-                task.cancelled()
-            ):  # Whoever did that knows the reason, and puts it in this one's place.
+            # Whoever cancelled it knows the reason, and puts that in this one's place.
+            if task.cancelled():
                 unread.fail(CancelledWorkError("the request was stopped"))
 
-        for choice in choices:
-            choice.task = asyncio.create_task(run(choice)) if choice.resume(earlier) else None
-            if choice.task:
-                choice.task.add_done_callback(wake_reader)
+        unfinished, tenant = choices, choices[0].request.tenant.name
+        if earlier:
+            unfinished = await offload.in_thread(
+                tenant, lambda: [choice for choice in choices if choice.resume(earlier)]
+            )
+        for choice in unfinished:
+            choice.task = asyncio.create_task(run(choice))
+            choice.task.add_done_callback(wake_reader)
         try:
             while unread.deltas or not unread.error:
                 await unread.changed.wait()
@@ -169,15 +172,12 @@ class Dispatcher:
 
 
 def _writer(choice: Choice, placement: Placement, emit: Emit) -> Take:
-    logprobs: list[TokenLogprobs] = []  # The prompt's come early, and join the first token's.
+    choice.prompt_scores = []  # of an earlier try
 
     def take(new: EngineOutput) -> tuple[Sequence[int], str | None]:
-        logprobs.extend(new.logprobs)
-        if not new.token_ids:
+        if not (delta := choice.write(new, placement.replica)):
             return (), None
-        new.logprobs = logprobs
-        emit(delta := choice.write(new, placement.replica))
-        logprobs.clear()
+        emit(delta)
         return delta["token_ids"], delta["finish_reason"]
 
     return take

@@ -32,9 +32,7 @@ class GenerationRequest:
     summary: Summary = field(default_factory=Summary)  # filled on the way, too
     created: int = field(default_factory=lambda: int(time.time()))
     seed: int = field(default_factory=lambda: secrets.randbits(63))  # unless the options have one
-    earlier: Sequence[
-        CompletionDelta
-    ] = ()  # from a try that was cut short; only the rest is generated
+    earlier: Sequence[CompletionDelta] = ()  # from a try that was cut short
 
     @classmethod
     def of(cls, body: Body, tenant: Tenant, key: str) -> Self:

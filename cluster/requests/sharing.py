@@ -22,9 +22,8 @@ from cluster.protocol.results import CompletionDelta
 from cluster.requests.request import GenerationRequest
 from cluster.stored import Stored
 
-Compute = Callable[
-    [Sequence[CompletionDelta]], AsyncGenerator[CompletionDelta]
-]  # what follows these deltas
+# From the deltas so far to those that follow.
+Compute = Callable[[Sequence[CompletionDelta]], AsyncGenerator[CompletionDelta]]
 
 BEAT_SECONDS, SILENCE_SECONDS = 2.0, 6.0
 _TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}

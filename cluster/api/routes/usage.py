@@ -11,11 +11,12 @@ from fastapi import APIRouter, Query, Response
 from pydantic import AfterValidator, Field
 
 from cluster.api.access import CallingTenant, Cluster
+from cluster.api.parsing import TenantRoute
 from cluster.tenants.budgets import Budgets
 from cluster.tenants.usage import METRICS, Grouping
 from cluster.validation import Model
 
-routes = APIRouter()
+routes = APIRouter(route_class=TenantRoute)
 
 
 class UsageQuery(Model):

@@ -243,23 +243,25 @@ def test_lines_with_a_common_prefix_come_together_at_every_depth(spell, tmp_path
         line(n, spell([t for part in name for t in [part] * 99])) for n, name in enumerate(names)
     ]
     (path := tmp_path / "in").write_text("\n".join(lines))
-    ordered = [names[int(each.custom_id)] for each in index_lines(path, ROUTE)]
+    ordered = [names[int(each.custom_id)] for each in index_lines(path, ROUTE, 100)]
     assert [len(list(groupby(ordered, lambda name: name[:n]))) for n in (1, 2)] == [4, 12]  # noqa: B023
 
 
 def test_a_large_file_is_indexed_in_a_fraction_of_its_size_and_limits_hold(tmp_path, monkeypatch):
     (path := tmp_path / "in").write_text("\n".join(line(n, str(n) * 10_000) for n in range(300)))
     tracemalloc.start()
-    assert len(index_lines(path, ROUTE)) == 300
+    assert len(index_lines(path, ROUTE, 100)) == 300
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < path.stat().st_size / 5
     assert all("more than 3 strings" in each.problem for each in index_lines(path, ROUTE, 3))
     monkeypatch.setattr(batch_input, "MAX_LINE_BYTES", 25_000)
-    assert sum("longer than" in (each.problem or "") for each in index_lines(path, ROUTE)) == 200
+    assert (
+        sum("longer than" in (each.problem or "") for each in index_lines(path, ROUTE, 100)) == 200
+    )
     monkeypatch.setattr(batch_input, "MAX_LINES", 299)
     with pytest.raises(RequestError, match="299 lines"):
-        index_lines(path, ROUTE)
+        index_lines(path, ROUTE, 100)
 
 
 async def test_a_damaged_file_is_named_and_hides_no_other(start, tmp_path):

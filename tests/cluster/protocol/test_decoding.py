@@ -5,7 +5,9 @@ import pytest
 
 from cluster.errors import RequestError
 from cluster.protocol.completions import ChatBody
-from cluster.protocol.decoding import MAX_NESTING, MAX_VALUES, decode
+from cluster.protocol.decoding import MAX_NESTING, decode
+
+MAX_VALUES = 500_000
 
 
 def test_nesting_and_values_are_not_counted_inside_strings():
