@@ -4,7 +4,8 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from io import BytesIO
+from typing import Any, NamedTuple, cast
 
 import httpx
 
@@ -45,9 +46,9 @@ def as_job(route: str, client: httpx.Client, body: bytes) -> int:
 
 
 def start_batch(client: httpx.Client, lines: bytes) -> str:
-    form = httpx.Request("POST", "/", data={"purpose": "batch"}, files={"file": lines})
+    form = httpx.Request("POST", "/", data={"purpose": "batch"}, files={"file": BytesIO(lines)})
     kind = {"content-type": form.headers["content-type"]}
-    file = client.post("/v1/files", content=form.read(), headers=kind).json()["id"]
+    file = client.post("/v1/files", content=cast(Any, form.stream), headers=kind).json()["id"]
     asked = {"input_file_id": file, "endpoint": COMPLETIONS}
     return f"/v1/batches/{client.post('/v1/batches', json=asked).json()['id']}"
 

@@ -17,7 +17,8 @@ class Stored:
     FORMAT: ClassVar = 1
 
     def encode(self) -> bytes:
-        return json.dumps({"format": self.FORMAT, **vars(self)}, separators=(",", ":")).encode()
+        fields = {"format": self.FORMAT, **vars(self)}
+        return json.dumps(fields, separators=(",", ":"), default=list).encode()
 
     @classmethod
     def decode(cls, stored: bytes) -> Self:

@@ -45,7 +45,7 @@ async def answer(
         )
     # Until the first token an error can still be a status, and the replica isn't certain.
     first = await anext(rest := generator.generate(request))
-    events = events_of(body.writer(head), [first], rest)
+    events = events_of(tenant, body.writer(head), [first], rest)
     headers = {"x-replica": first["replica"], **request.headers}
     return EventStream(tenant, events, rest, headers, body.ENDS_WITH_DONE, vet)
 

@@ -45,6 +45,7 @@ class BatchLine(Model):
 class Line(NamedTuple):
     number: int
     offset: int
+    size: int
     custom_id: str | None
     problem: str | None
 
@@ -68,7 +69,7 @@ def index_lines(path: Path, endpoint: str, most_values: int) -> list[Line]:
             key = _sort_key(request.body)
         except RequestError as error:
             problem = str(error)
-        keyed.append((key, Line(number, offset, custom_id, problem)))
+        keyed.append((key, Line(number, offset, len(text), custom_id, problem)))
     return [line for _, line in sorted(keyed)]
 
 

@@ -32,6 +32,7 @@ from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
 REPORT_SECONDS = 0.5
+LONG_LINE = 2 << 20  # bytes
 
 
 Aside = Callable[..., Awaitable[Any]]
@@ -41,6 +42,7 @@ class _Files(NamedTuple):
     aside: Aside  # runs a function on the files' thread
     input: BinaryIO
     results: Results
+    long_line: asyncio.Lock  # One at a time is held as objects.
 
 
 @dataclass
@@ -69,7 +71,9 @@ class BatchRunner:
                     if not (lines := await aside(forked, index_lines, *asked)):
                         raise RequestError("the input file has no lines", code="empty_file")
                     results = await aside(Results, folder)
-                    state = await self._work(journal, _Files(aside, input, results), lines)
+                    state = await self._work(
+                        journal, _Files(aside, input, results, asyncio.Lock()), lines
+                    )
                     made = await aside(self._publish, job, results)
                 finally:
                     await aside(input.close)
@@ -108,7 +112,8 @@ class BatchRunner:
     async def _run_lines(self, job: Job, files: _Files, left: Iterator[Line]) -> None:
         for line in left:
             try:
-                outcome = await self._answer(job, files, line)
+                async with files.long_line if line.size > LONG_LINE else contextlib.nullcontext():
+                    outcome = await self._answer(job, files, line)
             except RequestError as error:
                 outcome = Outcome.of(error)
             except Exception:

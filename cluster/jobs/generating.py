@@ -115,8 +115,8 @@ class PatientGenerator:
             if not entries and not job.shown:  # Until the first token, an error is a status.
                 unwritten.append(await anext(rest))
                 earlier = list(unwritten)
-            to_skip = len(entries)
-            async for event in events_of(body.writer(request.head(job.model)), earlier, deltas()):
+            to_skip, writer = len(entries), body.writer(request.head(job.model))
+            async for event in events_of(job.tenant, writer, earlier, deltas()):
                 if (to_skip := to_skip - 1) < 0:
                     await journal.write(Entry(event, list(unwritten)))
                     unwritten.clear()

@@ -19,22 +19,30 @@ T = TypeVar("T")
 LARGE = 4096  # values, which take the event loop a few milliseconds at most
 TURNS = max(1, (os.cpu_count() or 1) // 4)  # of a tenant at once, for small work and for large
 _THREADS = ThreadPoolExecutor(512)  # so many that one waits for its own turn, and for nothing else
-_turns = WeakValueDictionary[tuple[str, bool], asyncio.Semaphore]()  # while in use
-_lines = WeakValueDictionary[str, asyncio.Lock]()
+_turns = WeakValueDictionary[tuple[object, ...], asyncio.Semaphore]()  # while in use
+
+
+def _turns_of(tenant: str, work: str, count: int) -> asyncio.Semaphore:
+    key = asyncio.get_running_loop(), tenant, work
+    return _turns.setdefault(key, asyncio.Semaphore(count))
 
 
 async def take_turn(tenant: str) -> None:
     """Let one caller of each tenant through in each round of the loop, however many have come."""
-    async with _lines.setdefault(tenant, asyncio.Lock()):
+    async with _turns_of(tenant, "loop", 1):
         await asyncio.sleep(0)
 
 
 async def in_thread(tenant: str, work: Callable[..., T], *args: Any, large: bool = True) -> T:
     """The turn lasts until the work ends, even if its caller has left."""
-    turn = _turns.setdefault((tenant, large), asyncio.Semaphore(TURNS))
-    await turn.acquire()
+
+    def release(done: asyncio.Future[T]) -> None:
+        done.exception()  # or asyncio would log it, if the caller has left
+        turn.release()
+
+    await (turn := _turns_of(tenant, "large" if large else "small", TURNS)).acquire()
     running = asyncio.get_running_loop().run_in_executor(_THREADS, work, *args)
-    running.add_done_callback(lambda _: turn.release())
+    running.add_done_callback(release)
     return await asyncio.shield(running)
 
 

@@ -3,11 +3,11 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
-from itertools import chain
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field, StrictBool
 
+from cluster import offload
 from cluster.errors import RequestError
 from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Options
@@ -72,14 +72,25 @@ class StreamedBody(Body):
 
 
 async def events_of(
-    writer: EventWriter, first: Iterable[CompletionDelta], rest: AsyncIterable[CompletionDelta]
+    tenant: str,
+    writer: EventWriter,
+    first: Iterable[CompletionDelta],
+    rest: AsyncIterable[CompletionDelta],
 ) -> AsyncGenerator[Json]:
+    async def worded(delta: CompletionDelta) -> Iterable[Json]:
+        if "logprobs" in delta and offload.is_large(delta):
+            return await offload.in_thread(tenant, lambda: list(writer.add(delta)))
+        return writer.add(delta)
+
     failure = None
-    for event in chain(writer.opening(), chain.from_iterable(map(writer.add, first))):
+    for event in writer.opening():
         yield event
+    for delta in first:
+        for event in await worded(delta):
+            yield event
     try:
         async for delta in rest:
-            for event in writer.add(delta):
+            for event in await worded(delta):
                 yield event
     except RequestError as error:
         failure = error

@@ -1,12 +1,11 @@
 """What callers get back. Plain dicts, so that they unpickle without this package."""
 
-import pickle
 from collections import defaultdict
-from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from copy import copy
-from typing import Any, NamedTuple, NotRequired, Self, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
-from cluster.text.logprobs import Logprob
+from cluster.text.logprobs import Logprob, Packed
 
 _ADDED = {"text", "token_ids", "reasoning", "reasoning_tokens", "logprobs"}
 
@@ -71,24 +70,10 @@ async def collect(
     deltas: AsyncIterable[CompletionDelta], *, packed: bool = False
 ) -> list[CompletionDelta]:
     """`join`, as they come. If `packed`, their logprobs can only be iterated."""
-    choices = defaultdict[int, Any](lambda: {"logprobs": _Packed()} if packed else {})
+    choices = defaultdict[int, Any](lambda: {"logprobs": Packed()} if packed else {})
     async for delta in deltas:
         extend(choices[delta["index"]], delta)
     return [choices[index] for index in sorted(choices)]
-
-
-class _Packed:
-    """Logprobs, in a tenth of the memory that they take as objects."""
-
-    def __init__(self) -> None:
-        self._parts: list[bytes] = []
-
-    def __iadd__(self, entries: list[Logprob]) -> Self:
-        self._parts.append(pickle.dumps(entries))
-        return self
-
-    def __iter__(self) -> Iterator[Logprob]:
-        return (entry for part in self._parts for entry in pickle.loads(part))
 
 
 def result_of(choices: Sequence[CompletionDelta]) -> Result:

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import cast
 
 from actors.protocol import EngineOutput, EngineRequest, TokenLogprobs
 from cluster.protocol.results import CompletionDelta, ToolCallDelta
 from cluster.requests.request import GenerationRequest
-from cluster.text.logprobs import Logprob, Logprobs
+from cluster.text.logprobs import Logprob, Logprobs, Packed
 from cluster.text.output import Output, Written
 from cluster.text.tool_calls import CallDelta
 
@@ -25,7 +26,7 @@ class Choice:
     reached: int = 0  # tokens of the prompt, as are the next
     cached: int = 0  # on every replica that has worked on it
     unbilled: int = 0  # tokens that were made here, and that the caller hasn't taken
-    prompt_scores: list[Logprob] = field(default_factory=list)  # until they go with the first token
+    prompt_scores: Packed = field(default_factory=Packed)  # until they go with the first token
     task: asyncio.Task[None] | None = None  # that gets its tokens
 
     def resume(self, earlier: Sequence[CompletionDelta]) -> bool:
@@ -48,7 +49,7 @@ class Choice:
         """None until there is a token. The prompt's logprobs are worded as they come."""
         split = len(new.logprobs) - len(new.token_ids)
         if self.logprobs and self.echo is not None:
-            first = None if self.prompt_scores else self.engine_request.prompt[0]
+            first = None if self.prompt_scores.parts else self.engine_request.prompt[0]
             self.prompt_scores += self.logprobs.of_prompt(new.logprobs[:split], self.echo, first)
         if not new.token_ids:
             return None
@@ -79,11 +80,14 @@ class Choice:
 
     def _score(self, output: Sequence[TokenLogprobs], written: Written) -> list[Logprob]:
         assert self.logprobs
-        entries, self.prompt_scores = self.prompt_scores, []
+        entries, self.prompt_scores = self.prompt_scores, Packed()
         kept = output[: len(written.tokens)]
         if self.request.is_chat:  # whose entries are those of the message, which has no end token
             kept = [score for score in kept if score.token not in self.engine_request.stop_ids]
-        return entries + self.logprobs.of_output(kept)
+        if not entries.parts[1:]:
+            return [*entries, *self.logprobs.of_output(kept)]
+        entries += self.logprobs.of_output(kept)
+        return cast(list[Logprob], entries)  # Those of a long prompt stay packed.
 
     def _calls(self, deltas: Sequence[CallDelta]) -> list[ToolCallDelta]:
         calls: dict[int, ToolCallDelta] = {}

@@ -29,6 +29,7 @@ from cluster.errors import (
 from cluster.protocol.results import CompletionDelta, extend
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement, Placer, Survey, Take
+from cluster.text.logprobs import Packed
 
 logger = logging.getLogger("ray.serve")
 
@@ -172,7 +173,7 @@ class Dispatcher:
 
 
 def _writer(choice: Choice, placement: Placement, emit: Emit) -> Take:
-    choice.prompt_scores = []  # of an earlier try
+    choice.prompt_scores = Packed()  # of an earlier try
 
     def take(new: EngineOutput) -> tuple[Sequence[int], str | None]:
         if not (delta := choice.write(new, placement.replica)):

@@ -12,15 +12,18 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import sha256
 
 from actors.protocol import EngineRequest
 from cache.connection import STORE_SECONDS, Breaker
 from cache.results import Page, QuotaError, ResultStore
+from cluster import offload
 from cluster.chores import pauses
 from cluster.protocol.results import CompletionDelta
 from cluster.requests.request import GenerationRequest
 from cluster.stored import Stored
+from cluster.tenants.records import Tenant
 
 # From the deltas so far to those that follow.
 Compute = Callable[[Sequence[CompletionDelta]], AsyncGenerator[CompletionDelta]]
@@ -68,7 +71,7 @@ class Sharing:
         self, request: GenerationRequest, key: str, compute: Compute
     ) -> AsyncGenerator[CompletionDelta]:
         log, seen = (
-            _Log(self._store, self._breaker, request.tenant.owner, key),
+            _Log(self._store, self._breaker, request.tenant, key),
             list[CompletionDelta](),
         )
         await log.open(self._ttl, request.tenant.settings.max_result_bytes // 2)
@@ -96,8 +99,9 @@ class Sharing:
 class _Log:
     """One request's place in it. It is never finished: a reader knows its own last delta."""
 
-    def __init__(self, store: ResultStore, breaker: Breaker, owner: str, key: str) -> None:
-        self._store, self._breaker, self._name = store, breaker, (owner, key)
+    def __init__(self, store: ResultStore, breaker: Breaker, tenant: Tenant, key: str) -> None:
+        self._store, self._breaker, self._name = store, breaker, (tenant.owner, key)
+        self._offload = partial(offload.in_process, tenant.name)
         self._writer, self._length, self._ours = secrets.token_hex(8), 0, False
         self._origin, self.stalled = self._writer, False
         self._writing = asyncio.Lock()
@@ -111,7 +115,7 @@ class _Log:
         """Ends when this request has to compute, as the writer or for itself alone."""
         writer, heard, waits = "", time.monotonic(), pauses()
         while page := await self._breaker.call(self._next_page):
-            items = list(map(Shared.decode, page.items))
+            items: list[Shared] = await self._offload(Shared.decode_all, page.items)
             if self._length and (
                 page.length < self._length or {i.origin for i in items} - {self._origin}
             ):
@@ -144,7 +148,7 @@ class _Log:
         return await self._store.read(*self._name, self._length, 1000)
 
     async def _append(self, item: Shared) -> bool | None:
-        items = [replace(item, origin=self._origin).encode()]
+        items = [await self._offload(Shared.encode, replace(item, origin=self._origin))]
         done = await self._breaker.call(
             lambda: self._store.append(*self._name, self._length, items)
         )

@@ -62,7 +62,7 @@ async def test_bad_lines_are_reported_by_number_and_the_others_run_at_flex(start
     assert (batch.status, [id for id, _ in answers(output)]) == ("completed", ["0", "9"])
     causes = {error["error"]["line"]: error["error"]["message"] for error in errors}
     expected = {3: "JSON", 4: "line 1 too", 5: "max_tokens", 6: "url", 7: "object", 8: "stream"}
-    for number, cause in (expected | {9: "body", 11: "UTF-8", 12: "too deep"}).items():
+    for number, cause in (expected | {9: "body", 11: "UTF-8", 12: "levels deep"}).items():
         assert causes[number].startswith(f"line {number}: ")
         assert cause in causes[number]
     assert [error.line for error in batch.errors.data] == sorted(causes)

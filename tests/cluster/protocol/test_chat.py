@@ -159,7 +159,7 @@ BOMB = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(4
         ("hermes", schema({"enum": ["x" * 99] * 2000}), "schema: is too large"),
         ("hermes", schema({"type": "array", "minItems": 10**9}), None),
         ("hermes", schema({"$defs": BOMB, "$ref": "#/$defs/d0"}), None),
-        ("hermes", schema({"$defs": chain("d", 1600), "$ref": "#/$defs/d0"}), "too many"),
+        ("hermes", schema({"$defs": chain("d", 1600), "$ref": "#/$defs/d0"}), "too large"),
         ("hermes", schema({"$defs": chain("d", 290), "$ref": "#/$defs/d0"}), None),
         ("hermes", schema({"$defs": chain("d", 127) | chain("e", 131), "allOf": BOTH}), None),
         ("hermes", schema({"type": [{"a": n} for n in range(9000)]}), "not a valid"),
