@@ -1,4 +1,4 @@
-"""One tenant floods the shared pool with cold prompts while another chats. Does the second notice?
+"""One tenant floods the shared pool, or runs a batch, while another chats. Does the second notice?
 
 A fair cluster and a first-come-first-served one are started in turn, each alone on the machine.
 """
@@ -13,10 +13,11 @@ import httpx
 import numpy as np
 
 from benchmarks.cluster import Answer, client_of, complete, running_cluster
+from benchmarks.costly import batch_of, start_batch
 from benchmarks.harness import Samples, random_tokens, report
 
 FLOOD_REQUESTS, FLOOD_TOKENS, CHAT_TOKENS, OUTPUT_TOKENS = 32, 512, 64, 8
-SETTLE_SECONDS = 6
+SETTLE_SECONDS, BATCH_LINES, LINE_TOKENS = 6, 20_000, 4
 
 
 async def chat_for(client: httpx.AsyncClient, seconds: float, done: list[Answer]) -> float:
@@ -49,15 +50,29 @@ async def under_flood(client: httpx.AsyncClient, seconds: float) -> tuple[float,
     return p90, tokens / (time.perf_counter() - began)
 
 
+async def under_batch(client: httpx.AsyncClient, seconds: float) -> float:
+    """The chats' p90. The lines are so short that the gateway has much of the work."""
+    lines = [{"prompt": random_tokens(LINE_TOKENS), "max_tokens": 1} for _ in range(BATCH_LINES)]
+    with httpx.Client(base_url=client.base_url, headers={"x-tenant": "flood"}) as flood:
+        batch = start_batch(flood, batch_of(lines))
+        p90, shown = await chat_for(client, seconds, []), flood.post(f"{batch}/cancel").json()
+    counts = shown["request_counts"]
+    assert 0 < counts["completed"] < BATCH_LINES, "the batch should run throughout"
+    print(f"The batch did {counts['completed'] / seconds:.0f} lines a second.")
+    return p90
+
+
 async def measure(url: str, name: str, seconds: float, results: dict[str, Samples]) -> None:
-    first_tokens, throughputs = results.values()
+    first_tokens, throughputs, batches = results.values()
     async with client_of(url) as client:
         await chat_for(client, 3, [])
         p90, throughput = await under_flood(client, seconds)
         first_tokens[name].append(p90)
         throughputs[name].append(throughput)
         if name == "fair":
-            first_tokens["alone"].append(await chat_for(client, seconds, []))
+            first_tokens["alone"].append(alone := await chat_for(client, seconds, []))
+            batches["with a batch"].append(await under_batch(client, seconds))
+            batches["alone"].append(alone)
 
 
 def main() -> None:
@@ -65,7 +80,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
-    cases = "p90 first token of the chats (ms)", "all tokens/s"
+    cases = "p90 first token of the chats (ms)", "all tokens/s", "the same p90 (ms)"
     results: dict[str, Samples] = {case: defaultdict(list) for case in cases}
     for name in ["fair", "fcfs"] * args.repeats:
         with running_cluster(engine={"scheduling": name}, tenants={"flood": {}, "chat": {}}) as url:

@@ -5,6 +5,7 @@ import math
 from actors.engine.plan import StepPlan
 
 MIN_TOKENS = 8  # that a step computes however slow it is
+CONTENDED_SHARE = 0.25  # of a step's time
 FULL_STEP_TOKENS = 16  # from which a step's speed says something about the replica's
 
 
@@ -13,6 +14,7 @@ class Pacer:
 
     def __init__(self, step_seconds: float, double_cost_context: int) -> None:
         self.enabled = False
+        self.contended = False  # Steps are then shorter still.
         self.tokens_per_second = math.inf  # of prefill
         self.busy_seconds = 0.0  # in steps. One with few tokens leaves room, and counts in part.
         self._decodes, self._decode_seconds = 1, 0.0  # of the last step that had nothing else
@@ -41,6 +43,8 @@ class Pacer:
         work = sum(self.work(chunk.start, chunk.stop) for chunk in plan.scheduled)
         # Where just reading the weights nears the limit, smaller steps would only be wasteful.
         limit = max(self._step_seconds, 2 * self._fastest)
+        if self.contended:
+            limit = min(limit, max(CONTENDED_SHARE * self._step_seconds, 3 * self._fastest))
         if work >= self._budget / 2 or (seconds > limit and tokens >= FULL_STEP_TOKENS):
             self._budget = max(MIN_TOKENS, (self._budget + work * limit / seconds) / 2)
 

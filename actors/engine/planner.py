@@ -16,8 +16,8 @@ from actors.engine.request import RequestState
 from actors.engine.resources import Holdings, Resource
 from cache.keys import BlockHash
 
-SCORED_ROWS = 256  # in a step: each is as many floats as the vocabulary has tokens
-
+# In a step, from the least to the most. Each is as many floats as the vocabulary has tokens.
+LEAST_SCORED_ROWS, SCORED_ROWS = 64, 256
 
 Fetch = Callable[[RequestState], Future[None] | None]
 
@@ -60,22 +60,32 @@ class Planner:
         self._admitting = True
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
         self._exhausted: set[Resource] = set()  # the same, for those who need an optional resource
-        self._scorable = SCORED_ROWS
+        self._scorable = 0
         self._coming: dict[BlockHash | None, int] = {}  # blocks next to be computed, at what tier
         for request in holdings.running:
             if request.computed < len(request.tokens) - 1:
                 self._announce(request)
 
     def fill(self, tokens: int) -> dict[str, int]:
-        """Returns how many of the tokens each tenant got."""
+        """Returns how many of the tokens each tenant got.
+
+        A short prompt of a tenant with credit is computed whole, beside no other kind of prompt.
+        """
         policy, pacer, chunks = self._policy, self._parts.pacer, self._plan.scheduled
+        self._scorable = min(max(LEAST_SCORED_ROWS, tokens // 8), SCORED_ROWS)
         work, taken, served = pacer.budget, set[RequestState](), defaultdict[str, int](int)
+        express = False
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=self._rank):
             if tokens < 1 or work < 1:
                 break
-            if request.schedulable and self._make_room(request):
-                chunk = self._take(request, tokens, work, 1 if chunks else MIN_TOKENS)
+            if express and not (request.decoding or self._is_express(request)):
+                self._admitting &= request in self._holdings.running
+            elif request.schedulable and self._make_room(request):
+                least = 1 if chunks else MIN_TOKENS
+                if pacer.enabled and not express and (express := self._is_express(request)):
+                    least = tokens
+                chunk = self._take(request, tokens, work, least)
                 chunks.append(chunk)
                 taken.add(request)
                 served[request.tenant] += (count := chunk.stop - chunk.start)
@@ -95,6 +105,11 @@ class Planner:
 
     def _rank(self, request: RequestState) -> Rank:
         return self._ranks.get(request) or self._policy.rank(request)
+
+    def _is_express(self, request: RequestState) -> bool:
+        left = len(request.tokens) - request.computed - request.in_flight
+        left = left if request in self._holdings.running else request.uncached
+        return not request.decoding and left <= self._policy.credit(request.tenant)
 
     def _make_room(self, request: RequestState) -> bool:
         if request in self._sitting_out:

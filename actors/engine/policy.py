@@ -48,6 +48,10 @@ class Policy:
         """Whom to preempt so that `request` can start. The candidates rank after it, in order."""
         return None
 
+    def credit(self, tenant: str) -> float:
+        """The tokens that it may have before any tenant with a backlog has its next."""
+        return 0
+
     def left_wanting(self, running: Iterable[RequestState], blocked: Collection[str]) -> None:
         """A step was planned without all that `running` wanted. `blocked` hit their own limits."""
 
@@ -129,6 +133,11 @@ class FairShare(Policy):
         ours = (usage[tenant] + size(request)) / weight(tenant)
         richer = [victim for victim in reversed(candidates) if left_with(victim) >= ours]
         return max(richer, key=left_with, default=None)
+
+    def credit(self, tenant: str) -> float:
+        if self._laggard is None:
+            return HEAD_START
+        return (self._clock - self._level(tenant)) * self._weight(tenant)
 
     def left_wanting(self, running: Iterable[RequestState], blocked: Collection[str]) -> None:
         wanting = [(request.service_tier, request.tenant) for request in running]

@@ -16,6 +16,10 @@ from actors.engine.resources import Allowance, Holdings, LoRASlots, Resource, Un
 from actors.protocol import FLEX, EngineError, EngineOutput, EngineRequest
 from cache.shares import Share
 
+CONTENDED_SECONDS = (
+    60.0  # after the last arrival that differed from the one before in tenant or tier
+)
+
 
 class Scheduler:
     def __init__(
@@ -38,6 +42,8 @@ class Scheduler:
         self._max_length = min(config.max_model_len, config.kv_blocks * config.block_size + 1)
         self._step_tokens = config.max_step_tokens  # fewer for a while after memory ran out
         self._tenants = self._flex_requests = 0
+        self._last_sender: tuple[str, int] | None = None
+        self._contended_until = -math.inf
         self._arrivals, self._next_plan, self._outputs = count(), StepPlan(), list[EngineOutput]()
 
     def add(self, asked: EngineRequest, *, preparing: bool = False) -> RequestState:
@@ -48,6 +54,9 @@ class Scheduler:
         request.preparing = True
         request.publishes = self.kv.keeps_blocks_of(request.tenant, request.generation)
         self._pace(request.service_tier == FLEX)
+        if self._last_sender not in (None, sender := (request.tenant, request.service_tier)):
+            self._contended_until = self.clock() + CONTENDED_SECONDS
+        self._last_sender = sender
         if not 0 < len(request.tokens) < self._max_length:
             problem = f"it takes 1 to {self._max_length - 1} tokens, not {len(request.tokens)}"
             self.abort(request.id, EngineError("replica", "refused", problem))
@@ -89,6 +98,7 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         """Plan a step. The one before it may be in flight, and must be committed first."""
+        self.pacer.contended = self.clock() < self._contended_until
         parts = self._holdings, self.kv, self.policy, self.pacer, self._may_preempt, self._requeue
         planner = Planner(Parts(*parts, self.fetch), plan := self._next_plan)
         if served := planner.fill(self._step_tokens):
