@@ -55,8 +55,9 @@ async def under_batch(client: httpx.AsyncClient, seconds: float) -> float:
     lines = [{"prompt": random_tokens(LINE_TOKENS), "max_tokens": 1} for _ in range(BATCH_LINES)]
     with httpx.Client(base_url=client.base_url, headers={"x-tenant": "flood"}) as flood:
         batch = start_batch(flood, batch_of(lines))
-        p90, shown = await chat_for(client, seconds, []), flood.post(f"{batch}/cancel").json()
-    counts = shown["request_counts"]
+    p90 = await chat_for(client, seconds, [])
+    shown = await client.post(f"{batch}/cancel", headers={"x-tenant": "flood"})
+    counts = shown.json()["request_counts"]
     assert 0 < counts["completed"] < BATCH_LINES, "the batch should run throughout"
     print(f"The batch did {counts['completed'] / seconds:.0f} lines a second.")
     return p90
@@ -79,11 +80,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--replicas", type=int, default=2, help="of one thread each")
     args = parser.parse_args()
     cases = "p90 first token of the chats (ms)", "all tokens/s", "the same p90 (ms)"
     results: dict[str, Samples] = {case: defaultdict(list) for case in cases}
     for name in ["fair", "fcfs"] * args.repeats:
-        with running_cluster(engine={"scheduling": name}, tenants={"flood": {}, "chat": {}}) as url:
+        engine, shared = {"scheduling": name, "threads": 1}, {"replicas": args.replicas}
+        with running_cluster(
+            engine=engine, shared=shared, tenants={"flood": {}, "chat": {}}
+        ) as url:
             asyncio.run(measure(url, name, args.seconds, results))
     report("fairness", results, **vars(args))
 
