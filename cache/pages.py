@@ -1,11 +1,11 @@
 """The KV tensors. Which block holds what is the block pool's business."""
 
 import math
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 
@@ -34,12 +34,13 @@ def allocate_pages(shape: PageShape, blocks: int, device: torch.device) -> torch
     size = (shape.layers, blocks, 2, shape.kv_heads, shape.block_size, shape.head_dim)
     if device.type != "cpu":
         return torch.zeros(size, dtype=shape.dtype, device=device)
-    # torch.zeros writes every byte. numpy asks the system for zero pages, which cost no memory
-    # until a block is first used.
-    length, cache_line = math.prod(size) * shape.dtype.itemsize, 64
-    memory = np.zeros(length + cache_line, np.uint8)
-    aligned = memory[-memory.ctypes.data % cache_line :][:length]
-    return torch.from_numpy(aligned).view(shape.dtype).view(size)
+    # The system's zero pages cost no memory until a block is first used. numpy would ask for huge
+    # ones, and a step that enters a new one in every layer stalls for tens of milliseconds.
+    try:
+        memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(str(error)) from None
+    return torch.frombuffer(memory, dtype=shape.dtype).view(size)
 
 
 @contextmanager

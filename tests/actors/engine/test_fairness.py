@@ -200,6 +200,23 @@ def test_steps_shrink_to_the_measured_time_limit_as_the_context_grows():
     assert all(0.14 < seconds < 0.16 for seconds in durations[5:-1])
 
 
+def test_a_quiet_tenants_short_prompt_is_one_step_without_the_floods():
+    scheduler = make_scheduler(999, budget=512, shares={"a": Share(), "b": Share()})
+    run(scheduler, {"a": 4}, 30, length=400)
+    request = scheduler.add(cold("b"))
+    assert [(c.id, c.stop - c.start) for c in scheduler.schedule().scheduled] == [(request.id, 100)]
+
+
+def test_steps_are_shorter_for_a_while_after_two_tenants_have_both_sent():
+    now = [0.0]
+    shares = {"a": Share(), "b": Share()}
+    scheduler, contended = make_scheduler(shares=shares, clock=lambda: now[0]), []
+    for tenant, now[0] in ("a", 0), ("a", 1), ("b", 2), ("b", 61), ("b", 63):
+        finish(scheduler, cold(tenant))
+        contended.append(scheduler.pacer.contended)
+    assert contended == [False, False, True, True, False]
+
+
 def test_only_a_fair_pool_of_several_tenants_caps_its_steps():
     def caps(tenants, **limits):
         scheduler = make_scheduler(**limits)
