@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 from actors.config import ModelInfo, ModelSource
 from cache.keys import BlockHash
 
-PROTOCOL_VERSION = 4  # Raise it with any change to this module's types.
+PROTOCOL_VERSION = 5  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 POOL_APP_PREFIX, POOL_DEPLOYMENT, SHARED = "warmfront-pool-", "Replica", "shared"
 _PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.
@@ -31,6 +31,9 @@ class SamplingParams:
     seed: int = 0  # any integer, negative ones too
     choice: int = 0
     logprobs: int | None = None  # how many of the likeliest tokens to report; None scores nothing
+    # Left out of the repr, from which stored results' keys are made.
+    min_tokens: int = field(default=0, repr=False)
+    early_bans: tuple[int, ...] = field(default=(), repr=False)  # not drawn before `min_tokens`
 
     @property
     def greedy(self) -> bool:
@@ -89,6 +92,7 @@ class EngineRequest:
     output: tuple[int, ...] = ()  # generated before, on another replica
     generation: str = ""  # the tenant's, as in `root`
     service_tier: int = DEFAULT
+    priority: int = 0  # lower goes first, among its tenant's requests of its tier
     queue_seconds: float = math.inf  # that it may wait before it first runs
     keep_seconds: float = 0  # that its blocks should outrank others
     cache_reuse: int = 0  # the shortest run that may be reused at another position; 0 for none

@@ -38,6 +38,10 @@ class RequestError(Exception):
         details = {"message": str(self), "type": self.type, "param": self.param, "code": self.code}
         return {"error": details}
 
+    def event(self) -> dict[str, Any]:
+        """For a stream whose status has been sent."""
+        return {"error": self.envelope()["error"] | {"status": self.status}}
+
 
 def _blank(kind: type[RequestError], args: tuple[Any, ...]) -> RequestError:
     return kind.__new__(kind, *args)

@@ -40,6 +40,7 @@ from cluster.tenants.records import Fields, Records
 from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
 from cluster.tenants.watchdog import Watchdog
+from cluster.text.tokenizer import Tokenizer
 
 TENANTS_SECONDS = 0.2  # between two looks at the registry
 
@@ -56,7 +57,12 @@ class Services:
         self.fleet = Fleet(
             source,
             self.registry,
-            settings.chat_template,
+            partial(
+                Tokenizer,
+                chat_template=settings.chat_template,
+                tool_format=settings.tool_format,
+                control_tokens_in_messages=settings.control_tokens_in_messages,
+            ),
             lambda pool: PoolWatch(pool, self.follow_pools),
         )
         self.meter = Meter(redis, prefix, gateways, settings.prices)

@@ -1,4 +1,4 @@
-"""What configs and requests share: no unknown keys, and errors that name the field."""
+"""What configs and requests share: checked keys, and errors that name the field."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -71,7 +71,7 @@ def request_error(path: Sequence[str | int], problem: str) -> RequestError:
 
 
 @cache
-def _keys_of(model: type[BaseModel]) -> set[str]:
+def keys_of(model: type[BaseModel]) -> set[str]:
     return {field.alias or name for name, field in model.model_fields.items()}
 
 
@@ -85,7 +85,7 @@ class Model(BaseModel):
     def _known_keys(cls, data: object) -> object:
         if not isinstance(data, dict):
             return {} if data is None else data
-        known = _keys_of(cls)
+        known = keys_of(cls)
         for key, value in data.items():
             if key not in known:
                 cls.unknown_key(key, value)
@@ -93,7 +93,7 @@ class Model(BaseModel):
 
     @classmethod
     def unknown_key(cls, key: str, value: object) -> None:
-        raise field_error(key, "unknown key" + suggest(key, _keys_of(cls)))
+        raise field_error(key, "unknown key" + suggest(key, keys_of(cls)))
 
     @classmethod
     def parse(cls, data: object) -> Self:

@@ -11,6 +11,8 @@ applications:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       chat_template: chatml-tools.jinja  # SmolLM2's own has no tools. Remove it for other models.
       state_dir: .warmfront
+      gateway:
+        stream_keepalive: 15s  # so that no proxy drops a stream that is waiting
       routing:
         profile: warmest
       shared:

@@ -6,5 +6,6 @@ applications:
   - name: warmfront
     import_path: cluster.app:build
     args:
+      gateway: {stream_keepalive: 15s}
       admin_key: env:WARMFRONT_ADMIN_KEY
       drain_timeout: 2m   # On one GPU, requests queue while the old replica drains.

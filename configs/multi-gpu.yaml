@@ -12,7 +12,7 @@ applications:
       redis_url: env:WARMFRONT_REDIS_URL
       state_dir: /var/lib/warmfront  # on each node; only its `files` must be shared
       drain_timeout: 10m
-      gateway: {replicas: 2}
+      gateway: {replicas: 2, stream_keepalive: 15s}
       engine: {device: cuda, host_cache: 32GB, disk_cache: 200GB}
       shared: {replicas: auto}  # every GPU that no tenant's pool needs
       tenants:

@@ -17,7 +17,7 @@ spec:
           admin_key: env:WARMFRONT_ADMIN_KEY
           redis_url: env:WARMFRONT_REDIS_URL
           state_dir: /state
-          gateway: {replicas: 2}
+          gateway: {replicas: 2, stream_keepalive: 15s}
           engine: {device: cuda, host_cache: 16GB}
           shared:
             replicas: {min: 2, max: 8}

@@ -8,6 +8,7 @@ applications:
   - name: warmfront
     import_path: cluster.app:build
     args:
+      gateway: {stream_keepalive: 15s}
       workflows:
         questions:
           inputs: [document, questions]

@@ -16,6 +16,7 @@ _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _VARIANTS = (
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
     "modules_to_save",
@@ -26,7 +27,8 @@ _VARIANTS = (
     "use_qalora",
 )
 _LAYER_CHOICES = ("layers_to_transform", "exclude_modules")
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The initializations that are known to leave the base model as it is.
+_SAFE_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class AdapterError(ValueError):
@@ -102,8 +104,10 @@ def _check_settings(settings: dict[str, Any]) -> None:
     for name in _VARIANTS:
         if settings.get(name):
             raise AdapterError(f"it sets {name}, which is not supported")
-    if str(start := settings.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
-        raise AdapterError(f"{start} changes the base model; have PEFT convert it to plain LoRA")
+    start = settings.get("init_lora_weights")
+    if start is not None and str(start).lower() not in _SAFE_STARTS:
+        problem = f"its init_lora_weights is {start!s:.80}, which may have changed the base model"
+        raise AdapterError(f"{problem}; have PEFT convert it to plain LoRA")
 
 
 def _pairs(shapes: dict[str, list[int]], settings: dict[str, Any]) -> dict[str, Pair]:

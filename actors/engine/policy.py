@@ -87,10 +87,7 @@ class FairShare(Policy):
 
     def ranks(self, requests: Collection[RequestState]) -> dict[RequestState, Rank]:
         turns = {name: self._turn(name) for name in {(r.service_tier, r.tenant) for r in requests}}
-        return {
-            r: turns[r.service_tier, r.tenant] + (not r.decoding, r.deadline, r.arrival)
-            for r in requests
-        }
+        return {r: turns[r.service_tier, r.tenant] + (not r.decoding, *_place(r)) for r in requests}
 
     def enqueue(self, request: RequestState) -> None:
         if request.deadline is None:
@@ -177,4 +174,4 @@ class FairShare(Policy):
 
 
 def _place(request: RequestState) -> Rank:
-    return request.deadline, request.arrival
+    return request.priority, request.deadline, request.arrival

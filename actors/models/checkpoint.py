@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from actors.config import UnsupportedModelError, digest_files
+from actors.config import UnsupportedModelError, digest_files, export_tokenizer
 from actors.models.support import check_config, rope_settings
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -76,12 +76,23 @@ class Checkpoint:
         ids = self._generation.get("eos_token_id")
         if ids is None:
             ids = getattr(self.config, "eos_token_id", None)
-        return frozenset([ids] if isinstance(ids, int) else ids or ())
+        own = [id for id in _tokenizers_eos(self.folder) if id < self.config.vocab_size]
+        return frozenset([*own, *([ids] if isinstance(ids, int) else ids or ())])
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
         values = {field: self._generation.get(field) for field in SAMPLING_FIELDS}
         return {field: value for field, value in values.items() if value is not None}
+
+
+def _tokenizers_eos(folder: Path) -> list[int]:
+    """A chat model's template ends its turns with this, and its configs don't always say so."""
+    if not (folder / "tokenizer_config.json").exists():
+        return []
+    files = export_tokenizer(folder)
+    name = json.loads(files["tokenizer_config.json"]).get("eos_token")
+    added = json.loads(files["tokenizer.json"])["added_tokens"]
+    return [token["id"] for token in added if token["content"] == name]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -166,6 +166,19 @@ def _as_row(bias: Mapping[int, float], logits: Tensor) -> Tensor:
     return send(torch.from_numpy(row), logits.device)
 
 
+def put_off_stops(logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
+    places = [
+        row * logits.shape[1] + token
+        for row, chunk in enumerate(chunks)
+        for token in chunk.sampling.early_bans
+        if len(chunk.tokens) - chunk.prompt_length < chunk.sampling.min_tokens
+        and token < logits.shape[1]
+    ]
+    if places:
+        index = send_index(places, logits.device)
+        logits.put_(index, logits.new_full([len(places)], -math.inf))
+
+
 def follow_grammars(logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
     if not (ready := ready_masks(chunks)):
         return

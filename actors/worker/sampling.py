@@ -19,6 +19,7 @@ from actors.worker.logits_processors import (
     LogitsProcessor,
     Penalties,
     follow_grammars,
+    put_off_stops,
     slices,
     take_rows,
 )
@@ -34,7 +35,8 @@ class Sampler:
     """
 
     def __init__(self, *, on_host: bool) -> None:
-        self.processors: list[LogitsProcessor] = [Penalties(on_host), Biases(), follow_grammars]
+        self.processors: list[LogitsProcessor] = [Penalties(on_host), Biases()]
+        self.processors += [put_off_stops, follow_grammars]
         self._least_kept = least_kept_by_sorting if on_host else least_kept_by_histogram
 
     def sample(self, logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None = None) -> Tensor:

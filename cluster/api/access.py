@@ -9,19 +9,20 @@ from fastapi import Depends, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.api.bodies import limited
-from cluster.api.envelope import error_response
+from cluster.api.envelope import error_response, route_path
 from cluster.api.routes import dashboard
 from cluster.config.keys import hash_key, key_id
 from cluster.config.tenants import DEFAULT
 from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
 from cluster.jobs.records import WORKFLOWS
+from cluster.protocol.anthropic.body import MESSAGES
 from cluster.services import Services
 from cluster.telemetry.log import acting
 from cluster.tenants.records import Tenant
 
 # Routes that generate. `/v1/responses` is missing, since only its body says whether it is a job.
 _NEVER_JOBS = ("/v1/cache/prewarm",)
-_JOBS_BY_HEADER = ("/v1/completions", "/v1/chat/completions", f"{WORKFLOWS}/")
+_JOBS_BY_HEADER = ("/v1/completions", "/v1/chat/completions", MESSAGES)
 _TRUE = {"1", "on", "t", "true", "y", "yes"}  # as the route reads a header
 
 OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}
@@ -61,28 +62,25 @@ class Gate:
         admin_key, named = self._services.settings.admin_key, request.headers.get("x-tenant")
         admin = Caller(DEFAULT if named is None else named, True, "admin" if admin_key else "local")
         if not admin_key:
-            if not _is_direct_and_local(request):
+            if not _is_direct_and_local(request, self._services.settings.gateway.cors_origins):
                 raise ForbiddenError(
                     "without admin_key in its config, this server answers only direct calls from "
                     "its own machine"
                 )
             return admin
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        key_hash = hash_key(key.strip() if scheme.lower() == "bearer" else "")
+        key = key.strip() if scheme.lower() == "bearer" else ""
+        key_hash = hash_key(key or request.headers.get("x-api-key", "").strip())
         if key_hash == admin_key:  # Hashes are compared, so the time taken tells nothing of a key.
             return admin
         if not (owner := self._services.registry.key_owners.get(key_hash)):
-            message = "send a valid key as `Authorization: Bearer KEY`"
+            message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise UnauthorizedError(message, code="invalid_api_key")
         self._services.registry.check_key(id := key_id(key_hash))
         self._services.last_use.note(id)
         if named not in (None, owner):
             raise ForbiddenError("only the admin key may act as another tenant", param="X-Tenant")
         return Caller(owner, False, id)
-
-
-def route_path(scope: Scope) -> str:
-    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
 async def _services(request: Request) -> Services:
@@ -104,12 +102,13 @@ Cluster = Annotated[Services, Depends(_services)]
 CallingTenant = Annotated[Tenant, Depends(calling_tenant)]
 
 
-def _is_direct_and_local(request: Request) -> bool:
+def _is_direct_and_local(request: Request, origins: list[str]) -> bool:
     """A proxy or a web page on this machine also connects from loopback, on others' behalf."""
     headers = request.headers
     if not request.client or any(name.startswith(_FORWARDING) for name in headers):
         return False
-    urls = ["//" + headers.get("host", "localhost"), headers.get("origin", "//localhost")]
+    urls = ["//" + headers.get("host", "localhost")]
+    urls += [origin for origin in headers.getlist("origin") if origin not in origins]
     try:
         return all(
             map(is_loopback, [request.client.host, *(urlsplit(u).hostname or "" for u in urls)])
@@ -130,4 +129,5 @@ def _would_queue(request: Request, path: str) -> bool:
     waits = (
         headers.get("x-synchronous", "true").lower() in _TRUE and "x-starting-token" not in headers
     )
-    return request.method == "POST" and path.startswith(_NEVER_JOBS + _JOBS_BY_HEADER * waits)
+    by_header = path in _JOBS_BY_HEADER or path.startswith(f"{WORKFLOWS}/")
+    return request.method == "POST" and (path in _NEVER_JOBS or (by_header and waits))

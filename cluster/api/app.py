@@ -3,11 +3,13 @@
 from typing import Literal
 
 from fastapi import FastAPI, Response
+from starlette.middleware.cors import CORSMiddleware
 
 from cluster.api.access import Gate
 from cluster.api.envelope import add_error_handlers, json_response
 from cluster.api.routes import (
     admin,
+    anthropic,
     batches,
     cache,
     dashboard,
@@ -28,10 +30,14 @@ def create_api(services: Services) -> FastAPI:
     api = FastAPI(title="Warmfront", docs_url=None, redoc_url=None)
     api.state.services = services
     api.add_middleware(Gate, services=services)
+    if (
+        origins := services.settings.gateway.cors_origins
+    ):  # outside the gate: a preflight has no key
+        api.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
     add_error_handlers(api)
-    for module in openai, responses, tokens, jobs, files, batches, workflows, cache, usage:
+    for module in openai, responses, anthropic, tokens, jobs, files, batches, workflows, cache:
         api.include_router(module.routes)
-    for module in admin, operations, dashboard:
+    for module in usage, admin, operations, dashboard:
         api.include_router(module.routes)
 
     @api.get("/health")

@@ -1,4 +1,4 @@
-"""JSON answers, and OpenAI's envelopes for lists and for every error."""
+"""JSON answers, and the envelopes for lists and for every error."""
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -8,10 +8,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
+from starlette.types import Scope
 
 from cluster import offload
 from cluster.errors import InternalError, RequestError
 from cluster.offload.forks import ForkLostError
+from cluster.protocol.anthropic.body import MESSAGES
+from cluster.protocol.anthropic.output import error_envelope
 from cluster.protocol.base import Sliced
 from cluster.protocol.decoding import NOT_AN_OBJECT
 from cluster.telemetry.log import log_event
@@ -75,7 +78,18 @@ def error_response(request: Request, error: RequestError) -> Response:
         caller, route = getattr(request.state, "caller", None), request.scope.get("route")
         who = {"tenant": caller.tenant[:63], "key": caller.key} if caller else {}
         log_event("refused", **who, route=route and route.path, status=error.status)
-    return json_response(error.envelope(), error.status, error.headers)
+    return json_response(
+        in_dialect(request, error.status, error.envelope()), error.status, error.headers
+    )
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def in_dialect(request: Request, status: int, envelope: Json) -> Json:
+    anthropics = route_path(request.scope).startswith(MESSAGES)
+    return error_envelope(status, envelope) if anthropics else envelope
 
 
 def add_error_handlers(api: FastAPI) -> None:

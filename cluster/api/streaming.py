@@ -1,9 +1,10 @@
 """Answers a generation on its own connection, whole or as server-sent events."""
 
+import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import Response
 from starlette.responses import StreamingResponse
@@ -14,13 +15,13 @@ from cluster.api.envelope import sized_response
 from cluster.errors import InternalError, RequestError, TooLargeError
 from cluster.protocol.base import StreamedBody, event_lines, events_of
 from cluster.protocol.results import collect
-from cluster.requests.generation import Generator
 from cluster.requests.request import GenerationRequest
+from cluster.services import Services
 from cluster.validation import Json
 
 logger = logging.getLogger("ray.serve")
 
-DONE = b"data: [DONE]\n\n"
+DONE, KEEPALIVE = b"data: [DONE]\n\n", b": keepalive\n\n"
 # Serve's proxy never makes us wait for a slow reader, so this much can pile up for one there.
 MAX_STREAM_BYTES = 256 * 2**20
 
@@ -28,8 +29,9 @@ Vet = Callable[[Json], Awaitable[None]]  # sees the whole answer, or each event,
 
 
 async def answer(
-    generator: Generator, body: StreamedBody, request: GenerationRequest, vet: Vet | None = None
+    cluster: Services, body: StreamedBody, request: GenerationRequest, vet: Vet | None = None
 ) -> Response:
+    generator = cluster.generator
     head = request.head(generator.check_model(request.tenant, body.model))
     tenant, scored = request.tenant.name, body.logprobs is not None
     if not body.stream:
@@ -43,51 +45,92 @@ async def answer(
         return sized_response(
             tenant, whole, 200, {"x-replica": choices[0]["replica"], **request.headers}
         )
-    # Until the first token an error can still be a status, and the replica isn't certain.
-    first = await anext(rest := generator.generate(request))
-    events = events_of(tenant, body.writer(head), [first], rest)
-    headers = {"x-replica": first["replica"], **request.headers}
-    return EventStream(tenant, events, rest, headers, body.ENDS_WITH_DONE, vet)
+
+    async def events(stream: EventStream) -> AsyncGenerator[Json]:
+        async with aclosing(generator.generate(request)) as rest:
+            first, failure = [], None
+            try:  # Until the first token an error can be a status, and the replica isn't certain.
+                first.append(await anext(rest))
+                stream.headers.update({"x-replica": first[0]["replica"], **request.headers})
+            except RequestError as error:
+                if not stream.started:
+                    raise
+                failure = error
+            async for event in events_of(tenant, body.writer(head), first, rest, failure):
+                if vet:
+                    await vet(event)
+                yield event
+
+    keepalive = cluster.settings.gateway.stream_keepalive
+    return EventStream(tenant, events, keepalive, DONE * body.ENDS_WITH_DONE, lazy=True)
 
 
 class EventStream(StreamingResponse):
-    """Sends `events` as JSON, and closes `source`, which they are made from, however it ends."""
+    """Sends events as JSON, and a comment whenever it has been silent for `keepalive` seconds.
+
+    If it is `lazy`, its status waits for the first of either, and an error before that is raised.
+    """
 
     media_type = "text/event-stream"
 
     def __init__(
         self,
         tenant: str,
-        events: AsyncGenerator[Json],
-        source: AsyncGenerator[Any],
-        headers: Mapping[str, str],
-        ends_with_done: bool,
-        vet: Vet | None = None,
+        events: Callable[["EventStream"], AsyncGenerator[Json]],
+        keepalive: float | None,
+        ending: bytes = b"",
+        *,
+        lazy: bool = False,
     ) -> None:
-        super().__init__([], headers={"cache-control": "no-cache", **headers})
-        self._events, self._source, self._vet = events, source, vet
-        self._tenant, self._ending = tenant, DONE * ends_with_done
+        super().__init__([], headers={"cache-control": "no-cache"})
+        self._tenant, self._events, self._keepalive = tenant, events, keepalive
+        self._ending, self._lazy, self.started = ending, lazy, False
+        self._sending, self._sent_at = asyncio.Lock(), time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._source):
-            # Both kinds of server cancel this if the client leaves.
-            await self.stream_response(send)
-
-    async def stream_response(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        room, last = MAX_STREAM_BYTES, b""
+        """Both kinds of server cancel this if the client leaves."""
+        if not self._lazy:
+            await self._send(send, b"")
+        comments = self._keepalive and asyncio.create_task(self._keep_alive(send, self._keepalive))
         try:
-            async for event in self._events:
-                if self._vet:
-                    await self._vet(event)
-                line = await offload.in_process(self._tenant, event_lines, event)
-                if (room := room - len(line)) < 0:
-                    problem = f"a stream may have {MAX_STREAM_BYTES >> 20} MiB; lower n or logprobs"
-                    raise TooLargeError(problem, param="stream")
-                await send({"type": "http.response.body", "body": line, "more_body": True})
-        except RequestError as error:  # The status has been sent, so the error is an event.
-            last = event_lines(error.envelope())
-        except Exception:
-            logger.exception("A stream failed.")
-            last = event_lines(InternalError().envelope())
+            last = await self._send_events(send)
+        finally:
+            if comments:
+                comments.cancel()
         await send({"type": "http.response.body", "body": last + self._ending})
+
+    async def _send_events(self, send: Send) -> bytes:
+        """Returns the event of the error that ended them, if any."""
+        room = MAX_STREAM_BYTES
+        try:
+            async with aclosing(self._events(self)) as events:
+                async for event in events:
+                    line = await offload.in_process(self._tenant, event_lines, event)
+                    if (room := room - len(line)) < 0:
+                        problem = f"may have {MAX_STREAM_BYTES >> 20} MiB; lower n or logprobs"
+                        raise TooLargeError(problem, param="stream")
+                    await self._send(send, line)
+        except Exception as error:
+            if not self.started:
+                raise
+            if isinstance(error, RequestError):
+                return event_lines(error.event())
+            logger.exception("A stream failed.")
+            return event_lines(InternalError().event())
+        return b""
+
+    async def _keep_alive(self, send: Send, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(self._sent_at + seconds - time.monotonic())
+            if time.monotonic() >= self._sent_at + seconds:
+                await self._send(send, KEEPALIVE)
+
+    async def _send(self, send: Send, lines: bytes) -> None:
+        async with self._sending:
+            if not self.started:
+                self.started = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                )
+            await send({"type": "http.response.body", "body": lines, "more_body": True})
+            self._sent_at = time.monotonic()

@@ -12,7 +12,8 @@ from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, pr
 
 # Of a request's body, the fields that decide its tokens and its route.
 _ROUTED = {"prompt", "messages", "model", "cache_salt", "prompt_cache_key", "tools", "tool_choice"}
-_ROUTED |= {"chat_template_kwargs", "reasoning_effort"}
+_ROUTED |= {"chat_template_kwargs", "reasoning_effort", "truncate_prompt_tokens"}
+_ROUTED |= {"add_generation_prompt", "continue_final_message"}
 _SHOWN = 32  # characters on each side, so that no line wraps
 _CAUSES = {
     "differs": "differs from the nearest earlier one",

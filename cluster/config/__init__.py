@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from jinja2 import Environment, TemplateSyntaxError
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
@@ -73,6 +73,14 @@ def _template_text(template: str) -> str:
     return template
 
 
+def _origin(origin: str) -> str:
+    """As a browser sends it."""
+    if not re.fullmatch(r"\*|[a-z-]+://[^/*\s]+", origin := origin.lower().removesuffix("/")):
+        raise ValueError("should be * or like https://chat.example.com, without a path")
+    return origin
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
 FromEnvironment = BeforeValidator(_from_environment)
 ConfiguredKey = Annotated[str, FromEnvironment, AfterValidator(hash_configured_key)]
 
@@ -86,6 +94,13 @@ class RoutingConfig(Model):
 class GatewayConfig(Model):
     replicas: Annotated[Positive, Field(le=1024)] = 1
     max_json_values: Positive = 500_000  # strings, arrays and objects in a body
+    unknown_fields: Literal["ignore", "refuse"] = "ignore"
+    cors_origins: Annotated[list[Origin], Listed] = Field(default_factory=list)
+    stream_keepalive: Annotated[Duration, Field(gt=0, le=86_400)] | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return self.unknown_fields == "refuse"
 
 
 class SharedConfig(Model):
@@ -105,6 +120,8 @@ class Settings(Model):
     release: str | int | float | None = None  # Only changing it matters: Serve then builds anew.
     served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
     chat_template: Annotated[Name, AfterValidator(_template_text)] | None = None
+    tool_format: Name = "auto"
+    control_tokens_in_messages: StrictBool = False
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
         default=Path(".warmfront"), validate_default=True
     )
@@ -128,6 +145,12 @@ class Settings(Model):
     def _gateways_share_their_results(self) -> Self:
         if self.jobs.store == "memory" and self.gateway.replicas > 1:
             raise field_error("jobs.store", "memory is one gateway's own, and there are several")
+        return self
+
+    @model_validator(mode="after")
+    def _any_page_needs_a_key(self) -> Self:
+        if "*" in self.gateway.cors_origins and not self.admin_key:
+            raise field_error("gateway.cors_origins", "* needs admin_key, or any page is admin")
         return self
 
     @model_validator(mode="after")

@@ -12,8 +12,9 @@ from cluster.errors import RequestError
 from cluster.jobs.files import FILE_TTL
 from cluster.offload import sparing_gil
 from cluster.protocol.decoding import check_size
-from cluster.protocol.responses import Metadata
-from cluster.validation import Model, Positive, Text
+from cluster.protocol.lenient import ClientBody, ClientModel
+from cluster.protocol.responses.body import Metadata
+from cluster.validation import Positive, Text
 
 MAX_LINES = 50_000
 MAX_LINE_BYTES = 16 * 2**20
@@ -22,12 +23,14 @@ _STRIDE = 64  # characters of a prompt for each hash in its sort key
 _PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
 
 
-class Expiry(Model):
+class Expiry(ClientModel):
+    PATH = "output_expires_after."
+
     anchor: Literal["created_at"] = "created_at"
     seconds: Annotated[Positive, Field(le=FILE_TTL)]
 
 
-class BatchBody(Model):
+class BatchBody(ClientBody):
     input_file_id: Text
     endpoint: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
     completion_window: Literal["24h"] = "24h"
@@ -35,7 +38,7 @@ class BatchBody(Model):
     output_expires_after: Expiry | None = None
 
 
-class BatchLine(Model):
+class BatchLine(ClientBody):
     custom_id: str = Field(min_length=1, max_length=512)
     method: Literal["POST", "post"] = "POST"
     url: str | None = None
@@ -50,7 +53,7 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def index_lines(path: Path, endpoint: str, most_values: int) -> list[Line]:
+def index_lines(path: Path, endpoint: str, most_values: int, strict: bool = False) -> list[Line]:
     """Every line that isn't blank. Those whose prompts begin alike come together."""
     keyed, seen = list[tuple[bytes, Line]](), dict[str, int]()
     for number, offset, text in _lines(path):
@@ -61,7 +64,7 @@ def index_lines(path: Path, endpoint: str, most_values: int) -> list[Line]:
             data = _json(text, most_values)
             if isinstance(given := data.get("custom_id"), str):
                 custom_id = given[:512]
-            request = BatchLine.parse(data)
+            request = BatchLine.read(data, strict)
             if request.url not in (None, endpoint):
                 raise RequestError(f"should be the batch's endpoint, {endpoint}", param="url")
             if (first := seen.setdefault(request.custom_id, number)) != number:

@@ -16,6 +16,7 @@ from filelock import AsyncFileLock
 
 from cluster import offload
 from cluster.chores import stop
+from cluster.config import GatewayConfig
 from cluster.errors import InternalError, RequestError, ServerError
 from cluster.jobs.batch_input import Line, body_of, index_lines
 from cluster.jobs.batch_output import Results
@@ -51,7 +52,7 @@ class BatchRunner:
     _service: JobService
     _generator: PatientGenerator
     _window: Callable[[str], int]
-    _most_values: int
+    _gateway: GatewayConfig
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
@@ -67,8 +68,10 @@ class BatchRunner:
             # A gateway that has lost the batch may still be writing, for a moment.
             async with AsyncFileLock(folder / "lock"):
                 try:
-                    asked = folder / "input", job.body["endpoint"], self._most_values
-                    if not (lines := await aside(forked, index_lines, *asked)):
+                    asked = folder / "input", job.body["endpoint"], self._gateway.max_json_values
+                    if not (
+                        lines := await aside(forked, index_lines, *asked, self._gateway.is_strict)
+                    ):
                         raise RequestError("the input file has no lines", code="empty_file")
                     results = await aside(Results, folder)
                     state = await self._work(
@@ -132,7 +135,9 @@ class BatchRunner:
         if route == RESPONSES:
             fields = await patiently(partial(with_history, self._service, tenant, fields))
             fields |= {"store": False}
-        body = await offload.in_process(job.tenant, BODIES[route].parse, fields)
+        body = await offload.in_process(
+            job.tenant, BODIES[route].read, fields, self._gateway.is_strict
+        )
         return await self._generator.answer(job, body, GenerationRequest.of(body, tenant, job.key))
 
     def _publish(self, job: Job, results: Results) -> Json:

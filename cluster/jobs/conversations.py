@@ -1,11 +1,21 @@
 """Stored responses: how one looks at each stage, and how the next turn continues from it."""
 
-from cluster.errors import CancelledWorkError, NotFoundError, RequestError
+import re
+from typing import Any
+
+from cluster import offload
+from cluster.errors import CancelledWorkError, NotFoundError, RequestError, TooLargeError
 from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
-from cluster.protocol.responses import failure
+from cluster.protocol.formats import json_length
+from cluster.protocol.messages import MAX_MESSAGES
+from cluster.protocol.responses.body import failure
+from cluster.protocol.responses.input import is_reference
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
+
+MAX_REFERRED_CHARACTERS = 16 << 20  # as much as the body could have had itself
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})\d+")  # with its response's
 
 
 async def find_response(
@@ -30,12 +40,14 @@ def ended(job: Job, outcome: Outcome) -> Json:
     if outcome.status == CancelledWorkError.status:
         return job.shown | {"status": "cancelled"}
     if outcome.status != 200:
-        return job.shown | failure(outcome.status, outcome.body["error"]["message"])
+        return job.shown | failure(outcome.status, outcome.body)
     return outcome.body
 
 
 async def with_history(service: JobService, tenant: Tenant, body: Json) -> Json:
-    """The body with the earlier turns in its input. Stored so, it needs no other response."""
+    """With the earlier turns, and the items that it refers to. Stored so, it needs no other."""
+    if any(map(is_reference, _items(body)[:MAX_MESSAGES])):
+        body = body | {"input": await _resolved(service, tenant, _items(body))}
     if not isinstance(previous := body.get("previous_response_id"), str):
         return body
     job = await find_response(service, tenant, previous, "previous_response_id")
@@ -43,6 +55,25 @@ async def with_history(service: JobService, tenant: Tenant, body: Json) -> Json:
     if response["status"] not in ("completed", "incomplete"):
         raise RequestError(f"that response is {response['status']}", param="previous_response_id")
     return body | {"input": [*_items(job.body), *response["output"], *_items(body)]}
+
+
+async def _resolved(service: JobService, tenant: Tenant, items: list[Any]) -> list[object]:
+    found, room, items = dict[str, Json](), MAX_REFERRED_CHARACTERS, list(items)
+    for index, item in enumerate(items[:MAX_MESSAGES]):
+        if not is_reference(item):
+            continue
+        id, param = str(item.get("id")), f"input.{index}.id"
+        if id not in found and (match := _ITEM_ID.fullmatch(id)):
+            response = await response_of(
+                service, await find_response(service, tenant, match[1], param)
+            )
+            found |= {each["id"]: each for each in response["output"]}
+        if id not in found:
+            raise NotFoundError(f"no stored item {id!r:.80}", param=param, code="item_not_found")
+        items[index] = found[id]
+        if (room := room - await offload.in_process(tenant.name, json_length, found[id])) < 0:
+            raise TooLargeError("refers to more than 16 MiB of stored items", param="input")
+    return items
 
 
 def _items(body: Json) -> list[object]:

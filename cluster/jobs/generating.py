@@ -44,7 +44,7 @@ class PatientGenerator:
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
-        body = await offload.in_process(job.tenant, BODIES[job.route].parse, job.body)
+        body = await offload.in_process(job.tenant, BODIES[job.route].read, job.body)
         request = job.own(GenerationRequest.of(body, self.tenant_of(job), job.key))
         if isinstance(body, StreamedBody) and body.stream:
             return await self._stream(journal, body, request)

@@ -43,7 +43,7 @@ class Jobs:
             self.service,
             self._generator,
             self._window,
-            settings.gateway.max_json_values,
+            settings.gateway,
         )
         self.workflows = Workflows(settings.workflows, generator, self._generator, self._window)
 

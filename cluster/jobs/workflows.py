@@ -56,7 +56,7 @@ class Workflows:
 
     async def run_job(self, journal: Journal) -> Outcome:
         job = journal.job
-        body = await offload.in_process(job.tenant, WorkflowBody.parse, job.body)
+        body = await offload.in_process(job.tenant, WorkflowBody.read, job.body)
         workflow = self.check(job.route.removeprefix(f"{WORKFLOWS}/"), body)
         tenant, deltas = self._patient.tenant_of(job), partial(self._patient.deltas, job)
         run = _Run(workflow, body, tenant, job.key, deltas, self._window(job.tenant), journal)
@@ -135,7 +135,7 @@ class _Run:
         (answer,) = await collect(self._deltas(request))
         usage = {"prompt_tokens": answer["prompt_tokens"], "cached_tokens": answer["cached_tokens"]}
         usage["completion_tokens"] = len(answer["token_ids"])
-        structured = options.response_format.enforced is not None
+        structured = options.schema_of_answer is not None
         try:
             return {
                 "value": json.loads(answer["text"]) if structured else answer["text"],

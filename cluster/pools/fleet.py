@@ -90,14 +90,14 @@ class Fleet:
         self,
         source: ModelSource,
         registry: Registry,
-        chat_template: str | None,
+        read_tokenizer: Callable[[dict[str, bytes]], Tokenizer],
         watch: Callable[[str], Watch],
         connect: Callable[[LinkAddress], EngineClient] = LinkClient,
     ) -> None:
         self._watch, self._connect = watch, connect
         self.targets: dict[str, int] = {}
         self.pools: dict[str, Pool] = {}
-        self._source, self._registry, self._chat_template = source, registry, chat_template
+        self._source, self._registry, self._read_tokenizer = source, registry, read_tokenizer
         self._tokenizers: dict[str, Tokenizer] = {}  # by model fingerprint
         self._loading = asyncio.Lock()
         self._waiting: set[str] = set()
@@ -229,8 +229,8 @@ class Fleet:
         fingerprint, settings = info.model.fingerprint, info.model.settings
         async with self._loading:
             if fingerprint not in self._tokenizers:
-                files = await client.rpc("tokenizer"), self._chat_template
-                self._tokenizers[fingerprint] = await asyncio.to_thread(Tokenizer, *files)
+                files = await client.rpc("tokenizer")
+                self._tokenizers[fingerprint] = await asyncio.to_thread(self._read_tokenizer, files)
         model = ServedModel(info.model, self._tokenizers[fingerprint])
         inflight = InflightTracker(replica, settings.kv_blocks, settings.max_adapters)
         return Member(info, model, inflight, pool, client, {})

@@ -9,15 +9,18 @@ from pydantic import Field, StrictBool
 
 from cluster import offload
 from cluster.errors import RequestError
+from cluster.protocol.lenient import ClientModel
 from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Options
 from cluster.protocol.results import CompletionDelta
-from cluster.validation import Json, Model
+from cluster.validation import Json
 
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-class StreamOptions(Model):
+class StreamOptions(ClientModel):
+    PATH = "stream_options."
+
     include_usage: StrictBool = False
     continuous_usage_stats: StrictBool = False  # vLLM's
     include_obfuscation: StrictBool = False  # pads events, and changes no output
@@ -76,13 +79,13 @@ async def events_of(
     writer: EventWriter,
     first: Iterable[CompletionDelta],
     rest: AsyncIterable[CompletionDelta],
+    failure: RequestError | None = None,
 ) -> AsyncGenerator[Json]:
     async def worded(delta: CompletionDelta) -> Iterable[Json]:
         if "logprobs" in delta and offload.is_large(delta):
             return await offload.in_thread(tenant, lambda: list(writer.add(delta)))
         return writer.add(delta)
 
-    failure = None
     for event in writer.opening():
         yield event
     for delta in first:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cluster.errors import RequestError
-from cluster.validation import Model
+from cluster.protocol.lenient import ClientBody
 
 MAX_NESTING = 256
 NOT_AN_OBJECT = "should be a JSON object, sent as application/json"
@@ -15,7 +15,9 @@ _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 
-def decode(body: bytes, most_values: int, model: type[Model] | None = None) -> Any:
+def decode(
+    body: bytes, most_values: int, model: type[ClientBody] | None = None, strict: bool = False
+) -> Any:
     """An object, or an instance of `model`, or None for a null."""
     check_size(body, most_values, "body")
     try:
@@ -28,7 +30,7 @@ def decode(body: bytes, most_values: int, model: type[Model] | None = None) -> A
         raise RequestError(problem, param="body") from None
     if not isinstance(value, dict | None):
         raise RequestError(NOT_AN_OBJECT, param="body")
-    return model.parse(value) if model and value is not None else value
+    return model.read(value, strict) if model and value is not None else value
 
 
 def check_size(text: bytes, most_values: int, param: str | None = None) -> None:

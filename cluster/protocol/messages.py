@@ -2,52 +2,141 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from cluster.errors import RequestError
-from cluster.validation import Model, Text, field_error
+from cluster.protocol.lenient import ClientModel, ignore, ignore_others
+from cluster.validation import Json, Model, Text, field_error, locate
 
 MAX_MESSAGES = 10_000
 
 
+T = TypeVar("T")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THINKING_PARTS = "thinking", "reasoning", "redacted_thinking"
+_CALL_PARTS = "tool_use", "tool_call", "function_call"  # LangChain repeats its calls as these.
+
+
+@contextlib.contextmanager
+def by_hand(field: str) -> Iterator[None]:
+    """Around code that reads a field without checking its shape first."""
+    try:
+        yield
+    except KeyError as error:
+        raise field_error(f"{field}.{error.args[0]}", "is required") from None
+    except ValidationError as error:
+        path, problem = locate(error.errors())
+        raise field_error(".".join(map(str, [field, *path])), problem) from None
+    except (ValueError, TypeError, AttributeError) as error:
+        problem = str(error) if isinstance(error, ValueError) else "is malformed"
+        raise field_error(field, problem) from None
+
+
+def each_of(field: str, given: object, read: Callable[[Json], T]) -> list[T]:
+    if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
+        raise field_error(field, "should be a list of objects")
+    if len(given) > MAX_MESSAGES:
+        raise field_error(field, f"may have {MAX_MESSAGES:,} items")
+    results = []
+    for index, each in enumerate(given):
+        with by_hand(f"{field}.{index}"):
+            results.append(read(each))
+    return results
+
+
+def _part_text(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    key = _TEXT_PARTS.get(str(kind), "")
+    if not (key and isinstance(part, dict) and isinstance(text := part.get(key), str)):
+        raise ValueError(f"only text parts are supported, not {kind!r:.40}")
+    ignore_others("messages.content.", part, ("type", key, "cache_control", "annotations"))
+    return text
+
+
 def _content_text(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"only text parts are supported, not {kind!r:.40}")
-    return "\n".join(part[part["type"]] for part in content)
+    parts = [content] if isinstance(content, dict) else content
+    return "\n".join(map(_part_text, parts)) if isinstance(parts, list) else content
+
+
+def _is_parts(content: object) -> bool:
+    """Rather than a tool's own JSON."""
+    parts = content if isinstance(content, list) else [content]
+    kinds = (*_TEXT_PARTS, "image_url", "input_image", "image", "file", "input_file", "input_audio")
+    return all(isinstance(part, dict) and part.get("type") in kinds for part in parts)
+
+
+def _assistants(message: Json) -> Json:
+    """With its thinking and its calls in their own fields, wherever a client had put them."""
+    parts, thoughts = message.get("content"), message.get("thinking_blocks") or []
+    if isinstance(parts, list):
+        kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+        apart = _THINKING_PARTS + _CALL_PARTS * bool(message.get("tool_calls"))
+        thoughts = [p for p, kind in zip(parts, kinds, strict=True) if kind in _THINKING_PARTS]
+        parts = [part for part, kind in zip(parts, kinds, strict=True) if kind not in apart]
+    texts = (each.get("thinking") or each.get("reasoning") or each.get("text") for each in thoughts)
+    thought = "\n".join(t if isinstance(t, str) else str(_content_text(t)) for t in texts if t)
+    found = {"content": parts or message.get("refusal")}
+    if thought and not message.get("reasoning"):
+        found["reasoning"] = thought
+    if (call := message.get("function_call")) and not message.get("tool_calls"):
+        found["tool_calls"] = [{"function": call}]
+    return message | found
 
 
 def _parsed_arguments(arguments: object) -> object:
     """Templates expect an object, where OpenAI's clients send its JSON."""
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(arguments)
+            parsed = json.loads(arguments.strip() or "{}")
+            return {} if parsed is None else parsed
     return arguments
 
 
-class FunctionCall(BaseModel):
+class FunctionCall(Model):
     name: Text
     arguments: Annotated[Any, AfterValidator(_parsed_arguments)] = Field(default_factory=dict)
 
+    @classmethod
+    def unknown_key(cls, key: str, value: object) -> None:
+        if value and key != "parsed_arguments":
+            ignore(f"messages.tool_calls.function.{key}")
 
-class ToolCall(BaseModel):
+
+class ToolCall(Model):
     id: Text | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
 
+    @classmethod
+    def unknown_key(cls, key: str, value: object) -> None:
+        if value and key != "index":
+            ignore(f"messages.tool_calls.{key}")
+
 
 ToolCalls = Annotated[list[ToolCall], Field(fail_fast=True)]
+_ROLES = {"developer": "system", "function": "tool"}
+_ECHOED = (
+    "annotations",
+    "parsed",
+    "id",
+    "cache_control",
+    "refusal",
+    "function_call",
+    "thinking_blocks",
+)
 
 
-class Message(Model):
+class Message(ClientModel):
+    PATH = "messages."
+
     role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool"],
-        AfterValidator(lambda role: "system" if role == "developer" else role),
+        Literal["system", "developer", "user", "assistant", "tool", "function"],
+        AfterValidator(lambda role: _ROLES.get(role, role)),
     ]
     content: Annotated[Text, BeforeValidator(_content_text)] = ""
     name: Text | None = None
@@ -59,13 +148,29 @@ class Message(Model):
     def for_template(self) -> dict[str, Any]:
         thought = self.reasoning or self.reasoning_content
         both = {"reasoning": thought, "reasoning_content": thought} if thought else {}
-        return self.model_dump(exclude_none=True) | both
+        return self.model_dump(exclude_none=True, exclude={"reasoning", "reasoning_content"}) | both
 
     @classmethod
     def unknown_key(cls, key: str, value: object) -> None:
         """Clients send whole messages back as they got them, with notes and empty fields."""
-        if value and key not in ("annotations", "parsed", "id", "cache_control"):
+        if value and key not in _ECHOED:
             super().unknown_key(key, value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_clients_send_it_back(cls, message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        role, content = message.get("role"), message.get("content")
+        with by_hand("content"):
+            if role == "assistant":
+                return _assistants(message)
+            if role in ("tool", "function") and not (
+                isinstance(content, str) or _is_parts(content)
+            ):
+                text = "" if content is None else json.dumps(content, ensure_ascii=False)
+                return message | {"content": text}
+        return message
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -81,7 +186,7 @@ class Chat(Model):
     messages: Messages
 
 
-class OnePrompt(Model):
+class OnePrompt(ClientModel):
     """A body with either a prompt or a chat."""
 
     prompt: Any = None

@@ -40,6 +40,7 @@ class CompletionDelta(TypedDict):
     cached_tokens: int
     replica: str
     service_tier: str
+    stop_sequence: NotRequired[str]  # that ended it
     reasoning: NotRequired[str]
     reasoning_tokens: NotRequired[int]
     tool_calls: NotRequired[list[ToolCallDelta]]

@@ -22,7 +22,7 @@ TRIAL_CPU_SECONDS, TRIAL_SECONDS = 30, 300
 TRIAL_BYTES = 1 << 30
 TRIAL_STACK = 4 << 20  # half of an engine's: llguidance follows references on it
 
-Schemas = Mapping[str, str]  # JSON texts, by the field that gave each
+ByField = Mapping[str, str]
 
 
 def _digest(*args: object) -> bytes:
@@ -30,32 +30,37 @@ def _digest(*args: object) -> bytes:
 
 
 @cached(LRUCache(16_384), _digest, threading.Lock())
-def check_grammar(tenant: str, given: Schemas, enforced: Schemas, grammar: str) -> None:
-    """Blocks. What has passed is remembered for its tenant alone, or timing would tell of it."""
+def check_grammar(tenant: str, schemas: ByField, parts: ByField, grammar: str) -> ByField:
+    """Why some of a grammar's `parts` can't be enforced. Raises if one of `schemas` is invalid.
+
+    It blocks. The answer is remembered for its tenant alone, or timing would tell of it.
+    """
     try:
-        forked(_trial, given, enforced, grammar)
+        return forked(_trial, schemas, parts, grammar)
     except ForkLostError:
         problem = "is too large: its grammar took too much time, memory or stack to compile"
-        raise RequestError(problem, param=[*enforced, *given][0].partition(".")[0]) from None
+        raise RequestError(problem, param=[*parts, *schemas][0].partition(".")[0]) from None
 
 
-def _trial(given: Schemas, enforced: Schemas, grammar: str) -> None:
+def _trial(schemas: ByField, parts: ByField, grammar: str) -> ByField:
     limits = {resource.RLIMIT_CPU: TRIAL_CPU_SECONDS, resource.RLIMIT_DATA: TRIAL_BYTES}
     for kind, most in (limits | {resource.RLIMIT_CORE: 0}).items():
         resource.setrlimit(kind, (most, most))
     signal.alarm(TRIAL_SECONDS)
     threading.stack_size(TRIAL_STACK)
-    ThreadPoolExecutor().submit(_compile, given, enforced, grammar).result()
+    return ThreadPoolExecutor().submit(_compile, schemas, parts, grammar).result()
 
 
-def _compile(given: Schemas, enforced: Schemas, grammar: str) -> None:
-    for schemas, check in (given, _invalid), (enforced, _unenforceable):
-        for param, text in schemas.items():
-            if problem := check(text):
-                raise RequestError(problem, param=param)
-    if grammar:  # All that an engine does. Only the engine, with its tokenizer, can refuse it.
+def _compile(schemas: ByField, parts: ByField, grammar: str) -> ByField:
+    for param, text in schemas.items():
+        if problem := _invalid(text):
+            raise RequestError(problem, param=param)
+    faults = {param: problem for param, part in parts.items() if (problem := _unenforceable(part))}
+    if grammar and not faults:
+        # All that an engine does. Only the engine, with its tokenizer, can refuse it.
         bytewise = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
         LLMatcher(LLTokenizer("byte"), bytewise, log_level=0, limits=LIMITS).compute_bitmask()
+    return faults
 
 
 def _meta_validator() -> Any:
@@ -79,9 +84,6 @@ def _invalid(text: str) -> str:
     return where and f"is not a valid JSON schema: {where}"
 
 
-def _unenforceable(text: str) -> str:
-    if problem := _invalid(text):
-        return problem
-    grammar = f'{{"grammars": [{{"json_schema": {text}}}]}}'
+def _unenforceable(grammar: str) -> str:
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    return f"the schema can't be enforced: {' '.join(messages[0].split()):.300}" if failed else ""
+    return f"it can't be enforced: {' '.join(messages[0].split()):.300}" if failed else ""

@@ -7,11 +7,16 @@ from hashlib import sha256
 from typing import cast
 
 from actors.protocol import EngineOutput, EngineRequest, TokenLogprobs
+from cluster.errors import RequestError
+from cluster.protocol.grammars import build_grammar
+from cluster.protocol.options import Options
 from cluster.protocol.results import CompletionDelta, ToolCallDelta
 from cluster.requests.request import GenerationRequest
 from cluster.text.logprobs import Logprob, Logprobs, Packed
-from cluster.text.output import Output, Written
-from cluster.text.tool_calls import CallDelta
+from cluster.text.output import Ending, Output, Written
+from cluster.text.reasoning import THINK, THINK_END, Stage
+from cluster.text.tokenizer import Tokenizer
+from cluster.text.tool_calls import HERMES, CallDelta, CallFormat, CallParser
 
 
 @dataclass
@@ -71,6 +76,8 @@ class Choice:
         if written.reasoning or written.reasoning_tokens:
             delta["reasoning"] = written.reasoning
             delta["reasoning_tokens"] = written.reasoning_tokens
+        if written.stop:
+            delta["stop_sequence"] = written.stop
         if written.calls:
             delta["tool_calls"] = self._calls(written.calls)
         if self.logprobs:
@@ -99,3 +106,54 @@ class Choice:
                 call["id"], call["type"] = f"call_{unique}", "function"
                 call["function"]["name"] = name
         return list(calls.values())
+
+
+def new_choice(
+    request: GenerationRequest, tokenizer: Tokenizer, text: str, asked: EngineRequest, index: int
+) -> Choice:
+    """`text` is the prompt's, if it will be echoed or scored."""
+    options = request.options
+    parser, marks = None, [THINK, THINK_END] if request.is_chat else []
+    if names := {tool.function.name for tool in options.offered_tools}:
+        format = _call_format(tokenizer, options)
+        parser = CallParser(format, names, after_text=not options.is_structured)
+        marks += [format.opening, format.closing]
+    markers = {tokenizer.added[mark]: mark for mark in marks if mark in tokenizer.added}
+    skipped = tokenizer.special_in(options.stop) if options.skip_special_tokens else {}
+    output = Output(
+        tokenizer.backend,
+        asked.prompt,
+        Ending(
+            options.stop, asked.stop_ids, options.min_tokens, options.include_stop_str_in_output
+        ),
+        _stage(request, tokenizer, asked.prompt),
+        parser,
+        markers,
+        skip_special=options.skip_special_tokens,
+        unseen={id: mark for id, mark in skipped.items() if id not in markers},
+    )
+    logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
+    return Choice(request, index, asked, output, logprobs, text if options.echo else None)
+
+
+def grammar_for(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> str:
+    """Empty if the output is free. It may block."""
+    options, stage = request.options, _stage(request, tokenizer, prompt)
+    if stage is Stage.THINKING and options.reasoning_effort == "none":
+        raise RequestError("this chat template always thinks", param="reasoning_effort")
+    if stage is Stage.UNDECIDED and not tokenizer.template.thinks:
+        stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
+    format = _call_format(tokenizer, options)
+    return build_grammar(request.tenant.name, options, format, stage, tokenizer.added)
+
+
+def _stage(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> Stage:
+    return Stage.after(tokenizer.decode(prompt[-16:])) if request.is_chat else Stage.ANSWERING
+
+
+def _call_format(tokenizer: Tokenizer, options: Options) -> CallFormat:
+    format = tokenizer.template.call_format if options.offered_tools else HERMES
+    if not format and options.tool_choice.mode != "required":
+        problem = "this chat template's calls are in neither the Hermes nor the Llama 3 format"
+        raise RequestError(f"{problem}, so only required and named ones work", param="tool_choice")
+    return format or HERMES

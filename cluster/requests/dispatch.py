@@ -187,7 +187,7 @@ def _writer(choice: Choice, placement: Placement, emit: Emit) -> Take:
 def _error_for_caller(error: EngineError, asked: EngineRequest) -> RequestError:
     match error.code:
         case "grammar":
-            return RequestError(f"the schema can't be enforced: {error.message}")
+            return RequestError(f"the schema or grammar can't be enforced: {error.message}")
         case "adapter":  # It passed this gateway's check, so the nodes disagree.
             return HopelessError(f"the adapter can't be loaded: {error.message}")
         case "cancelled":

@@ -1,27 +1,23 @@
 """From a request to its choices, each with what an engine takes: tokenized, checked and hashed."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import fields, replace
-from functools import cache, partial
 from typing import Any
 
 from actors.protocol import Adapter, EngineRequest, SamplingParams
 from cache.keys import BlockHash, block_keys, root_key
 from cluster.errors import RequestError
-from cluster.protocol.grammars import build_grammar
 from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import Namespace, Options
-from cluster.requests.choices import Choice
+from cluster.requests.choices import Choice, grammar_for, new_choice
 from cluster.requests.request import SERVICE_TIERS, GenerationRequest
 from cluster.tenants.adapters import identify
 from cluster.tenants.records import Tenant
-from cluster.text.logprobs import Logprobs
-from cluster.text.output import Output
-from cluster.text.reasoning import THINK, THINK_END, Stage
 from cluster.text.tokenizer import ServedModel
-from cluster.text.tool_calls import HERMES, CallFormat, CallParser
 from cluster.text.windows import TooManyTokensError
 
+COUNTED_CONTEXTS = 2  # A refusal has a prompt's exact length up to so many times the context.
 MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"logprobs"}
 
@@ -33,16 +29,19 @@ def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]
         raise RequestError("can't go with chat messages", param="echo")
     adapter = adapter_of(model, request.tenant, options)
     sampling, choices = _sampling(model, options, request.seed), list[Choice]()
-    grammar_for = cache(partial(_grammar, request, model))
+    grammar = None  # Only a chat's depends on the prompt, and a request has one chat at most.
     for prompt in request.prompts:
-        asked = _engine_request(request, model, prompt, adapter, grammar_for)
+        asked = _engine_request(request, model, prompt, adapter)
+        if grammar is None:
+            grammar = grammar_for(request, model.tokenizer, asked.prompt)
         text = ""
         if not request.is_chat and (options.echo or options.logprobs is not None):
-            text = prompt if isinstance(prompt, str) else model.tokenizer.decode(asked.prompt)
+            whole = isinstance(prompt, str) and not options.truncate_prompt_tokens
+            text = str(prompt) if whole else model.tokenizer.decode(asked.prompt)
         for number in range(options.n):
             id, drawing = f"{request.id}-{len(choices)}", replace(sampling, choice=number)
-            own = replace(asked, id=id, sampling=drawing)
-            choices.append(_choice(request, model, text, own, len(choices)))
+            own = replace(asked, id=id, sampling=drawing, grammar=grammar)
+            choices.append(new_choice(request, model.tokenizer, text, own, len(choices)))
     scored = sum(
         len(each.engine_request.prompt) for each in choices if each.engine_request.scores_prompt
     )
@@ -78,22 +77,17 @@ def _engine_request(
     model: ServedModel,
     prompt: Prompt,
     adapter: Adapter | None,
-    grammar_for: Callable[[Stage], str],
 ) -> EngineRequest:
     tenant, options, info = request.tenant, request.options, model.info
     context = context_of(model, tenant)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
     tokens = tokenize(model, prompt, options, context, tenant, root)
     if len(tokens) > (capacity := info.settings.kv_blocks * info.settings.block_size):
-        message = f"{len(tokens)} tokens don't fit a replica's KV cache of {capacity}"
-        raise RequestError(message, param=param_of(prompt), code="context_length_exceeded")
+        raise too_long(
+            len(tokens), capacity, param_of(prompt), ", which a replica's KV cache holds"
+        )
     scores_prompt = options.echo and options.logprobs is not None
     reuse = info.can_shift and not scores_prompt and tenant.settings.cache_reuse
-    stage = _stage(request, model, tokens)
-    if stage is Stage.THINKING and options.reasoning_effort:
-        raise RequestError("this chat template always thinks", param="reasoning_effort")
-    if stage is Stage.UNDECIDED and not model.tokenizer.template.thinks:
-        stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
     return EngineRequest(
         request.id,
         tenant.name,
@@ -101,7 +95,7 @@ def _engine_request(
         root,
         block_keys(root, tokens, info.settings.block_size),
         _max_tokens(request, len(tokens), context),
-        stop_ids=frozenset() if options.ignore_eos else info.eos_ids,
+        stop_ids=_stop_ids(model, options),
         generation=tenant.generation,
         service_tier=SERVICE_TIERS.index(request.service_tier),
         queue_seconds=tenant.settings.queue_timeout,
@@ -109,44 +103,9 @@ def _engine_request(
         cache_reuse=max(reuse, info.settings.block_size) if reuse else 0,
         affinity=options.prompt_cache_key,
         scores_prompt=scores_prompt,
-        grammar=grammar_for(stage),
+        priority=options.priority,
         adapter=adapter,
     )
-
-
-def _grammar(request: GenerationRequest, model: ServedModel, stage: Stage) -> str:
-    format = _call_format(model, request.options)
-    return build_grammar(request.tenant.name, request.options, format, stage, model.tokenizer.added)
-
-
-def _choice(
-    request: GenerationRequest, model: ServedModel, text: str, asked: EngineRequest, index: int
-) -> Choice:
-    options, tokenizer = request.options, model.tokenizer
-    parser, marks = None, [THINK, THINK_END] if request.is_chat else []
-    if names := {tool.function.name for tool in options.offered_tools}:
-        format, free = _call_format(model, options), options.response_format.enforced is None
-        parser = CallParser(format, names, after_text=free)
-        marks += [format.opening, format.closing]
-    markers = {tokenizer.added[mark]: mark for mark in marks if mark in tokenizer.added}
-    stage = _stage(request, model, asked.prompt)
-    output = Output(
-        tokenizer.backend, asked.prompt, options.stop, asked.stop_ids, stage, parser, markers
-    )
-    logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
-    return Choice(request, index, asked, output, logprobs, text if options.echo else None)
-
-
-def _stage(request: GenerationRequest, model: ServedModel, prompt: list[int]) -> Stage:
-    return Stage.after(model.tokenizer.decode(prompt[-16:])) if request.is_chat else Stage.ANSWERING
-
-
-def _call_format(model: ServedModel, options: Options) -> CallFormat:
-    format = model.tokenizer.template.call_format if options.offered_tools else HERMES
-    if not format and options.tool_choice.mode != "required":
-        problem = "this chat template's calls are in neither the Hermes nor the Llama 3 format"
-        raise RequestError(f"{problem}, so only required and named ones work", param="tool_choice")
-    return format or HERMES
 
 
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) -> int:
@@ -155,9 +114,17 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) ->
     param = "max_completion_tokens" if request.options.max_completion_tokens else "max_tokens"
     asked: int | None = getattr(request.options, param)
     room = context - prompt_tokens
-    if asked and asked > room:
-        raise too_long(f"{prompt_tokens} prompt tokens and {asked} more", context, param)
-    return asked or min(request.options.DEFAULT_MAX_TOKENS or room, room)
+    if asked and room < asked < context:  # A larger cap is cut, since no prompt would fit with it.
+        problem = f"input length and `max_tokens` exceed context limit: {prompt_tokens} + {asked}"
+        raise _over_context(f"{problem} > {context}", context, param)
+    if (least := request.options.min_tokens) > room:
+        raise _over_context(f"{least} don't fit after {prompt_tokens}", context, "min_tokens")
+    return min(asked or max(least, request.options.DEFAULT_MAX_TOKENS or room), room)
+
+
+def _stop_ids(model: ServedModel, options: Options) -> frozenset[int]:
+    check_ids(options.stop_token_ids, model, "stop_token_ids")
+    return frozenset([*options.stop_token_ids, *(() if options.ignore_eos else model.info.eos_ids)])
 
 
 def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams:
@@ -165,6 +132,7 @@ def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams
     chosen: dict[str, Any] = {"seed": seed, **model.info.sampling_defaults}
     chosen |= options.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     chosen["top_k"] = max(0, int(chosen.get("top_k", 0)))
+    chosen["early_bans"] = tuple(_stop_ids(model, options)) if options.min_tokens else ()
     return SamplingParams(**chosen, logprobs=options.alternatives)
 
 
@@ -179,24 +147,34 @@ def tokenize(
     """Slow: call it on a thread. A chat is remembered under `root`, that of its keys."""
     param, spelled, tokenizer = param_of(prompt), spell(model, prompt, options), model.tokenizer
     tokens: Sequence[int]
+    keep = _kept_tokens(options, context)
+    most = math.inf if keep else COUNTED_CONTEXTS * context
     try:
         if not isinstance(spelled, str):
             tokens = spelled
-        elif len(spelled) > context * tokenizer.longest_token:  # not worth starting
+        elif len(spelled) > most * tokenizer.longest_token:  # not worth starting
             raise TooManyTokensError
-        elif isinstance(prompt, Chat) and tenant.settings.cache:
-            tokens = tokenizer.turns.encode(spelled, root, context)
+        elif isinstance(prompt, Chat) and tenant.settings.cache and not keep:
+            tokens = tokenizer.turns.encode(spelled, root, most)
         else:
             raw = not isinstance(prompt, Chat)
-            tokens = tokenizer.encode(spelled, special_tokens=raw, most=context)
+            tokens = tokenizer.encode(spelled, special_tokens=raw, most=most)
     except TooManyTokensError:
-        raise too_long(f"{len(spelled)} characters", context, param) from None
+        raise too_long(int(most), context, param, ", at least") from None
+    tokens = tokens[-keep:] if keep else tokens
     if not tokens:
         raise RequestError("is empty", param=param)
     if len(tokens) >= context:
-        raise too_long(f"{len(tokens)} tokens", context, param)
+        raise too_long(len(tokens), context, param)
     check_ids(tokens, model, param)
     return list(tokens)
+
+
+def _kept_tokens(options: Namespace, context: int) -> int | None:
+    if options.truncate_prompt_tokens != -1:
+        return options.truncate_prompt_tokens
+    cap = isinstance(options, Options) and (options.max_completion_tokens or options.max_tokens)
+    return context - (cap if cap and cap < context else 1)
 
 
 def spell(model: ServedModel, prompt: Prompt, options: Namespace) -> str | list[int]:
@@ -205,10 +183,11 @@ def spell(model: ServedModel, prompt: Prompt, options: Namespace) -> str | list[
     if isinstance(prompt, Chat):
         messages = [message.for_template() for message in prompt.messages]
         tools = [tool.for_template() for tool in options.offered_tools]
-        prompt = model.tokenizer.template.render(messages, tools, options.template_values)
-    elif options.tools or options.chat_template_kwargs:
-        field = "tools" if options.tools else "chat_template_kwargs"
-        raise RequestError("can only go with chat messages", param=field)
+        prompt = model.tokenizer.render(messages, tools, options.template_values)
+    else:
+        for field in "tools", "chat_template_kwargs", "continue_final_message":
+            if getattr(options, field):
+                raise RequestError("can only go with chat messages", param=field)
     if isinstance(prompt, str):
         try:
             prompt.encode()
@@ -227,6 +206,13 @@ def check_ids(tokens: Sequence[int], model: ServedModel, param: str) -> None:
         raise RequestError(f"token ids should be from 0 to {size - 1}", param=param)
 
 
-def too_long(size: str, context: int, param: str) -> RequestError:
-    message = f"{size} leave no room in the maximum context length of {context} tokens"
+def too_long(tokens: int, context: int, param: str, more: str = "") -> RequestError:
+    sign = ">" if tokens > context else "and one to answer >"
+    problem = f"the prompt is too long: {tokens} tokens {sign} {context} maximum{more}"
+    return _over_context(problem, context, param)
+
+
+def _over_context(problem: str, context: int, param: str) -> RequestError:
+    """It has both OpenAI's and Anthropic's words, on which clients compact their history."""
+    message = f"This model's maximum context length is {context} tokens, and {problem}"
     return RequestError(message, param=param, code="context_length_exceeded")

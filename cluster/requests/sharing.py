@@ -30,6 +30,8 @@ Compute = Callable[[Sequence[CompletionDelta]], AsyncGenerator[CompletionDelta]]
 
 BEAT_SECONDS, SILENCE_SECONDS = 2.0, 6.0
 _TEXT_OPTIONS = {"stop", "echo", "tools", "tool_choice", "response_format"}
+# These enter a key only when they are set, so that the stored keys of other requests stay valid.
+_LATER_OPTIONS = {"min_tokens", "include_stop_str_in_output", "skip_special_tokens", "priority"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def shared_key(request: GenerationRequest, engine_requests: Sequence[EngineReque
     text_options = request.options.model_dump(include=_TEXT_OPTIONS)
     # With the tier, since a request must not wait for one that ranks below it.
     digest = sha256(ascii((text_options, request.is_chat, echoed, request.service_tier)).encode())
+    if later := request.options.model_dump(include=_LATER_OPTIONS, exclude_defaults=True):
+        digest.update(ascii(later).encode())
     first, n = engine_requests[0].sampling, request.options.n
     # As in the stored keys. Spelled once, since a bias or a prompt may be long.
     draws = ascii(replace(first, seed=0) if greedy else first).replace("SamplingParams", "Sampling")

@@ -24,8 +24,8 @@ _ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, tool_format: str = "auto") -> None:
+        self._tokenizer, self._tool_format = tokenizer, tool_format
 
     def render(
         self, messages: Sequence[Json], tools: Sequence[Json] = (), values: Mapping[str, Any] = {}

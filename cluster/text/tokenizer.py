@@ -13,9 +13,13 @@ from typing import Any
 from tokenizers.models import BPE
 
 from actors.config import EngineSettings, ModelInfo
+from cluster.errors import RequestError
+from cluster.text.literal import Literals
+from cluster.text.reasoning import THINK, THINK_END
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
-from cluster.text.windows import WINDOW, encode_texts, text_by_window
+from cluster.text.windows import WINDOW, text_by_window
+from cluster.validation import Json
 
 # In each thread that encodes. The library's 10,000 take 3 MB a thread, and are hardly quicker.
 _CACHED_WORDS = 2000
@@ -31,32 +35,52 @@ def tokenizer_class() -> Any:
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, files: Mapping[str, bytes], chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        files: Mapping[str, bytes],
+        chat_template: str | None = None,
+        *,
+        tool_format: str = "auto",
+        control_tokens_in_messages: bool = False,
+    ) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_bytes(content)
             loaded = tokenizer_class().from_pretrained(folder)
         loaded.chat_template = chat_template or loaded.chat_template
-        self.template = ChatTemplate(loaded)
+        self.template = ChatTemplate(loaded, tool_format)
         self.backend = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         if isinstance(self.backend.model, BPE):
             self.backend.model._resize_cache(_CACHED_WORDS)
-        self.turns = Turns(self.backend)
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
+        self._special = {id: token.content for id, token in added.items() if token.special}
+        control = () if control_tokens_in_messages else {*self._special, *self._role_marks()}
+        self._literals = Literals(self.backend, control)
+        self.turns = Turns(self.backend, self._literals.encode)
         self.bytes_of, self.name_of = cache(self._bytes_of), cache(self.backend.id_to_token)
         letter = self.backend.encode("a")
         own = [at for at, sequence in enumerate(letter.sequence_ids) if sequence is not None] or [0]
         self._opening, self._closing = letter.ids[: own[0]], letter.ids[own[-1] + 1 :]
         self._letter = letter.ids[own[0] : own[-1] + 1]
 
+    def render(self, messages: list[Json], tools: list[Json], values: Json) -> str:
+        """A text for `encode`, in which only the template's control tokens count as such."""
+        protect = self._literals.protect
+        own = {name: value for name, value in values.items() if name.endswith("_token")}
+        return self.template.render(protect(messages), protect(tools), protect(values) | own)
+
+    def special_in(self, texts: Sequence[str]) -> dict[int, str]:
+        joined = "\n".join(texts)
+        return {id: name for id, name in self._special.items() if name in joined} if texts else {}
+
     def encode(self, text: str, *, special_tokens: bool, most: float = math.inf) -> "array[int]":
         """May raise `TooManyTokensError` rather than go far past `most`."""
-        (tokens,) = encode_texts(self.backend, [text], most)
+        (tokens,) = self._literals.encode([text], most)
         if special_tokens:
             tokens[:0] = array("I", self._opening)
             tokens.extend(self._closing)
@@ -66,6 +90,16 @@ class Tokenizer:
         if len(tokens) > WINDOW:
             return "".join(text_by_window(self.backend, tokens))
         return str(self.backend.decode(tokens, skip_special_tokens=False))
+
+    def _role_marks(self) -> set[int]:
+        """Some tokenizers, such as DeepSeek's, don't call the tokens between turns special."""
+        roles = "user", "assistant", "user"
+        try:
+            chat = self.template.render([{"role": role, "content": ""} for role in roles])
+        except RequestError:
+            return set()
+        marks = (name for name in self.added if name in chat and re.fullmatch(r"[<\[]\S+", name))
+        return {self.added[name] for name in marks if name not in (THINK, THINK_END)}
 
     def _bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""

@@ -9,13 +9,12 @@ import math
 import re
 import threading
 from array import array
+from collections.abc import Callable
 from hashlib import sha256
 from itertools import pairwise
 from typing import Any
 
 from cachetools import LRUCache
-
-from cluster.text.windows import encode_texts
 
 REMEMBERED_BYTES = 32 << 20
 _ENTRY_BYTES = 200
@@ -25,8 +24,10 @@ _LEAST_CHARACTERS = 256  # in a part
 class Turns:
     """Safe to use from several threads."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend, self._lock = backend, threading.Lock()
+    def __init__(
+        self, backend: Any, encode: "Callable[[list[str], float], list[array[int]]]"
+    ) -> None:
+        self._encode, self._lock = encode, threading.Lock()
         self._known: LRUCache[bytes, array[int]] = LRUCache(
             REMEMBERED_BYTES, getsizeof=lambda tokens: _ENTRY_BYTES + 4 * len(tokens)
         )
@@ -46,7 +47,7 @@ class Turns:
         with self._lock:
             found = {key: self._known[key] for key in keys if key in self._known}
         new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
-        found.update(zip(new, encode_texts(self._backend, [*new.values()], most), strict=True))
+        found.update(zip(new, self._encode([*new.values()], most), strict=True))
         short = len(parts[-1]) < _LEAST_CHARACTERS  # The next turn won't be cut there.
         with self._lock, contextlib.suppress(ValueError):  # a part larger than the whole cache
             self._known.update((key, found[key]) for key in keys[: len(keys) - short])

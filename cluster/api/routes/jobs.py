@@ -1,20 +1,22 @@
 """Async requests, in the headers that DJL Serving's clients use."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Request, Response
 
 from cluster import offload
 from cluster.api.access import CallingTenant, Cluster, calling_tenant
-from cluster.api.envelope import json_response, sized_response
-from cluster.api.parsing import Handler, TenantRoute
-from cluster.api.streaming import DONE
+from cluster.api.envelope import in_dialect, json_response, sized_response
+from cluster.api.parsing import Handler, TenantRoute, body_of
+from cluster.api.streaming import DONE, answer
 from cluster.errors import RequestError
 from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.records import BATCHES, RESPONSES, Job
-from cluster.protocol.base import event_lines
+from cluster.protocol.anthropic.body import MESSAGES
+from cluster.protocol.base import StreamedBody, event_lines
+from cluster.requests.request import GenerationRequest
 from cluster.services import Services
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
@@ -35,6 +37,15 @@ class Asking:
 
     def job(self, route: str, body: Json) -> Job:
         return Job.new(self.tenant, self.key, route, body)
+
+    async def generate(self, route: str, body: StreamedBody) -> Response:
+        if self.synchronous:
+            return await answer(
+                self.cluster, body, GenerationRequest.of(body, self.tenant, self.key)
+            )
+        job = self.job(route, await body_of(self.request))
+        model = self.cluster.generator.check_model(self.tenant, body.model)
+        return accepted(await self.submit(replace(job, model=model)))
 
     async def submit(self, job: Job) -> Job:
         return await self.cluster.jobs.service.submit(self.tenant, job, self.idempotency_key)
@@ -88,12 +99,14 @@ async def _poll(request: Request) -> Response:
     events, outcome = await cluster.jobs.service.read(job, offset, limit * job.streamed)
     if not events and not outcome:
         return Response(status_code=202, headers={"x-next-token": token})
+    if outcome and outcome.status != 200:
+        outcome = replace(outcome, body=in_dialect(request, outcome.status, outcome.body))
     if outcome and not events and not offset:
         return sized_response(job.tenant, outcome.body, outcome.status, outcome.headers)
     page = await offload.in_process(job.tenant, event_lines, *events)
     if outcome:
         page += event_lines(outcome.body) if outcome.status != 200 else b""
-        page += b"" if job.route == RESPONSES else DONE
+        page += b"" if job.route in (RESPONSES, MESSAGES) else DONE
     headers = {} if outcome else {"x-next-token": f"{job.id}.{offset + len(events)}"}
     return Response(page, headers=headers, media_type="text/event-stream")
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from cluster import offload
-from cluster.api.access import CallingTenant, Cluster
+from cluster.api.access import Calling, CallingTenant, Cluster
 from cluster.api.envelope import sized_response
 from cluster.api.parsing import body_of
 from cluster.api.routes.jobs import Asker, PolledRoute, accepted
@@ -17,8 +17,10 @@ from cluster.errors import RequestError
 from cluster.jobs.conversations import ended, find_response, response_of, with_history
 from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
-from cluster.protocol.responses import ResponsesBody
+from cluster.protocol.responses.body import ResponsesBody
 from cluster.requests.request import GenerationRequest
+from cluster.services import Services
+from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
 routes = APIRouter(prefix=RESPONSES, route_class=PolledRoute)
@@ -27,10 +29,9 @@ routes = APIRouter(prefix=RESPONSES, route_class=PolledRoute)
 @routes.post("")
 async def create(body: ResponsesBody, asker: Asker) -> Response:
     tenant, generator, service = asker.tenant, asker.cluster.generator, asker.cluster.jobs.service
-    fields, model = await body_of(asker.request), generator.check_model(tenant, body.model)
-    if body.previous_response_id:
-        fields = await with_history(service, tenant, fields)
-        body = await offload.in_process(tenant.name, ResponsesBody.parse, fields)
+    sent, model = await body_of(asker.request), generator.check_model(tenant, body.model)
+    if (fields := await with_history(service, tenant, sent)) is not sent:
+        body = await offload.in_process(tenant.name, ResponsesBody.read, fields)
     waits = asker.synchronous and not body.background
     job = asker.job(RESPONSES, fields)
     request = job.own(GenerationRequest.of(body, tenant, asker.key))
@@ -39,7 +40,11 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
         job = await asker.submit(job)
         if not body.background:
             return accepted(job)
-        return _stream(service, job, 0) if body.stream else sized_response(tenant.name, job.shown)
+        return (
+            _stream(asker.cluster, tenant, asker.key, job, 0)
+            if body.stream
+            else sized_response(tenant.name, job.shown)
+        )
 
     async def keep(said: Json) -> None:
         response = said.get("response", said)
@@ -47,13 +52,14 @@ async def create(body: ResponsesBody, asker: Asker) -> Response:
             outcome, unstreamed = Outcome(200, response), fields | {"stream": False}
             response["store"] = await service.record(tenant, replace(job, body=unstreamed), outcome)
 
-    return await answer(generator, body, request, keep)
+    return await answer(asker.cluster, body, request, keep)
 
 
 @routes.get("/{id}")
 async def retrieve(
     id: str,
     tenant: CallingTenant,
+    caller: Calling,
     cluster: Cluster,
     stream: bool = False,
     starting_after: Annotated[int, Query(ge=-1, lt=2**31)] = -1,
@@ -61,7 +67,7 @@ async def retrieve(
     service = cluster.jobs.service
     job = await find_response(service, tenant, id)
     if stream:
-        return _stream(service, job, starting_after + 1)
+        return _stream(cluster, tenant, caller.key, job, starting_after + 1)
     return sized_response(tenant.name, await response_of(service, job))
 
 
@@ -78,11 +84,11 @@ async def delete(id: str, tenant: CallingTenant, cluster: Cluster) -> Json:
     return {"id": id, "object": "response", "deleted": True}
 
 
-def _stream(service: JobService, job: Job, offset: int) -> Response:
+def _stream(cluster: Services, tenant: Tenant, key: str, job: Job, offset: int) -> Response:
     if not job.streamed:
         raise RequestError("is for a response made with background and stream", param="stream")
-    events = _events(service, job, offset)
-    return EventStream(job.tenant, events, events, {}, ends_with_done=False)
+    events = cluster.watchdog.stream(tenant, key, _events(cluster.jobs.service, job, offset))
+    return EventStream(job.tenant, lambda _: events, cluster.settings.gateway.stream_keepalive)
 
 
 async def _events(service: JobService, job: Job, offset: int) -> AsyncGenerator[Json]:

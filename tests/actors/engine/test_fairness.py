@@ -119,6 +119,16 @@ def test_a_long_prefill_under_way_is_a_backlog_too():
     assert served["a"] / served["b"] == pytest.approx(9, rel=0.1)
 
 
+def test_priority_orders_a_tenants_own_requests_and_nobody_elses():
+    scheduler, ended = make_scheduler(slots=1, budget=256), []
+    asked = [cold("a", priority=p) for p in (0, -9, -8, -7)] + [cold("b", priority=9)]
+    for each in asked:
+        scheduler.add(each)
+    while scheduler.requests:
+        ended += [output.request_id for output in instant_step(scheduler)]
+    assert ended == [asked[n].id for n in (1, 4, 2, 3, 0)]
+
+
 def test_a_cache_hit_is_cheap():
     scheduler = make_scheduler(999)
     finish(scheduler, make_request("first", range(801), 1, "a"))

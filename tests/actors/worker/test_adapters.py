@@ -162,6 +162,23 @@ def test_broken_files_are_refused_with_the_cause(tmp_path, llama, file, content,
         identify("a", str(tmp_path), llama[1])
 
 
+def test_only_initializations_that_are_known_to_keep_the_base_are_taken(tmp_path, llama):
+    def taken(start):
+        folder = shutil.copytree(tmp_path / "a", tmp_path / f"with {start}")
+        config = json.loads((folder / "adapter_config.json").read_text())
+        (folder / "adapter_config.json").write_text(
+            json.dumps(config | {"init_lora_weights": start})
+        )
+        try:
+            return bool(identify("a", str(folder), llama[1]))
+        except RequestError as error:
+            return f"{start}, which may have changed the base" not in str(error)
+
+    save_tiny_adapter(tmp_path / "a", llama[0])
+    assert all(map(taken, [True, False, "Gaussian", "eva", "orthogonal", "mica", "nora"]))
+    assert not any(map(taken, ["astra", "OLoRA", "pissa_niter_4", "loftq", "not_invented_yet"]))
+
+
 def test_an_adapter_is_known_by_its_content_and_the_host_keeps_only_so_many(tmp_path, llama):
     folder, info = llama
     for seed in 0, 1:

@@ -135,6 +135,13 @@ def test_the_generation_config_supplies_every_eos_and_only_the_defaults_it_sets(
     assert (info.eos_ids, info.sampling_defaults) == ({2}, {})
 
 
+def test_the_tokenizers_own_eos_ends_the_output_too(folder, real_model):
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(real_model / name, folder)
+    edit(folder / "generation_config.json", eos_token_id=7)
+    assert info_of(folder).eos_ids == {2, 7}
+
+
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
 def test_a_kernel_that_disagrees_with_the_reference_stops_the_start(folder, monkeypatch, factor):
     attend = CpuKernels.attend

@@ -120,6 +120,12 @@ def test_seeded_draws_never_change_since_stored_jobs_resume_from_them(noise, dra
     assert draws(logits, chunks) == [2400, 393, 2891, 276, 2399, 1210]
 
 
+def test_a_stop_token_is_barred_until_min_tokens_even_with_a_bias(noise, draws):
+    settings = {"min_tokens": 2, "early_bans": (3, 99), "logit_bias": {3: 100}}
+    chunks = [chunk(output=[1] * count, **settings) for count in range(3)]
+    assert [token == 3 for token in draws(noise(1, 9), chunks)] == [False, False, True]
+
+
 def test_a_processor_can_rule_tokens_out(noise, sampler):
     def allow_two(logits, *_):
         logits[:, 2:] = -torch.inf

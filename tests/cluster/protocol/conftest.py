@@ -39,8 +39,8 @@ class Scripted:
         self.model = ServedModel(info, tokenizer)
         self.grammars = Grammars(files["tokenizer.json"], size, {EOS})
 
-    def choice(self, body):
-        call = GenerationRequest.of(body, Tenant("acme", "1", TenantSettings()), "")
+    def choice(self, body, **terms):
+        call = GenerationRequest.of(body, Tenant("acme", "1", TenantSettings(**terms)), "")
         return make_choices(call, self.model)[0]
 
     def tokens(self, text):
@@ -55,10 +55,11 @@ class Scripted:
         """The response, or the events of a stream."""
         choice, tokens = self.choice(body), self.tokens(text) + [EOS] * (reason == "stop")
         reasons = [None] * (len(tokens) - 1) + [reason]
-        said = [
-            choice.write(EngineOutput("id", [t], r), "r")
-            for t, r in zip(tokens, reasons, strict=True)
-        ]
+        said = []
+        for token, last in zip(tokens, reasons, strict=True):
+            said.append(choice.write(EngineOutput("id", [token], last), "r"))
+            if said[-1]["finish_reason"]:
+                break
         if not body.stream:
             return body.whole(choice.request.head("model"), join(said))
 

@@ -171,7 +171,7 @@ BOMB = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(4
         ("hermes", {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         ("hermes", {"top_logprobs": 2}, "top_logprobs: needs logprobs"),
         ("hermes", {"echo": True}, "echo"),
-        ("hermes", {"reasoning_effort": "high"}, "reasoning_effort"),
+        ("hermes", {"reasoning_effort": "heroic"}, "reasoning_effort"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(scripted, template, fields, cause):

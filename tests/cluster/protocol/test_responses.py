@@ -70,17 +70,37 @@ def test_output_sent_back_as_input_is_the_same_prompt_as_in_a_chat(scripted):
             "input.0.*input_image",
         ),
         ({"input": [{"type": "function_call"}]}, "input.0.name: is required"),
-        ({"input": [{"type": "item_reference"}]}, "item_reference"),
+        ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": [{"role": "user", "content": [7]}]}, "input.0: is malformed"),
         ({"input": 7}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "custom"}]}, "only functions"),
         ({"max_tokens": 5}, "use max_output_tokens"),
         ({"n": 2}, "n: is not a field"),
         ({"truncation": "auto"}, "truncation"),
         ({"conversation": "c"}, "conversation: is not supported"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"reasoning": {"effort": "heroic"}}, "reasoning.effort"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(fields, cause):
     with pytest.raises(RequestError, match=cause):
         body(**fields)
+
+
+def test_a_namespaces_functions_can_be_called_and_a_hosted_tool_is_left_out(scripted):
+    def function(name):
+        return {"type": "function", "name": name, "parameters": {"type": "object"}}
+
+    space = {"type": "namespace", "name": "files", "tools": [function("read"), function("find")]}
+    fields = {"tools": [space, function("find"), {"type": "web_search"}], "client_metadata": {}}
+    fields |= {"input": "Go", "reasoning": {"effort": "medium", "summary": "auto"}}
+    model, body = scripted(), ResponsesBody.read(fields)
+    assert body.ignored_header == {"x-ignored-fields": "tools.web_search, client_metadata"}
+    output = "\n".join(
+        f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>'
+        for name in ("read", "files.find", "find")
+    )
+    calls = model.answer(body, output)["output"]
+    named = [(call.get("namespace"), call["name"]) for call in calls]
+    assert named == [("files", "read"), ("files", "find"), (None, "find")]
+    prompt = model.choice(ResponsesBody.read(fields | {"input": calls})).engine_request.prompt
+    assert output in model.model.tokenizer.decode(prompt)

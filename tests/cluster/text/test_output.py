@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from cluster.text.incremental import StopStrings
-from cluster.text.output import Output, Written
+from cluster.text.output import Ending, Output, Written
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 WORDS = ["</s>", "▁Good", "▁morning", "▁all", "ok▁E", "N", "D!"]
@@ -27,7 +27,7 @@ def bytes_of(text):
 
 
 def stream(tokens, stops=(), tokenizer=None, prompt=(1,)):
-    output, written = Output(tokenizer or sentencepiece(), prompt, stops, {0}), []
+    output, written = Output(tokenizer or sentencepiece(), prompt, Ending(stops, {0})), []
     for count, token in enumerate(tokens, 1):
         written.append(output.write([token], "length" if count == len(tokens) else None))
         if written[-1].finish_reason:
@@ -84,8 +84,10 @@ def test_the_start_of_a_stop_string_is_released_at_the_limit():
 
 def test_tokens_after_a_stop_string_or_the_end_token_are_not_text():
     bundle = ids("ok▁E", "N", "D!", "▁all")
-    assert Output(sentencepiece(), [1], ["END"], {0}).write(bundle, None).tokens == bundle[:3]
-    assert Output(sentencepiece(), [1], [], {0}).write([3, 0], "stop") == Written(
+    assert (
+        Output(sentencepiece(), [1], Ending(["END"], {0})).write(bundle, None).tokens == bundle[:3]
+    )
+    assert Output(sentencepiece(), [1], Ending([], {0})).write([3, 0], "stop") == Written(
         " all", [3, 0], "stop"
     )
 
@@ -101,7 +103,7 @@ def test_stopping_does_not_depend_on_how_the_text_is_split(parts, stops):
 
     text, stopped = run(parts)
     assert (text, stopped) == run("".join(parts))
-    assert stopped == any(stop in "".join(parts) for stop in stops)
+    assert bool(stopped) == any(stop in "".join(parts) for stop in stops)
     assert not any(stop in text for stop in stops)
 
 

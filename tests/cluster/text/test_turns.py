@@ -1,3 +1,4 @@
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -7,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from cluster.text import turns
 from cluster.text.turns import Turns
+from cluster.text.windows import encode_texts
 
 PARTS = ["<s>", "<s>>", "<|im_end|>", "<|im_", "</n>", " ", "  \n", "a", "ab", "é", "b " * 130]
 
@@ -30,7 +32,7 @@ def backends(real_model):
     marks = [AddedToken("<s>", normalized=False, **{f: True}) for f in ("lstrip", "rstrip")]
     made = [spaced(mark, pre_tokenizer=first) for mark in ("<s>", *marks)]
     made += [spaced("<s>", normalizer=legacy), Tokenizer.from_file(f"{real_model}/tokenizer.json")]
-    return [(backend, Turns(backend)) for backend in made]
+    return [(backend, Turns(backend, partial(encode_texts, backend))) for backend in made]
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -43,7 +45,10 @@ def test_the_parts_have_the_tokens_of_the_whole(backends, text):
 
 def test_only_new_turns_are_tokenized_for_their_owner_and_old_ones_are_forgotten(monkeypatch):
     backend = Mock(wraps=spaced("<s>"))
-    remembered, (a, b, c) = Turns(backend), ("<s>" + word * 300 for word in ("a", "b", "ab"))
+    remembered, (a, b, c) = (
+        Turns(backend, partial(encode_texts, backend)),
+        ("<s>" + word * 300 for word in ("a", "b", "ab")),
+    )
 
     def tokenized(text, owner=b"1"):
         remembered.encode(text, owner)
@@ -52,5 +57,5 @@ def test_only_new_turns_are_tokenized_for_their_owner_and_old_ones_are_forgotten
     assert [tokenized(a + b), tokenized(a + b + c), tokenized(a, b"2")] == [[a, b], [c], [a]]
     assert [tokenized(a + "<s>b"), tokenized(a + "<s>b")] == [["<s>b"]] * 2  # too short to keep
     monkeypatch.setattr(turns, "REMEMBERED_BYTES", 2000)
-    remembered = Turns(backend)
+    remembered = Turns(backend, partial(encode_texts, backend))
     assert [tokenized(part) for part in (b, c, c, b)] == [[b], [c], [], [b]]

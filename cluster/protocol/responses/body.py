@@ -1,20 +1,22 @@
-"""The Responses API."""
+"""A request's body, and the response that stands for it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, StrictBool, model_validator
 
 from cluster.errors import RequestError
 from cluster.protocol.base import Head, StreamedBody
+from cluster.protocol.formats import ResponseFormat, nested
+from cluster.protocol.lenient import ClientModel
 from cluster.protocol.messages import Chat, Message, Messages, Prompt
-from cluster.protocol.response_input import messages_of, nested
-from cluster.protocol.response_output import Items
+from cluster.protocol.options import Effort
+from cluster.protocol.responses.input import Namespaced, messages_of, tools_of
+from cluster.protocol.responses.output import Items
 from cluster.protocol.results import CompletionDelta, Tally
-from cluster.protocol.tools import ResponseFormat, Tools
-from cluster.validation import Json, Model, Positive, Text, field_error
+from cluster.validation import Json, Positive, Text, field_error
 
 LOGPROBS = "message.output_text.logprobs"
 Metadata = Annotated[
@@ -23,27 +25,27 @@ Metadata = Annotated[
 ]
 
 
-def _nested_tools(tools: object) -> object:
-    return [nested(tool, "function") for tool in tools] if isinstance(tools, list) else tools
+class TextSettings(ClientModel):
+    PATH = "text."
 
-
-class TextSettings(Model):
-    format: Annotated[ResponseFormat, BeforeValidator(lambda f: nested(f, "json_schema"))] = (
+    format: Annotated[ResponseFormat, BeforeValidator(partial(nested, kind="json_schema"))] = (
         ResponseFormat(type="text")
     )
     verbosity: Literal["medium"] = "medium"
 
 
-class ReasoningSettings(Model):
-    effort: Literal["none"] | None = None
-    summary: Literal["auto"] | None = None  # Thinking is returned whole, and never summarized.
+class ReasoningSettings(ClientModel):
+    PATH = "reasoning."
+
+    effort: Effort | None = None
+    # Thinking is returned whole, and never summarized.
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
 
 
 class ResponsesBody(StreamedBody):
-    input: Annotated[Messages, BeforeValidator(messages_of)]
+    input: Messages
     instructions: Text | None = None
     max_output_tokens: Positive | None = None
-    tools: Annotated[Tools, BeforeValidator(_nested_tools)] = Field(default_factory=list)
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
     include: Annotated[list[Text], Field(fail_fast=True)] = Field(default_factory=list)
@@ -53,12 +55,22 @@ class ResponsesBody(StreamedBody):
     previous_response_id: Text | None = None
     truncation: Literal["disabled"] = "disabled"
 
+    _namespaced: Namespaced = PrivateAttr({})
+
     ENDS_WITH_DONE: ClassVar = False
     FIELDS: ClassVar = {
         "messages": "input",
         "max_tokens": "max_output_tokens",
         "response_format": "text.format",
     }
+    ABSENT: ClassVar = (
+        "n",
+        "echo",
+        "logprobs",
+        "max_completion_tokens",
+        "reasoning_effort",
+        *FIELDS,
+    )
     # `max_tool_calls` is of built-in tools.
     IGNORED: ClassVar = {"user", "safety_identifier", "max_tool_calls"}
     UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
@@ -74,20 +86,16 @@ class ResponsesBody(StreamedBody):
     def _in_chats_terms(cls, data: Any, parse: Any) -> Any:
         if not isinstance(data, dict):
             return parse(data)
-        for key in (
-            "n",
-            "echo",
-            "logprobs",
-            "max_completion_tokens",
-            "reasoning_effort",
-            *cls.FIELDS,
-        ):
-            if data.get(key) is not None:
-                hint = f"; use {cls.FIELDS[key]}" if key in cls.FIELDS else ""
-                raise field_error(key, f"is not a field of this route{hint}")
+        cls.refuse_absent(data)
+        tools, namespaced = tools_of([] if data.get("tools") is None else data["tools"])
+        if data.get("input") is not None:
+            data = data | {"input": messages_of(data["input"], namespaced)}
         include = data.get("include")
         scored = data.get("top_logprobs") or (isinstance(include, list) and LOGPROBS in include)
-        body = parse(data | {"logprobs": bool(scored)})
+        body = parse(data | {"logprobs": bool(scored), "tools": tools})
+        body._namespaced = namespaced
+        if body.min_tokens > (body.max_output_tokens or body.min_tokens):
+            raise field_error("min_tokens", "is more than max_output_tokens")
         chats = {"max_tokens": body.max_output_tokens, "response_format": body.text.format}
         return body.model_copy(update=chats | {"reasoning_effort": body.reasoning.effort})
 
@@ -143,7 +151,7 @@ class ResponseWriter:
 
     def __init__(self, body: ResponsesBody, head: Head) -> None:
         self._response, self._numbers, self._cut = partial(body.response, head), count(), False
-        self._items, self._tally = Items(head.id), Tally(1)
+        self._items, self._tally = Items(head.id, body._namespaced), Tally(1)
 
     def opening(self) -> Iterator[Json]:
         names, response = (
@@ -160,7 +168,7 @@ class ResponseWriter:
     def closing(self, error: RequestError | None = None) -> Iterator[Json]:
         response = self.ended()
         if error:
-            response |= {"usage": None, **failure(error.status, str(error))}
+            response |= {"usage": None, **failure(error.status, error.event())}
         return self._numbered([{"type": f"response.{response['status']}", "response": response}])
 
     def ended(self) -> Json:
@@ -181,9 +189,13 @@ class ResponseWriter:
         return (event | {"sequence_number": next(self._numbers)} for event in events)
 
 
-def failure(status: int, message: str) -> Json:
+def failure(status: int, envelope: Json) -> Json:
+    """Clients compact their history, or stop trying, on the two codes that are kept."""
+    cause = envelope["error"]
     codes = {400: "invalid_prompt", 404: "invalid_prompt", 429: "rate_limit_exceeded"}
-    error = {"code": codes.get(status, "server_error"), "message": message}
+    kept = cause["code"] in ("context_length_exceeded", "insufficient_quota")
+    error = {"code": cause["code"] if kept else codes.get(status, "server_error")}
+    error |= {key: cause[key] for key in ("message", "status") if key in cause}
     return {"status": "failed", "error": error}
 
 

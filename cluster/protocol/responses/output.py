@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 
 from cluster.protocol.completions import chat_logprobs
+from cluster.protocol.responses.input import Namespaced
 from cluster.protocol.results import CompletionDelta
 from cluster.validation import Json
 
@@ -12,9 +13,9 @@ _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 
 
 class Items:
-    def __init__(self, id: str) -> None:
+    def __init__(self, id: str, namespaced: Namespaced) -> None:
         self.output: list[Json] = []
-        self._id = id
+        self._id, self._namespaced = id, namespaced
         self._open: Json | None = None
         self._logprobs: list[Json] = []  # of tokens whose text is still held back
 
@@ -31,6 +32,8 @@ class Items:
             self._logprobs = []
         for call in calls[len(ending) :]:
             fields = {"call_id": call["id"], "name": call["function"]["name"], "arguments": ""}
+            if fields["name"] in self._namespaced:
+                fields["namespace"], fields["name"] = self._namespaced[fields["name"]]
             yield from self._begin("function_call", fields)
             yield self._arguments(call["function"]["arguments"])
         if delta["finish_reason"]:
