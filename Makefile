@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CONFIG ?= configs/app.yaml
 ARGS ?= -n 2 --dist loadgroup -m 'not long'
+TOOLS ?= tests/tools
+GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
@@ -9,7 +11,7 @@ TORCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch===2.13.0,torch
 # Without a GPU, the Triton of the machines that `scripts/gpu-check` is run on.
 TRITON := $(if $(findstring ===,$(TORCH)),triton,triton==3.6.*)
 
-.PHONY: serve test test-long test-tools test-setup lint redis
+.PHONY: serve test test-long test-tools test-setup tools-setup lint redis
 
 serve: .venv/installed redis
 	$(BIN)/warmfront serve $(CONFIG)
@@ -25,9 +27,22 @@ test-setup: .venv/installed-dev redis
 	$(BIN)/python -m compileall -q actors cache cluster
 	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
 
-# The outside tools get their own environment: their dependencies would slow every start.
-test-tools: test-setup .venv/tools/installed
-	WARMFRONT_TOOLS=$(CURDIR)/.venv/tools/bin $(BIN)/python -m pytest -s tests/tools
+# The outside tools get their own environments: their dependencies would slow every start.
+test-tools: tools-setup
+	WARMFRONT_TOOLS=$(CURDIR)/.venv/tools/bin WARMFRONT_CLIENTS=$(CURDIR)/.venv/clients \
+	  $(BIN)/python -m pytest -s $(TOOLS)
+
+# All that `test-tools` downloads, so that it can then run without a network.
+tools-setup: test-setup .venv/tools/installed .venv/clients/installed
+
+# It needs Node.js 22 or later.
+.venv/clients/installed: tests/tools/clients/requirements.txt tests/tools/clients/package.json
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --quiet -r $<
+	cp tests/tools/clients/package.json .venv/clients
+	npm install --prefix .venv/clients --engine-strict --no-audit --no-fund
+	$(BIN)/python -c 'from cluster.config import Settings; Settings(model="$(GRANITE)").source().fetch()'
+	touch $@
 
 .venv/tools/installed: tests/tools/requirements.txt
 	$(PYTHON) -m venv .venv/tools
