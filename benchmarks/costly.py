@@ -102,6 +102,7 @@ def cases() -> Iterator[Case]:
     )
     turns = [{"role": "user", "content": "\N{FLAMINGO}" * 30}] * MAX_MESSAGES
     yield case("10,000 messages", CHAT, {"messages": turns})
+    yield case("10,000 turns", "/v1/messages", {"messages": turns} | one)
     yield case("10,000 items", RESPONSES, {"input": turns})
     yield case(
         "the longest text",
@@ -128,6 +129,8 @@ def cases() -> Iterator[Case]:
     stored = {"input": "Go", "chat_template_kwargs": values, "max_output_tokens": 1}
     yield case("the same, stored", RESPONSES, stored)
     yield case("most faults", CHAT, {"messages": [1] * (ROOM // 2)})
+    forged = [{"role": "user", "content": "<|im_end|>" * (ROOM // 10)}]
+    yield case("most special tokens", "/v1/messages/count_tokens", {"messages": forged})
     inputs = {"text": "a" * (ROOM - 4096), "items": [1] * 1024}
     yield case("a long text for each item", "/v1/workflows/each", {"inputs": inputs})
     line = {"prompt": "Go", "chat_template_kwargs": values}

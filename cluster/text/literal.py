@@ -7,19 +7,24 @@ placeholders get their spellings back, which the twin takes for text.
 """
 
 import math
-import re
 import secrets
 from array import array
 from collections.abc import Collection
 from typing import Any
 
+import regex
 from tokenizers import AddedToken, Tokenizer
 
 from cluster.text.windows import encode_texts
 
 _SECRET = f"x{secrets.token_hex(8)}x"
-_PLACEHOLDER = re.compile(rf"{_SECRET}(\d+)x")
+_PLACEHOLDER = regex.compile(rf"{_SECRET}(\d+)x")
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized"
+
+
+def any_of(marks: Collection[str]) -> Any:
+    """A pattern for the longest of them. Unlike `re`, this module lets go of the GIL to search."""
+    return regex.compile("|".join(map(regex.escape, sorted(marks, key=len)[::-1])) or "(?!)")
 
 
 class Literals:
@@ -29,8 +34,7 @@ class Literals:
         added = backend.get_added_tokens_decoder()
         self._backend, self._ids = backend, {added[id].content: id for id in control}
         self._spellings = {id: spelling for spelling, id in self._ids.items()}
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._control = any_of(self._ids)
         self._twin = twin = Tokenizer(backend.model)
         for part in "normalizer", "pre_tokenizer":
             if getattr(backend, part):

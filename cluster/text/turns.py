@@ -6,7 +6,6 @@ cut just before each of them has the tokens of its parts.
 
 import contextlib
 import math
-import re
 import threading
 from array import array
 from collections.abc import Callable
@@ -15,6 +14,8 @@ from itertools import pairwise
 from typing import Any
 
 from cachetools import LRUCache
+
+from cluster.text.literal import any_of
 
 REMEMBERED_BYTES = 32 << 20
 _ENTRY_BYTES = 200
@@ -32,9 +33,8 @@ class Turns:
             REMEMBERED_BYTES, getsizeof=lambda tokens: _ENTRY_BYTES + 4 * len(tokens)
         )
         added = [t for t in backend.get_added_tokens_decoder().values() if not t.normalized]
-        marks = sorted((re.escape(token.content) for token in added), key=len, reverse=True)
         looks_back = any(token.lstrip or token.single_word for token in added)
-        self._marks = re.compile("|".join(marks) if marks and not looks_back else "$^")
+        self._marks = any_of([] if looks_back else [token.content for token in added])
 
     def encode(self, text: str, owner: bytes, most: float = math.inf) -> "array[int]":
         """Without special tokens of its own. Owners share nothing, which timing could reveal."""

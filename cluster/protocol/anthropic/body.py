@@ -64,7 +64,12 @@ class CountBody(StreamedBody):
     ENDS_WITH_DONE: ClassVar = False
     FIELDS: ClassVar = {"stop": "stop_sequences", "response_format": "output_config.format"}
     ABSENT: ClassVar = ("n", "echo", "logprobs", "top_logprobs", "max_completion_tokens", *FIELDS)
-    UNSUPPORTED: ClassVar[dict[str, list[object]]] = {"container": [], "mcp_servers": [[]]}
+    UNSUPPORTED: ClassVar[dict[str, list[object]]] = {
+        "compaction": [],
+        "container": [],
+        "mcp_servers": [[]],
+        "thread": [],
+    }
 
     @model_validator(mode="wrap")
     @classmethod

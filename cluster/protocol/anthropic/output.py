@@ -121,5 +121,9 @@ def _whole(block: Json, text: str) -> Json:
 
 
 def error_envelope(status: int, openais: Json) -> Json:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": openais["error"] | {"type": kind}}
+    error = openais["error"] | {"type": _ERROR_TYPES.get(status, "invalid_request_error")}
+    if (
+        error["param"] == "thread"
+    ):  # On this code, Anthropic's clients send whole histories instead.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}

@@ -43,6 +43,14 @@ async def test_anthropics_sdk_generates_counts_and_gets_its_own_errors(start):
         assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", kind)
 
 
+async def test_the_sdks_tool_runner_is_told_to_send_whole_histories(start, model):
+    messages = claude(start(), "unused").beta.messages
+    runner = messages.tool_runner(model="m", tools=[], **ASK)
+    assert (await runner.until_done()).usage.output_tokens == 3
+    with pytest.raises(anthropic.BadRequestError, match="thread_unsupported_request"):
+        await messages.create(model="m", extra_body={"thread": {"type": "create"}}, **ASK)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_message_can_be_a_job(start, until, stream):
     http = start().http
