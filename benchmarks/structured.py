@@ -15,8 +15,8 @@ from benchmarks.schemas import SCHEMAS
 from cluster.config import Settings
 from cluster.protocol.grammars import build_grammar
 from cluster.protocol.options import Options
+from cluster.text.formats import HERMES
 from cluster.text.reasoning import Stage
-from cluster.text.tool_calls import HERMES
 
 BATCH, STEPS = 16, 96
 

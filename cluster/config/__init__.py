@@ -28,6 +28,7 @@ from cluster.config.tenants import (
 from cluster.config.tenants import ReuseLength as ReuseLength
 from cluster.config.workflows import Workflow, WorkflowName
 from cluster.routing.profiles import Profile
+from cluster.text.formats import FORMATS
 from cluster.validation import Duration, Integer, Listed, Model, Name, Positive, field_error
 from cluster.validation import Number as Number
 
@@ -55,6 +56,12 @@ def _redis_url(url: str) -> str:
     except Exception:  # whose text could show part of a password
         raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
     return url
+
+
+def _known_format(name: str) -> str:
+    if name != "auto" and name not in FORMATS:
+        raise ValueError(f"should be auto or one of {', '.join(FORMATS)}")
+    return name
 
 
 def _template_text(template: str) -> str:
@@ -120,7 +127,7 @@ class Settings(Model):
     release: str | int | float | None = None  # Only changing it matters: Serve then builds anew.
     served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
     chat_template: Annotated[Name, AfterValidator(_template_text)] | None = None
-    tool_format: Name = "auto"
+    tool_format: Annotated[str, AfterValidator(_known_format)] = "auto"
     control_tokens_in_messages: StrictBool = False
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
         default=Path(".warmfront"), validate_default=True

@@ -9,14 +9,17 @@ from typing import cast
 from actors.protocol import EngineOutput, EngineRequest, TokenLogprobs
 from cluster.errors import RequestError
 from cluster.protocol.grammars import build_grammar
+from cluster.protocol.messages import Chat
 from cluster.protocol.options import Options
 from cluster.protocol.results import CompletionDelta, ToolCallDelta
 from cluster.requests.request import GenerationRequest
+from cluster.text.formats import HERMES
+from cluster.text.formats.calls import CallDelta, CallParser
+from cluster.text.formats.spelling import MARK, SHORT_ID, CallFormat
 from cluster.text.logprobs import Logprob, Logprobs, Packed
 from cluster.text.output import Ending, Output, Written
-from cluster.text.reasoning import THINK, THINK_END, Stage
+from cluster.text.reasoning import THINK, Stage
 from cluster.text.tokenizer import Tokenizer
-from cluster.text.tool_calls import HERMES, CallDelta, CallFormat, CallParser
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Choice:
     output: Output
     logprobs: Logprobs | None
     echo: str | None  # the prompt's text, until it has been sent
+    short_ids: set[str] | None = None  # those in use, if the model's calls have such ids
     tokens: list[int] = field(default_factory=list)  # so far, on all replicas
     reached: int = 0  # tokens of the prompt, as are the next
     cached: int = 0  # on every replica that has worked on it
@@ -40,7 +44,7 @@ class Choice:
         if own and not own[-1]["finish_reason"]:
             self.tokens = tokens = [token for delta in own for token in delta["token_ids"]]
             self.echo = None
-            self.output.write(tokens, None)
+            self._calls(self.output.write(tokens, None).calls)  # for the ids that they use up
             if self.logprobs:
                 self.logprobs.skip(tokens)
         return not own or not own[-1]["finish_reason"]
@@ -98,28 +102,43 @@ class Choice:
 
     def _calls(self, deltas: Sequence[CallDelta]) -> list[ToolCallDelta]:
         calls: dict[int, ToolCallDelta] = {}
-        for number, name, arguments in deltas:
+        for number, name, arguments, written in deltas:
             call = calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
             call["function"]["arguments"] += arguments
             if name is not None:
-                unique = sha256(f"{self.engine_request.id} {number}".encode()).hexdigest()[:24]
-                call["id"], call["type"] = f"call_{unique}", "function"
+                call["id"], call["type"] = self._call_id(number, written), "function"
                 call["function"]["name"] = name
         return list(calls.values())
+
+    def _call_id(self, number: int, written: str) -> str:
+        """The model's own, if it is new and well formed: the next prompt then matches the cache."""
+        unique = sha256(f"{self.engine_request.id} {number}".encode()).hexdigest()
+        if self.short_ids is None:
+            return f"call_{unique[:24]}"
+        id = (
+            written if SHORT_ID.fullmatch(written) and written not in self.short_ids else unique[:9]
+        )
+        self.short_ids.add(id)
+        return id
 
 
 def new_choice(
     request: GenerationRequest, tokenizer: Tokenizer, text: str, asked: EngineRequest, index: int
 ) -> Choice:
     """`text` is the prompt's, if it will be echoed or scored."""
-    options = request.options
-    parser, marks = None, [THINK, THINK_END] if request.is_chat else []
-    if names := {tool.function.name for tool in options.offered_tools}:
+    options, thinking = request.options, tokenizer.template.thinking if request.is_chat else THINK
+    parser, ids, marks = None, None, list[str]()
+    if request.is_chat:
+        marks += MARK.findall(thinking.opening + thinking.closing + thinking.restart)
+        marks += thinking.others
+    if tools := {tool.function.name: tool.function.parameters for tool in options.offered_tools}:
         format = _call_format(tokenizer, options)
-        parser = CallParser(format, names, after_text=not options.is_structured)
-        marks += [format.opening, format.closing]
-    markers = {tokenizer.added[mark]: mark for mark in marks if mark in tokenizer.added}
+        parser = CallParser(format, tools, after_text=not options.is_structured)
+        ids = _ids_in(request) if format.short_ids else None
+        marks += format.marks
+    markers = tokenizer.tokens_of(marks)
     skipped = tokenizer.special_in(options.stop) if options.skip_special_tokens else {}
+    skipped |= tokenizer.tokens_of(mark for pair in thinking.wrappers for mark in pair)
     output = Output(
         tokenizer.backend,
         asked.prompt,
@@ -131,9 +150,10 @@ def new_choice(
         markers,
         skip_special=options.skip_special_tokens,
         unseen={id: mark for id, mark in skipped.items() if id not in markers},
+        thinking=thinking,
     )
     logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
-    return Choice(request, index, asked, output, logprobs, text if options.echo else None)
+    return Choice(request, index, asked, output, logprobs, text if options.echo else None, ids)
 
 
 def grammar_for(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> str:
@@ -144,16 +164,26 @@ def grammar_for(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[i
     if stage is Stage.UNDECIDED and not tokenizer.template.thinks:
         stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
     format = _call_format(tokenizer, options)
-    return build_grammar(request.tenant.name, options, format, stage, tokenizer.added)
+    marks = tokenizer.template.thinking if request.is_chat else THINK
+    return build_grammar(request.tenant.name, options, format, stage, tokenizer.added, marks)
 
 
 def _stage(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> Stage:
-    return Stage.after(tokenizer.decode(prompt[-16:])) if request.is_chat else Stage.ANSWERING
+    if not request.is_chat:
+        return Stage.ANSWERING
+    return Stage.after(tokenizer.decode(prompt[-16:]), tokenizer.template.thinking)
+
+
+def _ids_in(request: GenerationRequest) -> set[str]:
+    messages = (
+        m for prompt in request.prompts if isinstance(prompt, Chat) for m in prompt.messages
+    )
+    return {call.id or "" for message in messages for call in message.tool_calls or ()}
 
 
 def _call_format(tokenizer: Tokenizer, options: Options) -> CallFormat:
     format = tokenizer.template.call_format if options.offered_tools else HERMES
     if not format and options.tool_choice.mode != "required":
-        problem = "this chat template's calls are in neither the Hermes nor the Llama 3 format"
-        raise RequestError(f"{problem}, so only required and named ones work", param="tool_choice")
+        problem = "this chat template's format of calls is unknown, so only required and named ones"
+        raise RequestError(f"{problem} work; configure tool_format", param="tool_choice")
     return format or HERMES

@@ -124,7 +124,8 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) ->
 
 def _stop_ids(model: ServedModel, options: Options) -> frozenset[int]:
     check_ids(options.stop_token_ids, model, "stop_token_ids")
-    return frozenset([*options.stop_token_ids, *(() if options.ignore_eos else model.info.eos_ids)])
+    ends = () if options.ignore_eos else (*model.info.eos_ids, *model.tokenizer.end_ids)
+    return frozenset([*options.stop_token_ids, *ends])
 
 
 def _sampling(model: ServedModel, options: Options, seed: int) -> SamplingParams:

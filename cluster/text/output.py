@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from cluster.text.formats.calls import CallDelta, CallParser
+from cluster.text.formats.harmony import CHANNELS, Channels
 from cluster.text.incremental import Detokenizer, StopStrings
-from cluster.text.reasoning import THINK, THINK_END, Reasoning, Stage
-from cluster.text.tool_calls import CallDelta, CallParser
+from cluster.text.reasoning import THINK, Reasoning, Stage, Thinking
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Output:
         *,
         skip_special: bool = True,
         unseen: Mapping[int, str] = {},
+        thinking: Thinking = THINK,
     ) -> None:
         """`markers` are tokens that the parsers must see, even if decoding would skip them.
 
@@ -50,10 +52,11 @@ class Output:
         """
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special)
         self._ending, self._unseen, self._count = ending, unseen.values(), 0
-        self._reasoning, self._calls = Reasoning(stage), calls
+        self._reasoning = Channels(stage) if thinking is CHANNELS else Reasoning(stage, thinking)
+        self._calls = calls
         self._markers = {**markers, **unseen}
         # A stop string applies to the answer, unless it names a mark: then to the thinking too.
-        marks = [THINK, THINK_END, *self._unseen]
+        marks = [thinking.opening.strip(), thinking.closing, *self._unseen]
         marked = [stop for stop in ending.strings if any(mark in stop for mark in marks)]
         others = [stop for stop in ending.strings if stop not in marked]
         self._stops = [StopStrings(each, include=ending.include) for each in (marked, others)]

@@ -4,9 +4,9 @@ import math
 import re
 import tempfile
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tokenizers.models import BPE
 from actors.config import EngineSettings, ModelInfo
 from cluster.errors import RequestError
 from cluster.text.literal import Literals
-from cluster.text.reasoning import THINK, THINK_END
+from cluster.text.reasoning import THINK
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
 from cluster.text.windows import WINDOW, text_by_window
@@ -74,6 +74,16 @@ class Tokenizer:
         own = {name: value for name, value in values.items() if name.endswith("_token")}
         return self.template.render(protect(messages), protect(tools), protect(values) | own)
 
+    def tokens_of(self, marks: Iterable[str]) -> dict[int, str]:
+        """Those of `marks` that are tokens of their own, by id."""
+        return {self.added[mark]: mark for mark in marks if mark in self.added}
+
+    @cached_property
+    def end_ids(self) -> Collection[int]:
+        """With these the model waits for its calls' results. Its config may not list them."""
+        format = self.template.call_format
+        return self.tokens_of(format.ends if format else ()).keys()
+
     def special_in(self, texts: Sequence[str]) -> dict[int, str]:
         joined = "\n".join(texts)
         return {id: name for id, name in self._special.items() if name in joined} if texts else {}
@@ -99,7 +109,7 @@ class Tokenizer:
         except RequestError:
             return set()
         marks = (name for name in self.added if name in chat and re.fullmatch(r"[<\[]\S+", name))
-        return {self.added[name] for name in marks if name not in (THINK, THINK_END)}
+        return {self.added[name] for name in marks if name not in THINK[:2]}
 
     def _bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""

@@ -143,7 +143,7 @@ BOMB = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(4
     ("template", "fields", "cause"),
     [
         ("own", {"tools": [ADD]}, "tools: the chat template leaves them out"),
-        ("other", {"tools": [ADD]}, "tool_choice: .*neither the Hermes nor"),
+        ("other", {"tools": [ADD]}, "tool_choice: .*configure tool_format"),
         ("hermes", {"tool_choice": "required"}, "tool_choice: needs tools"),
         ("hermes", {"tools": [NOW], "tool_choice": NAMED}, "tool_choice: 'add' is not among"),
         ("hermes", {"tools": [ADD], "tool_choice": 7}, "tool_choice: should be"),

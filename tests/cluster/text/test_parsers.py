@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cluster.text.formats import FORMATS, HERMES
+from cluster.text.formats.calls import CallParser
 from cluster.text.reasoning import Reasoning, Stage
-from cluster.text.tool_calls import HERMES, LLAMA, CallParser
 
+LLAMA = FORMATS["llama"]
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 ADD = '{"name": "add", "arguments": {"a": 1}}'
 LLAMA_ADD = '{"name": "add", "parameters": {"a": 1}}'
@@ -19,11 +21,11 @@ def tagged(call):
 
 
 def parse(format, text, size, after_text=True):
-    parser, said, calls = CallParser(format, {"add"}, after_text=after_text), "", []
+    parser, said, calls = CallParser(format, {"add": {}}, after_text=after_text), "", []
     for start in range(0, len(text), size):
         more, deltas = parser.push(text[start : start + size], last=start + size >= len(text))
         said += more
-        for number, name, arguments in deltas:
+        for number, name, arguments, _ in deltas:
             calls += [(name, "")] if name is not None else []
             calls[number] = calls[number][0], calls[number][1] + arguments
     return said, calls
