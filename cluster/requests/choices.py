@@ -171,7 +171,7 @@ def grammar_for(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[i
 def _stage(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> Stage:
     if not request.is_chat:
         return Stage.ANSWERING
-    return Stage.after(tokenizer.decode(prompt[-16:]), tokenizer.template.thinking)
+    return Stage.after(tokenizer.decode(prompt[-32:]), tokenizer.template.thinking)
 
 
 def _ids_in(request: GenerationRequest) -> set[str]:

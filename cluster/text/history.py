@@ -193,6 +193,23 @@ def with_tools(messages: Messages, tools: list[Json], format: CallFormat) -> Mes
     return one_system([*messages[:start], _turn("system", text), *messages[start:]])
 
 
+def with_description(function: Json) -> Json:
+    return function | {"description": function.get("description", "")}
+
+
+def with_parameters(function: Json) -> Json:
+    return function | {
+        "parameters": function.get("parameters", {"type": "object", "properties": {}})
+    }
+
+
+def with_described_parameters(function: Json) -> Json:
+    if not (given := function.get("parameters", {}).get("properties")):
+        return function
+    described = {name: with_description(schema) for name, schema in given.items()}
+    return function | {"parameters": function["parameters"] | {"properties": described}}
+
+
 def _answered(messages: Messages) -> Iterator[tuple[int, Json]]:
     """Each result's place, and its call: the one with its id, or else the first that is open."""
     waiting: dict[object, Json] = {}

@@ -14,8 +14,8 @@ from cluster.validation import Json
 
 Render = Callable[[Messages], str]  # gives nothing if the template raises
 
-PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "-"}}}
-FUNCTION = {"name": "probed_tool", "description": "-", "parameters": PARAMETERS}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "-"}}}
+FUNCTION = {"name": "probed_tool", "description": "-", "parameters": _PARAMETERS}
 # A chat renders well if the prompt has each of its words that begin with "probed_".
 USER = {"role": "user", "content": "probed_user"}
 _AGAIN = {"role": "user", "content": "probed_again"}
@@ -67,6 +67,7 @@ def _trials(format: CallFormat) -> Iterable[tuple[list[Messages], list[list[Rewr
     yield [[_SYSTEM, USER]], [[h.system_as_user]]
     yield [[_SYSTEM]], [[h.some_user]]
     yield [[_SYSTEM, USER, _ANSWER, _NOTE, _AGAIN]], [[h.late_system_as_user]]
+    yield [[_SYSTEM, USER, _NOTE, _AGAIN]], [[h.late_system_as_user]]
     yield [[_SYSTEM, _NOTE, USER]], [[h.one_system]]
     yield [_exchange("call_of_another_server")], [[h.short_ids]]
     yield [_exchange(None)], [[h.with_ids]]
@@ -121,11 +122,12 @@ def _parses(format: CallFormat, prompt: str) -> bool:
     return format.triggers[0] in turn and ("probed_call0", '{"probed_key":"probed_value"}') in found
 
 
-def tool_defaults(render: Callable[[Json], str]) -> Json:
-    """What must be filled in for the template to take a function. It is given one to render."""
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return {
-        key: value
-        for key, value in defaults.items()
-        if not render({name: each for name, each in FUNCTION.items() if name != key})
+def completions_for(render: Callable[[Json], str]) -> list[Callable[[Json], Json]]:
+    """What must be filled in for the template to take a function. `render` is given one."""
+    bare = {"type": "object", "properties": {"x": {"type": "string"}}}
+    trials = {
+        history.with_description: {"name": "-", "parameters": _PARAMETERS},
+        history.with_parameters: {"name": "-", "description": "-"},
+        history.with_described_parameters: FUNCTION | {"parameters": bare},
     }
+    return [complete for complete, function in trials.items() if not render(function)]

@@ -1,7 +1,7 @@
 """A chat template, which is given each chat in the form that it expects."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -64,15 +64,15 @@ class ChatTemplate:
         return "probed_tool" in self._try([probing.USER])
 
     @cached_property
-    def _tool_defaults(self) -> Json:
-        return probing.tool_defaults(
+    def _completions(self) -> list[Callable[[Json], Json]]:
+        return probing.completions_for(
             lambda function: self._try([probing.USER], [_TOOLS[0] | {"function": function}])
         )
 
     def _completed(self, tool: Json) -> Json:
-        function = tool["function"]
-        missing = {key: value for key, value in self._tool_defaults.items() if key not in function}
-        return tool | {"function": function | missing}
+        for complete in self._completions:
+            tool = tool | {"function": complete(tool["function"])}
+        return tool
 
     def _find_rewrites(self, has_tools: bool) -> list[history.Rewrite]:
         """A model may have one template for chats with tools, and another for those without."""

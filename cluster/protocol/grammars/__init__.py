@@ -94,5 +94,6 @@ def _grammar(
         between = lark.text(marks.restart) or r"/[ \n]{1,2}/?"
         thinking = f"{lark.through(marks.closing)} {between}"
     if stage is Stage.UNDECIDED:
-        thinking = f"({lark.text(marks.opening)} {thinking})?"
+        newline = "" if marks.restart else r'"\n"?'  # GLM-4.5 begins with one.
+        thinking = f"({newline} {lark.text(marks.opening)} {thinking})?"
     return "\n".join([f"start: {thinking} ({' | '.join(answers)})", *lark.rules])

@@ -33,8 +33,8 @@ TEMPLATES = {
 
 
 class Scripted:
-    def __init__(self, files, template):
-        tokenizer, size = Tokenizer(files, TEMPLATES[template]), 49_216  # padded, as many are
+    def __init__(self, files, template, size=49_216, **settings):  # padded, as many are
+        tokenizer = Tokenizer(files, TEMPLATES.get(template, template), **settings)
         info = make_model(size, frozenset({EOS}), {})
         self.model = ServedModel(info, tokenizer)
         self.grammars = Grammars(files["tokenizer.json"], size, {EOS})
