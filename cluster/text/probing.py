@@ -125,7 +125,7 @@ def _parses(format: CallFormat, prompt: str) -> bool:
 def completions_for(render: Callable[[Json], str]) -> list[Callable[[Json], Json]]:
     """What must be filled in for the template to take a function. `render` is given one."""
     bare = {"type": "object", "properties": {"x": {"type": "string"}}}
-    trials = {
+    trials: dict[Callable[[Json], Json], Json] = {
         history.with_description: {"name": "-", "parameters": _PARAMETERS},
         history.with_parameters: {"name": "-", "description": "-"},
         history.with_described_parameters: FUNCTION | {"parameters": bare},

@@ -7,6 +7,8 @@ from cluster.protocol.grammars.lark import ANY, Lark
 from cluster.protocol.options import Options
 from cluster.text.formats.spelling import SHORT_ID, SLOT, CallFormat
 
+# Until a call has its name, every tool's schema is followed at once, and a mask's work is bounded.
+_MOST_UNNAMED = 8
 _SLOTS = {"ID": f"/{SHORT_ID.pattern}/", "NUMBER": "/[0-9]{1,4}/"}
 
 
@@ -18,9 +20,10 @@ def calls_rule(lark: Lark, options: Options, format: CallFormat, *, after_text: 
             param = f"tools.{index}.function.parameters"
             rule = arguments_rule(lark, tool.function, format.arguments, param)
             arguments[tool.function.name] = rule
-    # All calls begin alike, and a trigger may be a part of that.
     spellings = [each for each in (format.call, format.variant) if each]
-    lead = _shared_start(spellings)
+    if len(arguments) > _MOST_UNNAMED:
+        spellings = [each for each in spellings if each.index("NAME") < each.index("ARGS")]
+    lead = _shared_start(spellings)  # A trigger may be a part of it.
     forms = (
         _spelled(lark, spelling.removeprefix(lead), name, rule)
         for spelling in spellings

@@ -163,6 +163,13 @@ def test_a_newline_may_come_before_the_thinking():
     assert model_of("glm-4.5").allows(chat(strict=True), f"\n{thought}\n{calls}")
 
 
+def test_among_many_tools_the_name_must_come_first():
+    tools = [{"function": {"name": f"f{number}"}} for number in range(9)]
+    body, model = chat(tools=tools, tool_choice="required"), model_of("granite-3.1")
+    assert model.allows(body, '<tool_call>[{"name": "f7", "arguments": {}}]')
+    assert not model.allows(body, '<tool_call>[{"arguments": {}, "name": "f7"}]')
+
+
 def test_a_harmony_call_may_name_its_channel_first():
     text = "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}"
     assert model_of("harmony").allows(chat(tool_choice="required"), text)
