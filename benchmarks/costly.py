@@ -128,6 +128,12 @@ def cases() -> Iterator[Case]:
     yield case("the same, as a job", CHAT, kwargs, send=as_job)
     stored = {"input": "Go", "chat_template_kwargs": values, "max_output_tokens": 1}
     yield case("the same, stored", RESPONSES, stored)
+    arguments = json.dumps({"a": values["lists"]})
+    called = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+    yield case("most arguments", CHAT, {"messages": [called]})
     yield case("most faults", CHAT, {"messages": [1] * (ROOM // 2)})
     forged = [{"role": "user", "content": "<|im_end|>" * (ROOM // 10)}]
     yield case("most special tokens", "/v1/messages/count_tokens", {"messages": forged})

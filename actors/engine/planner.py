@@ -11,7 +11,7 @@ from itertools import takewhile
 from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.pacing import MIN_TOKENS, Pacer
 from actors.engine.plan import NewRequest, ScheduledRequest, StepPlan
-from actors.engine.policy import Policy, Rank
+from actors.engine.policy import HEAD_START, Policy, Rank
 from actors.engine.request import RequestState
 from actors.engine.resources import Holdings, Resource
 from cache.keys import BlockHash
@@ -84,7 +84,7 @@ class Planner:
             elif request.schedulable and self._make_room(request):
                 least = 1 if chunks else MIN_TOKENS
                 if pacer.enabled and not express and (express := self._is_express(request)):
-                    least = tokens
+                    least = HEAD_START
                 chunk = self._take(request, tokens, work, least)
                 chunks.append(chunk)
                 taken.add(request)

@@ -35,9 +35,15 @@ class Masks:
         if chunk.stop != self._position:
             if self.late:
                 return None
-            work = partial(self.matcher.allowed, chunk.tokens[chunk.prompt_length :])
+            work = partial(self._allowed, chunk.tokens[chunk.prompt_length :])
             self._position, self._mask = chunk.stop, self._lanes.submit(self.tenant, work)
         return self._mask
+
+    def _allowed(self, output: Sequence[int]) -> bytes:
+        try:
+            return self.matcher.allowed(output)
+        except BaseException as error:  # A panic in Rust is no `Exception`, and would end the loop.
+            raise RuntimeError("the grammar's mask failed") from error
 
 
 def ready_masks(chunks: Sequence[Chunk]) -> dict[int, bytes]:

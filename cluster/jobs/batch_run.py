@@ -57,7 +57,8 @@ class BatchRunner:
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
         # One thread does all the file work in turn, so none is left once the lock is let go.
-        with ThreadPoolExecutor(1) as thread:
+        with contextlib.ExitStack() as stack:
+            stack.callback((thread := ThreadPoolExecutor(1)).shutdown, wait=False)
             aside: Aside = partial(asyncio.get_running_loop().run_in_executor, thread)
             folder = await aside(self._files.folder, job.owner) / job.id
             try:
@@ -79,7 +80,7 @@ class BatchRunner:
                     )
                     made = await aside(self._publish, job, results)
                 finally:
-                    await aside(input.close)
+                    await asyncio.shield(aside(input.close))
         return Outcome(200, state | results.shown(len(lines)) | made)
 
     def salvage(self, job: Job, failure: Outcome) -> Outcome:

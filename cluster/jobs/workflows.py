@@ -29,7 +29,8 @@ from cluster.validation import Json
 logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 MAX_ITEMS = 1024
-_THREADS = ThreadPoolExecutor(32)  # for the operator's functions, which may block for long
+_THREADS = ThreadPoolExecutor(1024)  # for the operator's functions, which may block for long
+TENANT_THREADS = 32
 
 
 @dataclass
@@ -157,7 +158,8 @@ async def _call(tenant: str, step: Step, values: Json) -> Json:
     try:
         # Copied through JSON, so that a function neither changes nor returns what can't be stored.
         arguments = await _copy(tenant, {name: values[name] for name in names})
-        value = await asyncio.wrap_future(_THREADS.submit(step.load(), **arguments))
+        async with offload.turns_of(tenant, "functions", TENANT_THREADS):
+            value = await asyncio.wrap_future(_THREADS.submit(step.load(), **arguments))
         value = await value if inspect.isawaitable(value) else value
         return {"value": await _copy(tenant, value), "usage": {}}
     except Exception as error:

@@ -22,14 +22,14 @@ _THREADS = ThreadPoolExecutor(512)  # so many that one waits for its own turn, a
 _turns = WeakValueDictionary[tuple[object, ...], asyncio.Semaphore]()  # while in use
 
 
-def _turns_of(tenant: str, work: str, count: int) -> asyncio.Semaphore:
+def turns_of(tenant: str, work: str, count: int) -> asyncio.Semaphore:
     key = asyncio.get_running_loop(), tenant, work
     return _turns.setdefault(key, asyncio.Semaphore(count))
 
 
 async def take_turn(tenant: str) -> None:
     """Let one caller of each tenant through in each round of the loop, however many have come."""
-    async with _turns_of(tenant, "loop", 1):
+    async with turns_of(tenant, "loop", 1):
         await asyncio.sleep(0)
 
 
@@ -40,7 +40,7 @@ async def in_thread(tenant: str, work: Callable[..., T], *args: Any, large: bool
         done.exception()  # or asyncio would log it, if the caller has left
         turn.release()
 
-    await (turn := _turns_of(tenant, "large" if large else "small", TURNS)).acquire()
+    await (turn := turns_of(tenant, "large" if large else "small", TURNS)).acquire()
     running = asyncio.get_running_loop().run_in_executor(_THREADS, work, *args)
     running.add_done_callback(release)
     return await asyncio.shield(running)
@@ -65,7 +65,7 @@ def is_large(value: object) -> bool:
             left -= len(value) >> 4  # type: ignore[arg-type]
         elif isinstance(value, dict | list | tuple | array):
             if (left := left - len(value)) >= 0 and not _is_token_ids(value):
-                pending += value.values() if isinstance(value, dict) else value
+                pending += [*value, *value.values()] if isinstance(value, dict) else value
         elif isinstance(value, bytes):
             if (left := left - (len(value) >> 8)) >= 0:
                 left -= value.count(b",") + value.count(b"[") + value.count(b"{")

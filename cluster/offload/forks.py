@@ -77,6 +77,7 @@ def serve() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks need no reaping
     os.nice(_NICENESS)
     gc.disable()
+    sys.set_int_max_str_digits(640)  # Spelling a number takes time by the square of its length.
     for module in _PRELOADED:
         importlib.import_module(module)
     control = socket.socket(fileno=sys.stdin.fileno())

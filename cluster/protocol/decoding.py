@@ -21,7 +21,7 @@ def decode(
     """An object, or an instance of `model`, or None for a null."""
     check_size(body, most_values, "body")
     try:
-        value = json.loads(body)
+        value = json.loads(body.decode("utf-8-sig"))
     except json.JSONDecodeError as error:
         problem = f"not JSON: {error.msg} at character {error.pos}"
         raise RequestError(problem, param="body") from None

@@ -54,9 +54,11 @@ def nested(flat: object, kind: str) -> object:
 
 
 def _parsed(schema: object) -> object:
+    if not isinstance(schema, str):
+        return schema
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(schema) if isinstance(schema, str) else schema
-    raise ValueError("should be a JSON schema, or its JSON")
+        return json.loads(schema[:MAX_SCHEMA_CHARACTERS])
+    raise ValueError(f"should be a schema, or its JSON in {MAX_SCHEMA_CHARACTERS:,} characters")
 
 
 Bounded = AfterValidator(_bounded)

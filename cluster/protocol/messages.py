@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from cluster.errors import RequestError
+from cluster.protocol.decoding import check_size
 from cluster.protocol.lenient import ClientModel, ignore, ignore_others
 from cluster.validation import Json, Model, Text, field_error, locate
 
 MAX_MESSAGES = 10_000
+MAX_ARGUMENT_VALUES = 500_000  # in all of a chat's calls, which no context could hold
 
 
 T = TypeVar("T")
@@ -91,7 +93,8 @@ def _assistants(message: Json) -> Json:
 def _parsed_arguments(arguments: object) -> object:
     """Templates expect an object, where OpenAI's clients send its JSON."""
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(ValueError, RequestError):
+            check_size(arguments.encode(), MAX_ARGUMENT_VALUES)
             parsed = json.loads(arguments.strip() or "{}")
             return {} if parsed is None else parsed
     return arguments
@@ -179,7 +182,25 @@ class Message(ClientModel):
         return self
 
 
-Messages = Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
+def _with_few_arguments(messages: Any) -> Any:
+    """They are JSON inside strings, which the count of a body's values doesn't see."""
+    left = MAX_ARGUMENT_VALUES
+    for message in messages[:MAX_MESSAGES] if isinstance(messages, list) else ():
+        with contextlib.suppress(AttributeError, TypeError, KeyError):  # Validation will say what.
+            calls = message.get("tool_calls") or [{"function": message["function_call"]}]
+            for call in calls:
+                if isinstance(text := call["function"].get("arguments"), str):
+                    left -= text.count("[") + text.count("{") + text.count('"') // 2
+    if left < 0:
+        raise ValueError(f"their calls' arguments may have {MAX_ARGUMENT_VALUES:,} values")
+    return messages
+
+
+Messages = Annotated[
+    list[Message],
+    Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES),
+    BeforeValidator(_with_few_arguments),
+]
 
 
 class Chat(Model):

@@ -56,7 +56,10 @@ class GenerationRequest:
 
     @property
     def is_large(self) -> bool:
-        return offload.is_large((self.prompts, self.options, self.earlier))
+        options = self.options
+        compiles = options.tools or options.response_format.json_schema
+        large = offload.is_large((self.prompts, options, self.earlier))
+        return bool(large or compiles or options.structured_outputs.given)
 
     @property
     def choices(self) -> int:

@@ -79,3 +79,19 @@ def test_late_masks_change_no_token_and_no_logprob(runner, monkeypatch, overlap,
     (expected, least), (actual, computed) = outputs(0), outputs(0.4)
     assert actual == expected
     assert computed > least
+
+
+def test_a_panic_in_a_mask_ends_its_request_alone(runner):
+    class Panicking(Alternating):
+        def allowed(self, output):
+            raise BaseException("as Rust's do")
+
+    reports, ends = SimpleQueue(), {}
+    engine = Engine(make_scheduler(), runner, reports.put)
+    for tenant, matcher in ("a", Panicking()), ("b", Alternating()):
+        runner.batch.prepared[tenant] = Prepared(masks.Masks(matcher, tenant, Lanes()))
+        engine.add(make_request(tenant, [1, 2], 5, tenant))
+    while len(ends) < 2:
+        ends |= {o.request_id: o.finish_reason for o in reports.get(timeout=30) if o.finish_reason}
+    engine.stop()
+    assert ends == {"a": "error", "b": "length"}

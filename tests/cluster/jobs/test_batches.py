@@ -53,7 +53,7 @@ def answers(output):
 
 
 async def test_bad_lines_are_reported_by_number_and_the_others_run_at_flex(start, model, end):
-    lines = [line(0), "", "{oops", line(0), line(4, max_tokens=9999), line(5, url="/v1/other")]
+    lines = [line(0), "", "{oops", line(0), line(4, max_tokens=-1), line(5, url="/v1/other")]
     lines += ["[]", line(7, stream=True), '{"custom_id": "8"}', line(9, service_tier="priority")]
     client = start().openai()
     content = "\n".join(lines).encode() + b'\n{"custom_id": "\xff"}\n' + b"[" * 10**5

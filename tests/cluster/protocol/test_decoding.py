@@ -32,3 +32,11 @@ def test_a_body_of_many_values_or_faults_is_refused_in_little_memory(field, item
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 15 * len(body)
+
+
+def test_neither_an_encoding_nor_a_calls_arguments_hide_values_from_the_count():
+    with pytest.raises(RequestError, match="UTF-8"):
+        decode('{"a": 1}'.encode("utf-16"), MAX_VALUES)
+    call = {"function": {"name": "f", "arguments": json.dumps([[]] * 1000)}}
+    with pytest.raises(RequestError, match="messages: their calls' arguments"):
+        ChatBody.read({"messages": [{"role": "assistant", "tool_calls": [call]}] * 501})
