@@ -98,7 +98,7 @@ def test_responses_give_text_objects_and_calls_streamed_or_not(server):
     (call,) = responses.parse(**asked, tools=tools, tool_choice=named).output
     assert isinstance(call.parsed_arguments, Weather)
     with pytest.raises(openai.BadRequestError, match="max_output_tokens: "):
-        responses.create(**asked, max_output_tokens=10**6)
+        responses.create(**asked, max_output_tokens=8191)
 
 
 @pytest.mark.anyio

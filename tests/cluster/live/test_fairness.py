@@ -140,7 +140,8 @@ def test_cached_tokens_cost_no_quota(server, new_tenant, tokens):
 def test_a_disconnect_returns_its_place_and_is_counted_apart(server, new_tenant):
     tenant = new_tenant(max_concurrent=1, max_context=6100)
     assert (
-        post(server, tenant, max_tokens=6100).json()["error"]["code"] == "context_length_exceeded"
+        post(server, tenant, prompt=[5, 6], max_tokens=6099).json()["error"]["code"]
+        == "context_length_exceeded"
     )
     connection = server.send(ENDLESS | {"stream": True}, tenant)
     assert b"200 OK" in connection.recv(99)

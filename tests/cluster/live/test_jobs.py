@@ -82,7 +82,7 @@ def test_the_handle_submits_collects_and_cancels(server, tenant):
     with pytest.raises(RuntimeError, match="cancelled"):
         app.result.remote(endless, tenant).result()
     with pytest.raises(ValueError, match="context length"):
-        app.result.remote(app.submit.remote("Go", max_tokens=9000).result()).result()
+        app.result.remote(app.submit.remote([5, 6], max_tokens=8191).result()).result()
     outputs = app.workflow.remote("twice", {"text": "Once"}, tenant).result()["outputs"]
     job = app.submit.remote({"text": "Once"}, workflow="twice").result()
     assert app.result.remote(job).result()["outputs"] == outputs

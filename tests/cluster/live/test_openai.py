@@ -127,7 +127,7 @@ BAD_COMPLETIONS = [
     ({"logit_bias": {"49152": 1}}, "logit_bias"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"max_tokens": 0}, "max_tokens"),
-    ({"max_tokens": 9000}, "max_tokens"),
+    ({"prompt": [5, 6], "max_tokens": 8191}, "max_tokens"),
     ({"max_tokens": True}, "max_tokens"),
     ({"temperature": float("nan")}, "temperature"),
     ({"top_p": 2}, "top_p"),
