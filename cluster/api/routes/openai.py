@@ -5,6 +5,7 @@ from fastapi import APIRouter, Response
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.routes.jobs import Asker, PolledRoute
 from cluster.protocol.completions import ChatBody, CompletionBody
+from cluster.requests.preprocessing import context_of
 from cluster.services import Services
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
@@ -34,7 +35,9 @@ async def model(name: str, tenant: CallingTenant, cluster: Cluster) -> Json:
 
 
 def _model(name: str, tenant: Tenant, cluster: Services) -> Json:
-    card = {"id": name, "object": "model", "created": 0, "owned_by": "warmfront"}
+    pool = cluster.generator.fleet.serving(tenant.name)  # A listing neither waits nor starts one.
+    card: Json = {"id": name, "object": "model", "created": 0, "owned_by": "warmfront"}
+    card["max_model_len"] = context_of(pool.model(), tenant) if pool else None
     if name in tenant.settings.adapters:
         card |= {"owned_by": tenant.name, "parent": cluster.settings.model_names[0]}
     return card

@@ -151,3 +151,14 @@ async def test_a_refusal_before_the_first_comment_is_still_a_status(start, model
     model.allowance, model.error = 0, ("request", "expired")
     http = start(gateway={"stream_keepalive": 60}).http
     assert (await http.post("/v1/messages", json=ASK | {"stream": True})).status_code == 429
+
+
+async def test_a_model_has_its_tenants_context_once_there_is_a_replica(start):
+    gateway = start(tenants={"other": {"max_context": 500}})
+
+    async def context(tenant):
+        return (await gateway.client(tenant).get("/v1/models")).json()["data"][0]["max_model_len"]
+
+    assert (await context("default"), await context("other")) == (8192, 500)
+    gateway.fleet.pools["shared"].distrust("replica")
+    assert await context("default") is None
