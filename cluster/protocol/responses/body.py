@@ -126,6 +126,7 @@ class ResponsesBody(StreamedBody):
             "tools": [{"type": "function", **vars(tool.function)} for tool in self.tools],
             "tool_choice": self._tool_choice(),
             "text": {"format": self._format()},
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
             **self.model_dump(include=_ECHOED),
         }
 

@@ -102,7 +102,8 @@ def _message(names: Mapping[tuple[str, str], str], item: Json) -> Json | None:
         case "function_call_output":
             return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
         case "reasoning":
-            return {"role": "assistant", "reasoning": _text(item.get("content") or "")}
+            thought = _text(item.get("content") or "")  # OpenAI's own is encrypted.
+            return {"role": "assistant", "reasoning": thought} if thought else None
     return {"role": "assistant"}  # for now: the body is read again once it has the stored item
 
 

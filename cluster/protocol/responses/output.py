@@ -21,12 +21,12 @@ class Items:
 
     def add(self, delta: CompletionDelta) -> Iterator[Json]:
         self._logprobs += chat_logprobs(delta)
-        if thought := delta.get("reasoning"):
-            yield from self._write("reasoning", thought, {})
         calls = delta.get("tool_calls", [])
         ending = [call for call in calls if "id" not in call]
         for call in ending:
             yield self._arguments(call["function"]["arguments"])
+        if thought := delta.get("reasoning"):
+            yield from self._write("reasoning", thought, {})
         if delta["text"] or (delta["finish_reason"] and not self.output and not calls):
             yield from self._write("message", delta["text"], {"logprobs": self._logprobs})
             self._logprobs = []

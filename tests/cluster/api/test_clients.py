@@ -162,3 +162,14 @@ async def test_a_model_has_its_tenants_context_once_there_is_a_replica(start):
     assert (await context("default"), await context("other")) == (8192, 500)
     gateway.fleet.pools["shared"].distrust("replica")
     assert await context("default") is None
+
+
+async def test_a_response_echoes_its_effort_and_sealed_reasoning_makes_no_turn(start, model):
+    user, responses = {"role": "user", "content": "Hi"}, start().openai().responses
+    sealed = {"type": "reasoning", "summary": [], "encrypted_content": "x"}
+    for items in [user, sealed, sealed, user], [user, user]:
+        response = await responses.create(
+            model="m", input=items, max_output_tokens=1, reasoning={"effort": "low"}
+        )
+        assert response.reasoning.effort == "low"
+    assert model.requests[0].prompt == model.requests[1].prompt

@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from cluster.errors import RequestError
 from cluster.protocol import ChatBody, ResponsesBody
+from cluster.protocol.responses.output import Items
 
 TOOL = {"type": "function", "name": "add", "parameters": {"type": "object"}, "strict": False}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
@@ -104,3 +105,11 @@ def test_a_namespaces_functions_can_be_called_and_a_hosted_tool_is_left_out(scri
     assert named == [("files", "read"), ("files", "find"), (None, "find")]
     prompt = model.choice(ResponsesBody.read(fields | {"input": calls})).engine_request.prompt
     assert output in model.model.tokenizer.decode(prompt)
+
+
+def test_a_delta_may_end_a_call_and_go_on_to_think():
+    items, delta = Items("id", {}), {"text": "", "finish_reason": None}
+    begun = {"id": "1", "function": {"name": "f", "arguments": "{"}}
+    list(items.add(delta | {"tool_calls": [begun]}))
+    list(items.add(delta | {"tool_calls": [{"function": {"arguments": "}"}}], "reasoning": "Hm"}))
+    assert (items.output[0]["arguments"], items.output[1]["type"]) == ("{}", "reasoning")
