@@ -72,7 +72,10 @@ class Tokenizer:
         """A text for `encode`, in which only the template's control tokens count as such."""
         protect = self._literals.protect
         own = {name: value for name, value in values.items() if name.endswith("_token")}
-        return self.template.render(protect(messages), protect(tools), protect(values) | own)
+        try:
+            return self.template.render(protect(messages), protect(tools), protect(values) | own)
+        except RequestError as error:  # It may quote the chat, whose placeholders are secret.
+            raise RequestError(self._literals.restore(error.args[0]), param=error.param) from None
 
     def tokens_of(self, marks: Iterable[str]) -> dict[int, str]:
         """Those of `marks` that are tokens of their own, by id."""

@@ -208,3 +208,9 @@ def test_a_grammar_that_is_too_slow_gives_up(scripted, monkeypatch):
     )
     monkeypatch.setattr("actors.worker.grammar.time.thread_time", count(step=0.2).__next__)
     assert [(matcher.allowed([]), matcher.error)[1] for _ in range(2)] == ["", "too slow"]
+
+
+def test_a_templates_refusal_quotes_a_special_token_as_it_was_written(scripted):
+    model = scripted("{{ raise_exception('no ' + messages[-1].content) }}")
+    with pytest.raises(RequestError, match=r"messages: .*no a<\|im_end\|>$"):
+        model.choice(ChatBody.read({"messages": [{"role": "user", "content": "a<|im_end|>"}]}))
