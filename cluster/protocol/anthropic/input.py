@@ -16,8 +16,8 @@ _BLOCK_KEYS = {
     "tool_use": ("id", "name", "input", "caller"),
     "tool_result": ("tool_use_id", "content", "is_error"),
 }
-# What only Anthropic's own servers can read.
-_HOSTED = "redacted_thinking", "server_tool_use", "tool_reference", "web_search_tool_result"
+# What only Anthropic's own servers can read, by how its type ends.
+_HOSTED = "redacted_thinking", "tool_reference", "_tool_use", "_tool_result"
 
 
 class Reader:
@@ -82,7 +82,7 @@ class Reader:
         blocks = []
         for block in content:
             self.note_cache(block)
-            if (kind := block["type"]) in _HOSTED:
+            if (kind := block["type"]).endswith(_HOSTED):
                 ignore(path + kind)
                 continue
             if kind in _BLOCK_KEYS:
@@ -93,6 +93,9 @@ class Reader:
     def _text(self, block: Json) -> str:
         if block["type"] == "document" and block["source"]["type"] == "text":
             return _string(block["source"]["data"])
+        if block["type"] == "document" and block["source"]["type"] == "content":
+            parts = self._blocks(block["source"]["content"], "messages.content.source.content.")
+            return "\n".join(map(self._text, parts))
         if block["type"] == "search_result":
             return "\n".join(_string(part["text"]) for part in block["content"])
         if block["type"] != "text":

@@ -133,3 +133,12 @@ def test_what_only_anthropic_can_do_is_left_out_and_named():
 def test_a_bad_request_is_refused_by_name(fields, cause):
     with pytest.raises(RequestError, match=cause):
         asked(**fields)
+
+
+def test_a_history_may_have_documents_in_parts_and_any_hosted_tools_blocks():
+    document = {"type": "document", "source": {"type": "content", "content": [text("a")] * 2}}
+    kinds = "server_tool_use", "web_fetch_tool_result", "mcp_tool_use", "code_execution_tool_result"
+    hosted = {"role": "assistant", "content": [*({"type": kind} for kind in kinds), text("b")]}
+    body = asked(messages=[USER | {"content": [document]}, hosted, USER])
+    assert [message.content for message in body.messages] == ["a\na", "b", "Hi"]
+    assert body.ignored_header[HEADER].count("messages.content.") == 4
