@@ -38,7 +38,7 @@ class ClientBody(ClientModel):
     @classmethod
     def read(cls, data: object, strict: bool = False) -> Self:
         """`parse`, which passes over unknown fields unless it is `strict`."""
-        with _ignoring(strict) as names:
+        with ignoring(strict) as names:
             body = cls.parse(data)
         body._ignored = tuple(names)
         return body
@@ -63,7 +63,7 @@ def ignore_others(path: str, given: Json, known: Iterable[str]) -> None:
 
 
 @contextmanager
-def _ignoring(strict: bool) -> Iterator[dict[str, None]]:
+def ignoring(strict: bool = False) -> Iterator[dict[str, None]]:
     names: dict[str, None] = {}
     token = _ignored.set(None if strict else names)
     try:

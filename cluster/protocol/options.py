@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from cluster.protocol.formats import ResponseFormat, StructuredOutputs
-from cluster.protocol.lenient import ClientBody, ClientModel
+from cluster.protocol.lenient import ClientBody, ClientModel, ignoring
 from cluster.protocol.messages import Prompt, parse_prompt
 from cluster.protocol.tools import ToolChoice, Tools
 from cluster.validation import (
@@ -114,7 +114,17 @@ class Queries(Namespace):
     prompts: Annotated[list[Any], Field(max_length=MAX_QUERIES)]
 
     def parsed(self) -> Iterator[Prompt]:
-        return (parse_prompt(prompt, f"prompts.{n}") for n, prompt in enumerate(self.prompts))
+        for n, prompt in enumerate(self.prompts):
+            with ignoring():  # Unknown fields were judged when the body was read.
+                parsed = parse_prompt(prompt, f"prompts.{n}")
+            yield parsed
+
+    @model_validator(mode="after")
+    def _has_valid_chats(self) -> Self:
+        for prompt in self.prompts:
+            if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+                parse_prompt(prompt)
+        return self
 
 
 class CacheOptions(Namespace):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from cluster.errors import RequestError
 from cluster.protocol import ChatBody, CompletionBody
 from cluster.protocol.lenient import HEADER, _is_slip
+from cluster.protocol.options import Queries
 from cluster.requests.sharing import shared_key
 from tests.cluster.protocol.conftest import EOS
 
@@ -235,3 +236,11 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(scripted):
 def test_the_template_gets_the_effort():
     assert chat(reasoning_effort="medium").template_values["reasoning_effort"] == "medium"
     assert chat(reasoning_effort="none").template_values["enable_thinking"] is False
+
+
+def test_a_cache_querys_chats_may_have_unknown_fields_as_any_chat_may():
+    fields = {"prompts": ["Hi", [{"role": "user", "content": "Hi", "mood": "calm"}]]}
+    body = Queries.read(fields)
+    assert (len([*body.parsed()]), [*body.ignored_header.values()]) == (2, ["messages.mood"])
+    with pytest.raises(RequestError, match="mood: unknown key"):
+        Queries.parse(fields)
