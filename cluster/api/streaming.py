@@ -113,10 +113,11 @@ class EventStream(StreamingResponse):
         except Exception as error:
             if not self.started:
                 raise
-            if isinstance(error, RequestError):
-                return event_lines(error.event())
-            logger.exception("A stream failed.")
-            return event_lines(InternalError().event())
+            if not isinstance(error, RequestError):
+                logger.exception("A stream failed.")
+            event = (error if isinstance(error, RequestError) else InternalError()).event()
+            # The clients of a stream without a last line go by its events' names.
+            return event_lines(event if self._ending else {"type": "error"} | event)
         return b""
 
     async def _keep_alive(self, send: Send, seconds: float) -> None:

@@ -69,7 +69,8 @@ def _is_parts(content: object) -> bool:
     """Rather than a tool's own JSON."""
     parts = content if isinstance(content, list) else [content]
     kinds = (*_TEXT_PARTS, "image_url", "input_image", "image", "file", "input_file", "input_audio")
-    return all(isinstance(part, dict) and part.get("type") in kinds for part in parts)
+    keys = {*kinds, "source", "file_id", "file_data", "file_url"}
+    return all(isinstance(p, dict) and p.get("type") in kinds and keys & p.keys() for p in parts)
 
 
 def _assistants(message: Json) -> Json:

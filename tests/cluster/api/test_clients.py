@@ -147,6 +147,13 @@ async def test_a_stream_that_waits_sends_comments_and_then_its_refusal_as_an_eve
     assert error_of(json.loads(last.removeprefix("data: ")))["status"] == 429
 
 
+async def test_anthropics_sdk_hears_of_a_stream_that_is_cut(start, monkeypatch):
+    monkeypatch.setattr("cluster.api.streaming.MAX_STREAM_BYTES", 500)
+    stream = await claude(start(), "unused").messages.create(model="m", stream=True, **ASK)
+    with pytest.raises(anthropic.APIStatusError, match="lower n or logprobs"):
+        [event async for event in stream]
+
+
 async def test_a_refusal_before_the_first_comment_is_still_a_status(start, model):
     model.allowance, model.error = 0, ("request", "expired")
     http = start(gateway={"stream_keepalive": 60}).http

@@ -121,6 +121,11 @@ def test_a_history_reaches_the_template_alike_however_a_client_sends_it(assistan
     assert shown(CALLED | assistant, RESULT | result) == shown(CALLED, RESULT)
 
 
+def test_a_tools_own_json_is_not_taken_for_a_content_part():
+    (message,) = chat(messages=[RESULT | {"content": {"type": "file", "size": 1}}]).messages
+    assert message.content == '{"type": "file", "size": 1}'
+
+
 def test_seed_minus_one_is_no_seed(scripted):
     seeds = {scripted().choice(chat(seed=-1)).engine_request.sampling.seed for _ in range(4)}
     assert len(seeds) == 4
