@@ -42,6 +42,9 @@ class EngineSettings(SchedulerConfig):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     kernels: Literal["auto", "reference", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    quantization: Literal["auto", "int8", "fp8"] = "auto"  # which leaves the checkpoint's as it is
+    kv_dtype: Literal["auto", "float16", "bfloat16", "int8", "fp8"] = "auto"  # which is as `dtype`
+    tensor_parallel: int = _number(1, most=1024)  # devices in a replica; on CPUs, processes
     cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
     threads: int = _number(AUTO)
     kv_cache: int = _number(AUTO, unit="bytes")  # an alternative to kv_blocks
@@ -64,7 +67,7 @@ class ModelInfo:
     settings: EngineSettings  # with nothing left on auto
     double_cost_context: int = 4096  # at which a token's attention costs as much as the rest of it
     can_shift: bool = False  # whether chunk reuse works with this model
-    linears: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
+    linears: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)  # whole
 
 
 class UnsupportedModelError(ValueError):

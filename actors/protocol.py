@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 from actors.config import ModelInfo, ModelSource
 from cache.keys import BlockHash
 
-PROTOCOL_VERSION = 5  # Raise it with any change to this module's types.
+PROTOCOL_VERSION = 6  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 POOL_APP_PREFIX, POOL_DEPLOYMENT, SHARED = "warmfront-pool-", "Replica", "shared"
 _PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.

@@ -25,14 +25,12 @@ class InMemory(Checkpoint):
 
     def __init__(self, model: Any) -> None:
         self.folder, self.config, self.dtype = Path(), model.config, model.dtype
-        self._generation, self._tensors = {}, model.state_dict()
+        self._generation, self.quantization, self._tensors = {}, {}, model.state_dict()
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        tensor: torch.Tensor = self._tensors[name].clone()
-        return tensor
+    def raw(self, name: str, part: Sequence[range] = ()) -> torch.Tensor:
+        tensor: torch.Tensor = self._tensors[name][*(slice(n.start, n.stop) for n in part)]
+        return tensor.clone()
 
     def digest(self) -> str:
         return "in memory"

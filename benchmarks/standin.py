@@ -69,7 +69,8 @@ class SimulatedModel:
     rope = None
 
     def __init__(self, real: ModelRunner, info: ModelInfo) -> None:
-        self.shape, self.linears = real._model.shape, info.linears
+        self.shape, self.linears = real._model.shape, real._model.linears
+        self.kv_heads = real._model.kv_heads
         self.free_at = self.last_seconds = self.total_seconds = 0.0
         self._logits = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(0))
         self._logits[:, [token for token in info.eos_ids if token < VOCAB]] = -1e4

@@ -15,10 +15,10 @@ from actors.config import EngineSettings
 from actors.kernels import load_kernels
 from actors.kernels.check import TOLERANCES, check_kernels, relative_error
 from actors.kernels.interface import Chunk
-from actors.models.llama import Llama
+from actors.models.layers.loader import LayerLoader
 from actors.protocol import SamplingParams
 from actors.worker.forward import Fed, ForwardPass
-from actors.worker.graphs import capture_graphs, random_adapter
+from actors.worker.graphs import AnyLlama, capture_graphs, random_adapter
 from actors.worker.loading import load
 from benchmarks.engine_loop import EngineLoop, InMemory
 from cache.pages import PageShape, allocate_pages
@@ -44,7 +44,10 @@ def graphs() -> Findings:
         max_running=requests, max_step_tokens=requests + prompt - 1, max_model_len=4 * prompt
     )
     checkpoint = InMemory(_random_model("llama").to(dtype))
-    ours, plain = (Llama(checkpoint, load_kernels(n, DEVICE, dtype)) for n in ("cuda", "reference"))
+    ours, plain = (
+        AnyLlama(LayerLoader(checkpoint, load_kernels(n, DEVICE, dtype)))
+        for n in ("cuda", "reference")
+    )
     layers, _, kv_heads, size = ours.shape
     shape = PageShape(layers, kv_heads, 16, size, dtype)
     pages, other = (allocate_pages(shape, requests * prompt, DEVICE) for _ in range(2))

@@ -9,6 +9,7 @@ from torch import Tensor
 from actors.config import UnsupportedModelError
 from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.reference import ReferenceKernels
+from actors.kernels.weights import Matrix, floats_of
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
@@ -28,11 +29,30 @@ def check_kernels(kernels: AnyKernels, shape: PageShape, heads: int, stored: tor
     results = (_exercise(each, shape, heads, stored) for each in (kernels, reference))
     for (name, actual), (_, expected) in zip(*results, strict=True):
         error = relative_error(kernels.tensor(actual), expected)
-        if not error <= TOLERANCES[kernels.dtype]:
-            raise UnsupportedModelError(
-                f"{type(kernels).__name__}.{name} differs from the reference by {error:.2g} on "
-                "this machine; `kernels: reference` is slower, but avoids it"
-            )
+        _require(kernels, name, error, TOLERANCES[kernels.dtype])
+
+
+def check_product(kernels: AnyKernels, matrix: Matrix, *, grouped: bool) -> None:
+    """With some of a model's own weights, for a lone row and for many."""
+    weight, generator = kernels.pack(matrix), torch.Generator().manual_seed(0)
+    floats = floats_of(matrix, torch.float32).cpu()
+    for rows in 1, 40:
+        x = torch.randn(rows, matrix.shape[1], generator=generator).to(kernels.dtype)
+        if grouped:
+            ends = kernels.array(torch.tensor([0, rows // 2, rows]))
+            y = kernels.grouped_linear(kernels.array(x), kernels.pack_experts([weight] * 3), ends)
+        else:
+            y = kernels.linear(kernels.array(x), weight)
+        error = relative_error(kernels.tensor(y), x.float() @ floats.T)
+        _require(kernels, "linear", error, 2 * TOLERANCES[kernels.dtype])
+
+
+def _require(kernels: AnyKernels, name: str, error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise UnsupportedModelError(
+            f"{type(kernels).__name__}.{name} differs from the reference by {error:.2g} on "
+            "this machine; `kernels: reference` is slower, but avoids it"
+        )
 
 
 def _exercise(

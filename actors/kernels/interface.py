@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from actors.kernels.transfer import send
+from actors.kernels.weights import Matrix
 from actors.protocol import SamplingParams
 
 Array = TypeVar("Array")  # the back end's own array type, indexable as numpy's are
@@ -71,9 +72,7 @@ class ForwardBatch:
     outputs: NDArray[np.int64]  # the rows whose logits are wanted, ascending; may be empty
     # Only for the back ends whose arrays are tensors:
     resident: Resident | None = None
-    fed: tuple[NDArray[np.int64], torch.Tensor] | None = (
-        None  # rows, and their tokens on the device
-    )
+    fed: tuple[NDArray[np.int64], torch.Tensor] | None = None  # rows, and their tokens
 
     @classmethod
     def pack(
@@ -139,8 +138,11 @@ class Kernels(Protocol[Array, Weight, Step]):
     def tensor(self, array: Array) -> torch.Tensor:
         """A view of `array`."""
 
-    def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> Weight:
-        """Take over `[out, in]` and `[out]`, given on the host in any floating type."""
+    def pack(self, matrix: Matrix, bias: torch.Tensor | None = None) -> Weight:
+        """Take over `[out, in]` and `[out]`, given on the host. A quantized one stays as small."""
+
+    def pack_experts(self, weights: Sequence[Weight]) -> Any:
+        """Take over weights of one shape and format."""
 
     def prepare(self, batch: ForwardBatch) -> Step:
         """Do once what every layer of the step would otherwise repeat."""
@@ -150,6 +152,9 @@ class Kernels(Protocol[Array, Weight, Step]):
 
     def linear(self, x: Array, weight: Weight) -> Array:
         """`x @ matrix.T + bias`: `[rows, in]` to `[rows, out]`."""
+
+    def grouped_linear(self, x: Array, experts: Any, ends: Array) -> Array:
+        """`linear`, by expert `e` for its rows, if any, which end at the int64 `ends[e]`."""
 
     def add_norm(self, residual: Array, x: Array | None, gain: Array, eps: float) -> Array:
         """Add `x` to `residual` in place, and return the sum's RMS norm times `gain`.
@@ -186,23 +191,17 @@ class Kernels(Protocol[Array, Weight, Step]):
 
 
 @dataclass(frozen=True, slots=True)
-class Fused(Generic[Weight]):
-    """Projections of one input, stacked so that one product computes them all."""
-
-    weight: Weight
-    columns: dict[str, slice]  # of the result, by each projection's name
-
-
-@dataclass(frozen=True, slots=True)
 class Layer(Generic[Array, Weight]):
+    """A dense layer, as `Stacking` takes it."""
+
     attention_gain: Array
-    qkv: Fused[Weight]
+    qkv: Weight
     head_gains: Array | None
     window: int | None
-    out: Fused[Weight]
+    out: Weight
     mlp_gain: Array
-    gate_up: Fused[Weight]
-    down: Fused[Weight]
+    gate_up: Weight
+    down: Weight
 
 
 @runtime_checkable

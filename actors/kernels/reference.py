@@ -1,5 +1,6 @@
 """The kernels in plain torch, for any device and dtype. The other back ends must agree with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from torch.nn import functional
 
 from actors.kernels.interface import ForwardBatch
 from actors.kernels.transfer import send
+from actors.kernels.weights import Matrix, Quantized, floats_of, stack_rows
 
 
 class TorchWeight(NamedTuple):
-    matrix: Tensor
+    matrix: Matrix  # of experts, each one's under the last
     bias: Tensor | None
 
 
@@ -44,9 +46,16 @@ class ReferenceKernels:
     def tensor(self, array: Tensor) -> Tensor:
         return array
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> TorchWeight:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> TorchWeight:
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        return TorchWeight(matrix.to(self.device, self.dtype), bias)
+        if isinstance(matrix, Quantized):
+            return TorchWeight(matrix.map(lambda each: each.contiguous().to(self.device)), bias)
+        return TorchWeight(matrix.to(self.device, self.dtype).contiguous(), bias)
+
+    def pack_experts(self, weights: Sequence[TorchWeight]) -> TorchWeight:
+        biases = [weight.bias for weight in weights if weight.bias is not None]
+        matrix = stack_rows([weight.matrix for weight in weights])
+        return TorchWeight(matrix, torch.cat(biases) if biases else None)
 
     def prepare(self, batch: ForwardBatch) -> TorchStep:
         arrays = batch.tokens, batch.slot_mapping
@@ -59,10 +68,19 @@ class ReferenceKernels:
         return self.array(torch.from_numpy(batch.block_table).int())
 
     def embed(self, weight: TorchWeight, step: TorchStep) -> Tensor:
-        return weight.matrix[step.tokens]
+        return floats_of(weight.matrix[step.tokens], self.dtype)
 
     def linear(self, x: Tensor, weight: TorchWeight) -> Tensor:
-        return functional.linear(x, weight.matrix, weight.bias)
+        return functional.linear(x, floats_of(weight.matrix, self.dtype), weight.bias)
+
+    def grouped_linear(self, x: Tensor, experts: TorchWeight, ends: Tensor) -> Tensor:
+        (matrix, bias), outputs, results = experts, experts.matrix.shape[0] // len(ends), []
+        for number, rows in enumerate(x.tensor_split(ends[:-1].tolist())):
+            if len(rows):
+                own = slice(number * outputs, (number + 1) * outputs)
+                weight = TorchWeight(matrix[own], None if bias is None else bias[own])
+                results.append(self.linear(rows, weight))
+        return torch.cat(results)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, gain: Tensor, eps: float) -> Tensor:
         if x is not None:

@@ -1,6 +1,7 @@
 """A model's folder: its configs and safetensors files. No code in it is ever run."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from actors.config import UnsupportedModelError, digest_files, export_tokenizer
-from actors.models.support import check_config, rope_settings
+from actors.models.support import check_config, quantization_of, rope_settings
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -23,39 +24,72 @@ class Checkpoint:
         self.config = _read_config(folder)
         generation = folder / "generation_config.json"
         self._generation = _read_json(generation) if generation.exists() else {}
+        self.quantization = quantization_of(_read_json(folder / "config.json"))
         self._files: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         matrix_types = []
         for file in _weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
                     slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
                     self._files |= dict.fromkeys(slices, file)
+                    self._shapes |= {name: tuple(each.get_shape()) for name, each in slices.items()}
                     matrix_types += [
-                        part.get_dtype() for part in slices.values() if len(part.get_shape()) == 2
+                        each.get_dtype()
+                        for name, each in slices.items()
+                        if len(each.get_shape()) == 2
+                        and (not self.quantization or self.config.vocab_size in each.get_shape())
                     ]
             except (OSError, SafetensorError) as error:
                 raise UnsupportedModelError(f"can't read {file}: {error}") from error
+        if self.quantization:  # Its type is that of the embedding, which is left in floats.
+            matrix_types = [kind for kind in matrix_types if kind in DTYPES][:1] or ["BF16"]
         commonest = max(sorted(set(matrix_types)), key=matrix_types.count, default="absent")
         if commonest not in DTYPES:
             raise UnsupportedModelError(f"the weights are {commonest}, not {', '.join(DTYPES)}")
         self.dtype = DTYPES[commonest]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._shapes
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        """A tensor of this shape, as stored, in memory of its own."""
+    def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
             raise UnsupportedModelError(f"the checkpoint is missing the tensor {name}")
+        return self._shapes[name]
+
+    def check_shape(self, name: str, *shape: int) -> None:
+        if (found := self.shape(name)) != shape:
+            raise UnsupportedModelError(f"{name} has shape {found}, but the config says {shape}")
+
+    def raw(self, name: str, part: Sequence[range] = ()) -> torch.Tensor:
+        """A tensor or a part of it, as stored, in memory of its own."""
+        shape, index = self.shape(name), tuple(slice(each.start, each.stop) for each in part)
+        if any(each.stop > size for each, size in zip(part, shape, strict=False)):
+            raise UnsupportedModelError(f"{name} has shape {shape}, which is too small")
         # Opened for each tensor, since a mapped file's pages count against the process.
         with safe_open(self._files[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name).clone()
-        if tensor.dtype not in DTYPES.values():
+            tensor: torch.Tensor = tensors.get_tensor(name)[index]
+            return tensor.clone(memory_format=torch.contiguous_format)
+
+    def read(self, name: str, *shape: int, part: Sequence[range] = ()) -> torch.Tensor:
+        """`raw`, of a float tensor of this shape."""
+        self.check_shape(name, *shape)
+        if (tensor := self.raw(name, part)).dtype not in DTYPES.values():
             raise UnsupportedModelError(f"{name} is quantized to {tensor.dtype}")
-        if tensor.shape != shape:
-            found = tuple(tensor.shape)
-            raise UnsupportedModelError(f"{name} has shape {found}, but the config says {shape}")
         return tensor
+
+    def same(self, name: str, other: str) -> bool:
+        rows, step = self.shape(name)[0], 8192
+        parts = ([range(first, min(first + step, rows))] for first in range(0, rows, step))
+        alike = self.shape(name) == self.shape(other)
+        return alike and all(self.raw(name, part).equal(self.raw(other, part)) for part in parts)
+
+    @property
+    def block_size(self) -> Sequence[int]:
+        """The rows and columns that share a scale, if its weights are scaled by blocks."""
+        groups = (self.quantization.get("config_groups") or {}).values()
+        sizes = [(group.get("weights") or {}).get("block_structure") for group in groups]
+        return next(filter(None, [self.quantization.get("weight_block_size"), *sizes]), (128, 128))
 
     def digest(self) -> str:
         """A hash of the config's and the weights' bytes, wherever they are kept."""

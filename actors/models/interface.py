@@ -7,6 +7,7 @@ import torch
 
 from actors.adapters.lora import Lora
 from actors.kernels.interface import ForwardBatch
+from actors.models.quantization.parts import Part
 from actors.models.rope import Rope
 
 
@@ -18,11 +19,14 @@ class AttentionShape(NamedTuple):
 
 
 class Model(Protocol):
-    shape: AttentionShape
+    """One rank's part of it. Every rank runs the same steps, and gets all the logits."""
+
+    shape: AttentionShape  # of this rank's heads
+    kv_heads: tuple[range, int]  # which it has, of how many
 
     @property
-    def linears(self) -> Mapping[str, tuple[int, int]]:
-        """The projections that an adapter may change, by transformers' names: (out, in)."""
+    def linears(self) -> Mapping[str, Part]:
+        """The projections that an adapter may change, by transformers' names."""
 
     @property
     def rope(self) -> Rope | None:

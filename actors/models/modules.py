@@ -8,16 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AttentionInterface,
+    AutoConfig,
+)
 from transformers.pytorch_utils import Conv1D
 
 from actors.adapters.lora import Lora
 from actors.config import UnsupportedModelError
 from actors.kernels.check import relative_error
-from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
-from actors.models.checkpoint import Checkpoint
 from actors.models.interface import AttentionShape
+from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted
+from actors.models.layers.loader import LayerLoader
+from actors.models.quantization.parts import Part
 from actors.models.support import NOT_A_DECODER, layer_window, unsupported
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
@@ -43,13 +49,19 @@ class ModuleModel:
 
     rope = None
 
-    def __init__(self, checkpoint: Checkpoint, kernels: AnyKernels) -> None:
-        self._config, self._kernels = checkpoint.config, kernels
+    def __init__(self, loader: LayerLoader) -> None:
+        self._config, self._kernels = loader.checkpoint.config, loader.kernels
         self._lora: Lora | None = None
         try:
-            self._modules = _load_modules(checkpoint, kernels)
-            self.linears = self._open_to_adapters()
+            self._modules = _load_modules(loader)
+            self._grafts = [m for m in self._modules.modules() if isinstance(m, GraftedLinear)]
+            self.linears = self._open_to_adapters(loader)
             self._switch_attention()
+            self.kv_heads = range(self.shape.kv_heads), self.shape.kv_heads
+            if self.shape.heads < self._config.num_attention_heads and loader.shard.size > 1:
+                count = getattr(self._config, "num_key_value_heads", None)
+                count = count or self._config.num_attention_heads
+                self.kv_heads = loader.shard.heads(count), count
         except UnsupportedModelError:
             raise
         except Exception as error:  # hundreds of architectures, each failing in its own way
@@ -60,6 +72,8 @@ class ModuleModel:
     ) -> Tensor:
         kernels, layers, self._lora = self._kernels, count(), lora
         step = kernels.prepare(batch)
+        for each in self._grafts:
+            each.lora = lora if each.part.name in self.linears else None
 
         def attend(
             module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
@@ -93,7 +107,7 @@ class ModuleModel:
             _attention.reset(previous)
         return logits if len(logits) == len(outputs) else logits[outputs]
 
-    def _open_to_adapters(self) -> dict[str, tuple[int, int]]:
+    def _open_to_adapters(self, loader: LayerLoader) -> dict[str, Part]:
         def adapt(name: str, _: Any, inputs: tuple[Tensor, ...], result: Tensor) -> None:
             if self._lora:
                 x, y = inputs[0].flatten(0, -2), result.view(-1, result.shape[-1])
@@ -102,9 +116,13 @@ class ModuleModel:
         linears, head = {}, self._modules.get_output_embeddings()
         for name, module in self._modules.named_modules():
             # The head and an expert see only some rows, so which adapter each has isn't known.
-            if type(module) in (nn.Linear, Conv1D) and module is not head and "experts" not in name:
+            if module is head or "experts" in name:
+                continue
+            if isinstance(module, GraftedLinear):
+                linears[name] = module.part
+            elif type(module) in (nn.Linear, Conv1D):
                 matrix = module.weight.T if isinstance(module, Conv1D) else module.weight
-                linears[name] = matrix.shape[0], matrix.shape[1]
+                linears[name] = loader.part(name, *matrix.shape)
                 module.register_forward_hook(partial(adapt, name))
         return linears
 
@@ -158,16 +176,24 @@ class ModuleModel:
             raise unsupported(self._config, "over paged attention its logits are not its own")
 
 
-def _load_modules(checkpoint: Checkpoint, kernels: AnyKernels) -> Any:
-    config = checkpoint.config
+def _load_modules(loader: LayerLoader) -> Any:
+    checkpoint, kernels, config = loader.checkpoint, loader.kernels, loader.checkpoint.config
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(config, NOT_A_DECODER)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    given = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    for each in given, given.get_text_config():  # or transformers would want its own kernels
+        vars(each).pop("quantization_config", None)
+    theirs: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(
+        type(given), MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    )
+    if theirs.config_class is type(config):  # It is the text model alone.
+        given = given.get_text_config()
+    loaded = grafted(theirs, loader).from_pretrained(
         checkpoint.folder,
+        config=given,
         dtype=kernels.dtype,
         attn_implementation="eager",
         use_safetensors=True,
-        trust_remote_code=False,
         ignore_mismatched_sizes=True,  # reported below, by name
         output_loading_info=True,
     )
@@ -176,4 +202,7 @@ def _load_modules(checkpoint: Checkpoint, kernels: AnyKernels) -> Any:
         raise unsupported(config, f"the checkpoint is missing the tensor {min(missing)}")
     if mismatched := report["mismatched_keys"]:
         raise unsupported(config, f"the shape of {min(mismatched)[0]} is not the config's")
+    for module in modules.modules():
+        if isinstance(module, GraftedLinear | GraftedExperts):
+            module.load()
     return modules.to(kernels.device).eval()

@@ -9,8 +9,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from actors.engine.plan import ShiftBlocks
 from actors.kernels.transfer import send
 
-SCALINGS = ("default", "linear", "llama3", "yarn")
-
 
 class Rope:
     def __init__(self, config: Any, head_dim: int, device: torch.device) -> None:

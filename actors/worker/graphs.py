@@ -182,7 +182,7 @@ class Graphs:
         shape = rows, -(-settings.max_model_len // block_size)
         self.tables = BlockTables(block_size, pages.device, shape)
         stacks = slots * rank <= MOST_RANKS
-        self.adapters = StackedAdapters(model.linears, slots, rank, pages) if stacks else None
+        self.adapters = StackedAdapters(_own_shapes(model), slots, rank, pages) if stacks else None
         self.kinds: list[Buckets] = []  # the fastest first
 
     def replay(self, batch: ForwardBatch, lora: Lora | None) -> Tensor | None:
@@ -229,11 +229,15 @@ def capture_graphs(
     return graphs if graphs.kinds else None
 
 
+def _own_shapes(model: AnyLlama) -> dict[str, tuple[int, int]]:
+    return {name: (len(part.rows), len(part.columns)) for name, part in model.linears.items()}
+
+
 def random_adapter(model: AnyLlama, dtype: torch.dtype) -> LoRASlot:
     noise = partial(torch.randn, dtype=dtype, generator=torch.Generator().manual_seed(0))
     weights = {
         name: (noise(inputs, 1) / inputs**0.5, noise(1, outputs) / 10)
-        for name, (outputs, inputs) in model.linears.items()
+        for name, (outputs, inputs) in _own_shapes(model).items()
     }
     return LoRASlot(0, "check", weights)
 

@@ -12,7 +12,7 @@ from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
 from actors.kernels.interface import Chunk
-from actors.models import build_model
+from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
 from actors.models.llama import Llama
@@ -49,7 +49,8 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
 
     kernels = load_kernels(settings.kernels, device, dtype)
     kernels.use_threads(settings.threads)
-    model = build_model(checkpoint, kernels)
+    quantization = None if settings.quantization == "auto" else settings.quantization
+    model = build_model(checkpoint, kernels, None, quantization)
     layers, heads, kv_heads, head_dim = model.shape
     shape = PageShape(layers, kv_heads, settings.block_size, head_dim, dtype)
     if settings.kernels != "reference":
@@ -67,7 +68,9 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
         scratch.step(chunks)
     del scratch
 
-    per_rank = sum(map(sum, model.linears.values())) * dtype.itemsize
+    per_rank = (
+        sum(len(each.rows) + len(each.columns) for each in model.linears.values()) * dtype.itemsize
+    )
     adapter_bytes = settings.max_adapters * settings.max_adapter_rank * per_rank
     if trial and trial.adapters:  # Their memory is taken already.
         adapter_bytes = 0
@@ -79,7 +82,9 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
     pages = allocate_pages(shape, blocks, device)
     graphs = _graphs(model, pages, settings) if graphed else None
 
+    identity: tuple[object, ...]
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
+    identity += (quantization,) if quantization else ()  # so that stored blocks keep their keys
     size = blocks * shape.block_bytes
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
@@ -89,7 +94,7 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
         settings=replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs)),
         double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
         can_shift=model.rope is not None,
-        linears=dict(model.linears),
+        linears={name: part.shape for name, part in model.linears.items()},
     )
     runner = ModelRunner(model, kernels, pages, settings.threads, graphs)
     runner.preprocessor = RequestPreprocessor(info, partial(export_tokenizer, checkpoint.folder))
@@ -107,6 +112,8 @@ def _resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
         raise UnsupportedModelError(f"max_model_len is {length}, over the model's {limit}")
     usual = ON_GPU | {"dtype": str(checkpoint.dtype).removeprefix("torch.")} if on_gpu else ON_CPU
     usual = usual | {"threads": usable_cores(), "max_model_len": length}
+    if asked.quantization != "auto" and checkpoint.quantization:
+        raise UnsupportedModelError("engine.quantization can't be set for a quantized checkpoint")
     if not on_gpu and asked.dtype not in ("auto", "float32"):
         usual["kernels"] = "reference"
     auto: dict[str, Any] = {k: v for k, v in usual.items() if getattr(asked, k) in (AUTO, "auto")}

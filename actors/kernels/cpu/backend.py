@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -10,10 +10,11 @@ import torch
 
 from actors.config import UnsupportedModelError
 from actors.kernels.cpu import attention, linear, rowwise
-from actors.kernels.cpu.linear import PackedWeight
+from actors.kernels.cpu.linear import PackedExperts, PackedWeight
 from actors.kernels.cpu.rowwise import Floats
 from actors.kernels.cpu.stack import CpuLayer, Stack
 from actors.kernels.interface import ForwardBatch
+from actors.kernels.weights import Matrix
 
 
 class CpuStep(NamedTuple):
@@ -49,8 +50,11 @@ class CpuKernels:
     def tensor(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def pack(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
+    def pack(self, matrix: Matrix, bias: torch.Tensor | None = None) -> PackedWeight:
         return PackedWeight.pack(matrix, bias, self._arena)
+
+    def pack_experts(self, weights: Sequence[PackedWeight]) -> PackedExperts:
+        return PackedExperts(weights)
 
     def prepare(self, batch: ForwardBatch) -> CpuStep:
         return CpuStep(batch, cache(partial(attention.plan_tasks, batch)))
@@ -65,6 +69,16 @@ class CpuKernels:
         else:
             linear.multiply_in_parts(x, weight.panels, weight.bias, y, self._threads)
         return y if y.shape[1] == weight.outputs else y[:, : weight.outputs].copy()
+
+    def grouped_linear(self, x: Floats, experts: PackedExperts, ends: Any) -> Floats:
+        first = experts.first
+        y = np.empty((len(x), len(first.bias)), np.float32)
+        if self._threads == 1:
+            linear.multiply_grouped(x, first.panels, experts.addresses, ends, y, 0, 1)
+        else:
+            arguments = x, first.panels, experts.addresses, ends, y
+            linear.multiply_grouped_in_parts(*arguments, self._threads)
+        return y if y.shape[1] == first.outputs else y[:, : first.outputs].copy()
 
     def add_norm(self, residual: Floats, x: Floats | None, gain: Floats, eps: float) -> Floats:
         out = np.empty_like(residual)

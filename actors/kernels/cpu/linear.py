@@ -1,24 +1,23 @@
 """Matrix products over packed weights, which are widened to float32 only in registers."""
 
-import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
-from llvmlite.binding import get_host_cpu_features
 from numba import prange
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from actors.kernels.cpu import quantized
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
-from actors.kernels.cpu.rowwise import Floats
-from actors.kernels.cpu.tile import ROWS, pointer, tile
+from actors.kernels.cpu.quantized import SLAB_BYTES, STREAMS
+from actors.kernels.cpu.rowwise import Floats, Indices
+from actors.kernels.cpu.teamwork import like
+from actors.kernels.cpu.tile import PANEL, ROWS, WIDENS_FLOAT16, pointer, tile
+from actors.kernels.weights import Matrix, Quantized
 
-_X86 = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else None
-PANEL = 32 if _X86 and _X86.get("avx512f") else 16  # outputs in a tile: two vectors on x86
-SLAB_BYTES = 256 << 10  # of input, which stays in the L2 cache while the weights stream past
-STREAMS = 4  # panels that a lone row reads at once
 VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16, torch.float32: torch.float32}
 
 
@@ -42,16 +41,26 @@ class Arena:
 class PackedWeight:
     """A matrix cut into panels of `PANEL` outputs, each of which a tile reads as one stream."""
 
-    panels: NDArray[Any]  # [ceil(outputs / PANEL), inputs, PANEL], typed as `tile` expects
+    # [ceil(outputs / PANEL), inputs, PANEL], typed as `tile` expects; or bytes, for `quantized`
+    panels: NDArray[Any]
     bias: Floats  # padded likewise, and zero if there is none
     outputs: int
+    inputs: int
     dtype: torch.dtype
 
     @classmethod
-    def pack(cls, matrix: torch.Tensor, bias: torch.Tensor | None, arena: Arena) -> Self:
-        if matrix.dtype == torch.float16 and _X86 and not _X86.get("f16c"):
-            matrix = matrix.float()  # this host has no instruction to widen it
+    def pack(cls, matrix: Matrix, bias: torch.Tensor | None, arena: Arena) -> Self:
         outputs, inputs = matrix.shape
+        padded_bias = np.zeros(outputs + -outputs % PANEL, np.float32)
+        if bias is not None:
+            padded_bias[:outputs] = bias.float().numpy()
+        if isinstance(matrix, Quantized):
+            if WIDENS_FLOAT16:
+                quantized.pack(matrix, codes := arena.take(quantized.size_of(matrix)))
+                return cls(codes, padded_bias, outputs, inputs, torch.uint8)
+            matrix = matrix.dequantize()
+        if matrix.dtype == torch.float16 and not WIDENS_FLOAT16:
+            matrix = matrix.float()
         if padding := -outputs % PANEL:
             matrix = functional.pad(matrix, (0, 0, 0, padding))
         # Interleaving a panel's halves undoes the order in which bfloat16s are widened.
@@ -59,18 +68,25 @@ class PackedWeight:
         panels = matrix.reshape(-1, halves, PANEL // halves, inputs).permute(0, 3, 2, 1)
         memory = torch.from_numpy(arena.take(matrix.nbytes)).view(matrix.dtype).view(panels.shape)
         panels = memory.copy_(panels).view(-1, inputs, PANEL).view(VIEWS[matrix.dtype])
-        padded_bias = np.zeros(outputs + padding, np.float32)
-        if bias is not None:
-            padded_bias[:outputs] = bias.float().numpy()
-        return cls(panels.numpy(), padded_bias, outputs, matrix.dtype)
+        return cls(panels.numpy(), padded_bias, outputs, inputs, matrix.dtype)
 
     def rows(self, indices: NDArray[np.int64]) -> Floats:
         """Rows of the original matrix, so that a tied embedding needs no copy of its own."""
+        if self.dtype == torch.uint8:
+            rows = np.empty((len(indices), self.inputs), np.float32)
+            quantized.take_rows(self.panels, indices, rows)
+            return rows
         panel, lane = np.divmod(indices, PANEL)
         if self.dtype == torch.bfloat16:
             lane = lane % (PANEL // 2) * 2 + lane // (PANEL // 2)
         stored = torch.from_numpy(np.ascontiguousarray(self.panels[panel, :, lane]))
         return stored.view(self.dtype).float().numpy()
+
+
+class PackedExperts:
+    def __init__(self, weights: Sequence[PackedWeight]) -> None:
+        self.first, self._kept = weights[0], weights
+        self.addresses = np.array([(w.panels.ctypes.data, w.bias.ctypes.data) for w in weights])
 
 
 @kernel
@@ -98,11 +114,20 @@ def multiply(
     x: Floats, panels: NDArray[Any], bias: Floats, y: Floats, part: int, parts: int
 ) -> None:
     """Fill one part of the columns of `y`, which is as wide as `bias`."""
-    (rows, depth), width, size = x.shape, len(bias), panels.shape[1] * PANEL
-    start, stop = len(panels) * part // parts, len(panels) * (part + 1) // parts
-    if rows == 1:
+    start, stop = len(bias) // PANEL * part // parts, len(bias) // PANEL * (part + 1) // parts
+    if panels.ndim == 1:  # Numba compiles only the branch that the type takes.
+        quantized.multiply(x, panels, bias, y, start, stop)
+    elif len(x) == 1:
         _multiply_row(x, panels, bias, y, start, stop)
-        return
+    else:
+        _multiply_rows(x, panels, bias, y, start, stop)
+
+
+@kernel
+def _multiply_rows(
+    x: Floats, panels: NDArray[Any], bias: Floats, y: Floats, start: int, stop: int
+) -> None:
+    (rows, depth), width, size = x.shape, len(bias), panels.shape[1] * PANEL
     slab = max(4, SLAB_BYTES // (4 * depth * ROWS)) * ROWS
     for top in range(0, rows, slab):
         height = min(slab, rows - top)
@@ -131,3 +156,24 @@ def multiply(
 def multiply_in_parts(x: Floats, panels: NDArray[Any], bias: Floats, y: Floats, parts: int) -> None:
     for part in prange(parts):
         multiply(x, panels, bias, y, np.int64(part), parts)  # type: ignore[arg-type]
+
+
+@kernel
+def multiply_grouped(
+    x: Floats, panels: NDArray[Any], at: Indices, ends: Indices, y: Floats, part: int, parts: int
+) -> None:
+    """`panels` are the first expert's, and `at` has the addresses of each one's and of its bias."""
+    start = 0
+    for expert, stop in enumerate(ends):
+        if stop > start:
+            own, bias = like(panels, at[expert, 0]), like(y[0], at[expert, 1])
+            multiply(x[start:stop], own, bias, y[start:stop], part, parts)
+        start = stop
+
+
+@parallel_kernel
+def multiply_grouped_in_parts(
+    x: Floats, panels: NDArray[Any], at: Indices, ends: Indices, y: Floats, parts: int
+) -> None:
+    for part in prange(parts):
+        multiply_grouped(x, panels, at, ends, y, np.int64(part), parts)  # type: ignore[arg-type]

@@ -66,14 +66,8 @@ class Stack:
             self._pages, self._addresses[:, STORE, 1] = pages, [each.ctypes.data for each in pages]
         rows, hidden = residual.shape
         qkv, out, gate_up, down = (weight.panels for weight in self._weights)
-        widths = (
-            hidden,
-            self._weights[0].outputs,
-            out.shape[1],
-            out.shape[1],
-            2 * down.shape[1],
-            down.shape[1],
-        )
+        mixed, wide = self._weights[1].inputs, self._weights[3].inputs
+        widths = hidden, self._weights[0].outputs, mixed, mixed, 2 * wide, wide
         normed, *others = (np.empty((rows, width), np.float32) for width in widths)
         arrays = residual, np.zeros_like(residual), normed, *others, rotation, self._gains
         pieces = threads * (4 if rows >= LONG_STEP_ROWS and threads > 1 else 1)
@@ -87,7 +81,7 @@ class Stack:
 
 
 def _weights_of(layer: CpuLayer) -> list[PackedWeight]:
-    return [fused.weight for fused in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+    return [layer.qkv, layer.out, layer.gate_up, layer.down]
 
 
 @kernel

@@ -4,13 +4,18 @@ An operand is a `(pointer, stride)` pair: a matrix's first element, and the elem
 its rows to the next. LLVM splits each vector into the host's own registers.
 """
 
+import platform
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.binding import get_host_cpu_features
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_X86 = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else None
+WIDENS_FLOAT16 = not _X86 or bool(_X86.get("f16c"))
+PANEL = 32 if _X86 and _X86.get("avx512f") else 16  # outputs in a tile: two vectors on x86
 ROWS = 6  # at 16 columns, the sums take 12 of AVX2's 16 registers, or 24 of Arm's 32
 UNROLL = 4  # steps of depth in one pass of the loop; a power of two
 LEAD = 24  # steps by which a row prefetches a `b` of its own
@@ -82,14 +87,14 @@ def _emit_tile(builder: Any, rows: int, width: int, depth: Any, stored: Any, ope
     def row(operand: Any, index: Any) -> Any:
         return builder.gep(operand[0], [builder.mul(operand[1], index)])
 
-    starts = [_load(builder, row(base, _LONG(r)), floats) for r in range(rows)]
+    starts = [load(builder, row(base, _LONG(r)), floats) for r in range(rows)]
     sums = [cgutils.alloca_once_value(builder, start) for start in starts]
     lefts = [_register(builder, a[0], builder.mul(a[1], _LONG(r))) for r in range(rows)]
     rights, *streams = (cgutils.alloca_once_value(builder, each) for each in (b[0], *ahead[:-1]))
 
     def step(index: Any) -> None:
         own, due, *waiting = map(builder.load, (rights, *streams))
-        _prefetch(builder, due)
+        prefetch(builder, due)
         builder.store(_register(builder, own, b[1]), rights)
         turns = *waiting, _register(builder, due, ahead[-1])
         for address, stream in zip(turns, streams, strict=True):
@@ -97,11 +102,9 @@ def _emit_tile(builder: Any, rows: int, width: int, depth: Any, stored: Any, ope
         for r, total in enumerate(sums):
             if len(b) > 2:
                 own = builder.gep(own, [b[2]]) if r else own
-                _prefetch(builder, row((own, b[1]), _LONG(LEAD)))
+                prefetch(builder, row((own, b[1]), _LONG(LEAD)))
             right = _widen(builder, own, stored, width)  # LLVM merges any repeats
-            value = builder.load(builder.gep(lefts[r], [index]))
-            left = builder.insert_element(floats(None), value, _INT(0))
-            left = builder.shuffle_vector(left, left, ir.VectorType(_INT, width)([0] * width))
+            left = splat(builder, builder.load(builder.gep(lefts[r], [index])), width)
             added = call(
                 builder, f"llvm.fmuladd.v{width}f32", floats, left, right, builder.load(total)
             )
@@ -131,25 +134,30 @@ def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def splat(builder: Any, value: Any, width: int) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, width)(None), value, _INT(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, width)([0] * width))
+
+
+def prefetch(builder: Any, address: Any) -> None:
     address = builder.bitcast(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
 
 
-def _load(builder: Any, address: Any, vector: Any) -> Any:
-    return builder.load(builder.bitcast(address, vector.as_pointer()), align=2)
+def load(builder: Any, address: Any, vector: Any) -> Any:
+    return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
 
 
 def _widen(builder: Any, address: Any, stored: Any, width: int) -> Any:
     """`width` stored numbers as float32. Bfloat16s come out as the even ones, then the odd."""
     floats = ir.VectorType(_FLOAT, width)
     if stored == FLOAT16:
-        return builder.fpext(_load(builder, address, ir.VectorType(ir.HalfType(), width)), floats)
+        return builder.fpext(load(builder, address, ir.VectorType(ir.HalfType(), width)), floats)
     if stored != BFLOAT16:
-        return _load(builder, address, floats)
+        return load(builder, address, floats)
     # A bfloat16 is the top half of a float32, so one shift and one mask widen a pair.
     words = ir.VectorType(_INT, width // 2)
-    pairs = _load(builder, address, words)
+    pairs = load(builder, address, words)
     even = builder.shl(pairs, words([16] * words.count))
     odd = builder.and_(pairs, words([-1 << 16] * words.count))
     both = builder.shuffle_vector(even, odd, ir.VectorType(_INT, width)(list(range(width))))

@@ -15,7 +15,7 @@ from torch import Tensor
 from triton import __version__, cdiv, next_power_of_2
 
 from actors.config import UnsupportedModelError
-from actors.kernels.cuda import attention, rowwise
+from actors.kernels.cuda import attention, matmul, rowwise
 from actors.kernels.cuda.tiles import (
     MIN_SPLIT,
     MOST_SPLITS,
@@ -25,7 +25,8 @@ from actors.kernels.cuda.tiles import (
     cut_spans,
 )
 from actors.kernels.interface import ForwardBatch
-from actors.kernels.reference import ReferenceKernels, TorchStep
+from actors.kernels.reference import ReferenceKernels, TorchStep, TorchWeight
+from actors.kernels.weights import FORMATS, Quantized, quantize
 
 ROW_TILE = 1024  # elements that a program takes from a row which can be split
 NO_WINDOW = 2**31 - 1
@@ -50,6 +51,8 @@ class CudaKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         _check_support(device, dtype)
         super().__init__(device, dtype)
+        recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+        self.multiplies_fp8 = recent and dtype == torch.bfloat16
 
     def prepare(self, batch: ForwardBatch) -> CudaStep:
         # One transfer for all. Triton compiles again for a pointer that isn't a multiple of 16
@@ -62,6 +65,21 @@ class CudaKernels(ReferenceKernels):
         )
         tables, longest = self._tables(batch), int(batch.seq_lens.max())
         return CudaStep(batch, batch.feed(tokens), slots, tables, decodes, prefills, longest)
+
+    def linear(self, x: Tensor, weight: TorchWeight) -> Tensor:
+        matrix, bias = weight
+        if not isinstance(matrix, Quantized):
+            return super().linear(x, weight)
+        by_row = matrix.format == "fp8" and matrix.scales.shape[1] == 1
+        if not (self.multiplies_fp8 and by_row and not any(size % 16 for size in matrix.shape)):
+            return _matmul(x, weight, None)
+        rows = quantize(x, "fp8")  # each by itself, so that no row depends on its batch
+        left, right = (each.codes.view(torch.float8_e4m3fn) for each in (rows, matrix))
+        scales = rows.scales, matrix.scales.float().view(1, -1)
+        return torch._scaled_mm(left, right.T, *scales, bias, out_dtype=x.dtype)
+
+    def grouped_linear(self, x: Tensor, experts: TorchWeight, ends: Tensor) -> Tensor:
+        return _matmul(x, experts, ends)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, gain: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
@@ -170,6 +188,38 @@ class CudaKernels(ReferenceKernels):
                     LANES=tile.lanes,
                 )
         return result.flatten(1)
+
+
+def _matmul(x: Tensor, weight: TorchWeight, ends: Tensor | None) -> Tensor:
+    (matrix, bias), (rows, inputs), experts = weight, x.shape, 1 if ends is None else len(ends)
+    stored: tuple[Any, ...] = matrix, None, None
+    group, format, outputs = inputs, -1, matrix.shape[0] // experts
+    if isinstance(matrix, Quantized):
+        stored = matrix.codes, matrix.scales, matrix.zeros
+        group, format = matrix.group, FORMATS.index(matrix.format)
+    # With few rows, narrow tiles give enough programs to keep the memory busy.
+    high, wide, deep = (16, 32, 128) if rows <= 16 * experts else (64, 128, 64)
+    if x.dtype == torch.float32:  # Exact products can't use tensor cores, and need many registers.
+        high, wide, deep = 16, 32, 32
+    if group < inputs and group % 32 == 0:
+        deep = math.gcd(deep, group)
+    result = x.new_empty(rows, outputs)
+    _launch(
+        matmul.matmul[cdiv(rows, high) + min(rows, experts) - 1, cdiv(outputs, wide)],
+        (x, *stored, bias, ends, result),
+        rows=rows,
+        OUT=outputs,
+        IN=inputs,
+        GROUP=group,
+        FORMAT=format,
+        EXPERTS=experts,
+        EXPERT_LANES=next_power_of_2(experts),
+        M=high,
+        N=wide,
+        K=deep,
+        num_stages=3,
+    )
+    return result
 
 
 def _launch(kernel: Any, arrays: tuple[Tensor | None, ...], **options: float) -> None:

@@ -18,7 +18,7 @@ from actors.config import EngineSettings, UnsupportedModelError
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk, ForwardBatch
-from actors.models import build_model
+from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.protocol import SamplingParams
 from actors.worker.forward import ForwardPass

@@ -29,6 +29,9 @@ def rope(kind, **fields):
 
 SHORT = {"original_max_position_embeddings": 32}
 SECOND_LAYER_SLIDES = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+GRANITE |= {"attention_multiplier": 0.2, "tie_word_embeddings": True}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 MODELS = {
     "llama": ("llama", {}),
     "ignored-window": ("llama", {"sliding_window": 9}),
@@ -42,13 +45,19 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 9}),
     "qwen2": ("qwen2", SECOND_LAYER_SLIDES),
     "qwen3": ("qwen3", {"attention_bias": True, **SECOND_LAYER_SLIDES}),
+    "granite": ("granite", GRANITE),
+    "granite-moe": ("granitemoe", {"num_local_experts": 5, "dtype": "bfloat16"} | GRANITE),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 9}),
+    "qwen2-moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 24}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": True}),
     # These run transformers' modules.
     "gelu-llama": ("llama", {"hidden_act": "gelu"}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt-neox": ("gpt_neox", {}),
     "opt": ("opt", {"ffn_dim": 37, "word_embed_proj_dim": 48}),
     "phi3": ("phi3", {"sliding_window": 9}),
-    "mixtral": ("mixtral", {"num_local_experts": 3, "intermediate_size": 32}),
+    "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2}),
+    "shared-granite": ("granitemoeshared", {"shared_intermediate_size": 24} | GRANITE),
     "gemma3": (
         "gemma3_text",
         {
@@ -70,7 +79,7 @@ def saved(tmp_path_factory):
         family, overrides = MODELS[name]
         folder = save_tiny_model(tmp_path_factory.mktemp(name), family, **overrides)
         oracle = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
         with torch.no_grad():
             return folder, [oracle(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]

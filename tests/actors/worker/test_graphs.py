@@ -18,8 +18,8 @@ from actors.kernels.cuda.tiles import cut_spans
 from actors.kernels.interface import Chunk
 from actors.kernels.reference import ReferenceKernels, TorchStep
 from actors.kernels.tables import BlockTables
+from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
-from actors.models.llama import Llama
 from actors.protocol import SamplingParams
 from actors.worker.forward import Fed, ForwardPass
 from actors.worker.graphs import DECODE_SIZES, buckets, capture_graphs, random_adapter
@@ -58,7 +58,10 @@ class Rig:
 
     def __init__(self, folder, settings=SETTINGS, capture=lambda work: work):
         self.replayed, kernels = [], PaddingKernels(CPU, torch.float32)
-        self.model, self.pages = Llama(Checkpoint(folder), kernels), torch.zeros(2, 40, 2, 2, 4, 12)
+        self.model, self.pages = (
+            build_model(Checkpoint(folder), kernels),
+            torch.zeros(2, 40, 2, 2, 4, 12),
+        )
 
         def counted(work):
             replay = capture(work)
@@ -194,7 +197,7 @@ def test_one_kind_of_graph_that_fails_leaves_the_others(folder, serve_log):
 
 @pytest.mark.parametrize(("blocks", "tokens"), [(1, 40), (40, 1)])
 def test_the_check_passes_with_one_block_or_one_token_a_step(folder, blocks, tokens):
-    model = Llama(Checkpoint(folder), PaddingKernels(CPU, torch.float32))
+    model = build_model(Checkpoint(folder), PaddingKernels(CPU, torch.float32))
     pages, settings = torch.zeros(2, blocks, 2, 2, 4, 12), replace(SETTINGS, max_step_tokens=tokens)
     assert len(capture_graphs(model, pages, settings, lambda work: work).kinds) == 4
 

@@ -1,0 +1,26 @@
+"""Chooses a model's forward pass, and loads its weights."""
+
+from actors.kernels.interface import AnyKernels
+from actors.kernels.weights import Format
+from actors.models.checkpoint import Checkpoint
+from actors.models.interface import Model
+from actors.models.layers.loader import LayerLoader
+from actors.models.llama import Llama
+from actors.models.shard import Shard
+from actors.models.support import in_llama_family
+
+
+def build_model(
+    checkpoint: Checkpoint,
+    kernels: AnyKernels,
+    shard: Shard | None = None,
+    quantization: Format | None = None,
+) -> Model:
+    """Or raise `UnsupportedModelError`. With several ranks, all must call it at once."""
+    loader = LayerLoader(checkpoint, kernels, shard, quantization)
+    if in_llama_family(checkpoint.config):
+        return Llama(loader)
+    # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
+    from actors.models.modules import ModuleModel
+
+    return ModuleModel(loader)

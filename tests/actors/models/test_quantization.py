@@ -1,0 +1,131 @@
+"""A quantized checkpoint gives the logits that transformers gives on its dequantized twin."""
+
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from actors.config import EngineSettings, UnsupportedModelError
+from actors.kernels import load_kernels
+from actors.kernels.check import relative_error
+from actors.kernels.weights import floats_of, quantize
+from actors.models.checkpoint import Checkpoint
+from actors.models.layers.grafts import GraftedExperts
+from actors.models.layers.loader import LayerLoader
+from actors.models.quantization import read_matrix
+from actors.models.quantization.parts import Part
+from actors.worker.loading import load
+from tests.actors.models.test_logits import BACKENDS, EXPERTS, PROMPTS, start, worst_error
+from tests.quantized import FORMATS, SIZES, mxfp4, save_quantized
+from tests.tiny import save_tiny_model
+
+MODELS = {
+    "qwen2": ("qwen2", {}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 48, "num_experts": 4}),
+    "mixtral": ("mixtral", {"num_local_experts": 3}),
+    # These run transformers' modules.
+    "phi3": ("phi3", {}),
+    "olmoe": ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2, "head_dim": 40}),
+}
+CASES = [("qwen2", format) for format in FORMATS]
+CASES += [("qwen3-moe", "fp8-block"), ("mixtral", "awq"), ("phi3", "gptq"), ("olmoe", "w4a16")]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    @cache
+    def save(name):
+        family, overrides = MODELS[name]
+        return save_tiny_model(tmp_path_factory.mktemp(name), family, **SIZES | overrides)
+
+    return save
+
+
+def logits_of(folder):
+    oracle = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    with torch.no_grad():
+        return [oracle(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("model", "format"), CASES)
+def test_each_format_equals_its_twin(source, model, format, backend):
+    folder, twin = save_quantized(source(model), format)
+    runner, info = start(folder, backend)
+    for batched in False, True:
+        assert worst_error(runner, info, logits_of(twin), [1, 1, 5, 40], batched) < 1e-4
+
+
+def test_a_layer_that_was_left_in_floats_stays_so_beside_its_neighbours(source):
+    folder, twin = save_quantized(source("qwen2"), "awq", skip=r"k_proj|layers\.1\.mlp")
+    assert worst_error(*start(folder, "cpu"), logits_of(twin), [1, 30], True) < 1e-4
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_part_is_read_as_it_stands_in_the_whole_and_stays_small(source, format):
+    folder, twin = save_quantized(source("qwen2"), format)
+    name, checkpoint = "model.layers.1.mlp.down_proj", Checkpoint(folder)
+    whole = load_file(twin / "model.safetensors")[f"{name}.weight"]
+    for rows, columns in (range(3, 150), range(288)), (range(129, 160), range(100, 260)):
+        part = Part(name, (160, 288), rows, columns)
+        if "reordered" in format and columns.start:
+            with pytest.raises(UnsupportedModelError, match="desc_act"):
+                read_matrix(checkpoint, part)
+            continue
+        matrix, order = read_matrix(checkpoint, part)
+        expected = whole[rows][:, columns if order is None else order]
+        assert matrix.dequantize().equal(expected)
+        assert matrix.codes.nbytes <= expected.numel()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("model", ["qwen3-moe", "phi3"])
+@pytest.mark.parametrize(("format", "most"), [("int8", 0.1), ("fp8", 0.4)])
+def test_a_float_checkpoint_is_quantized_as_it_loads(source, model, format, most, backend):
+    plain, expected = start(source(model), backend)[1], logits_of(source(model))
+    runner, info = load(
+        source(model), EngineSettings(**vars(plain.settings) | {"quantization": format})
+    )
+    assert 1e-3 < worst_error(runner, info, expected, [100], True) < most
+    assert info.fingerprint != plain.fingerprint
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again(source):
+    with pytest.raises(UnsupportedModelError, match=r"engine\.quantization"):
+        load(save_quantized(source("qwen2"), "awq")[0], EngineSettings(quantization="int8"))
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_quantizing_keeps_zeros_and_is_near_for_the_rest(format):
+    matrix = torch.randn(600, 900, generator=torch.Generator().manual_seed(0)).bfloat16()
+    matrix[3] = 0
+    back = floats_of(quantize(matrix, format), torch.float32)
+    assert not back[3].any()
+    assert relative_error(back, matrix) < {"int8": 1 / 250, "fp8": 1 / 16}[format]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_gpt_oss_experts_in_mxfp4_equal_transformers_own(tmp_path, backend, quantized):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_local_experts": 5}
+    config = AutoConfig.for_model("gpt_oss", experts_implementation="eager", **sizes)
+    theirs, stored = GptOssExperts(config).requires_grad_(False), {"embed": torch.zeros(257, 4)}
+    for name, parameter in theirs.named_parameters():
+        stored[key := f"mlp.experts.{name}"] = parameter.normal_(std=0.3)
+        if quantized and parameter.ndim == 3:
+            stored[f"{key}_blocks"], stored[f"{key}_scales"], values = mxfp4(stored.pop(key).mT)
+            parameter.copy_(values.mT)
+    save_tiny_model(tmp_path)
+    save_file(
+        {name: each.contiguous() for name, each in stored.items()}, tmp_path / "model.safetensors"
+    )
+    device = torch.device("cuda" if backend == "cuda" else "cpu")
+    loader = LayerLoader(Checkpoint(tmp_path), load_kernels(backend, device, torch.float32))
+    (ours := GraftedExperts(loader, "mlp", theirs)).load()
+    for rows in 1, 30:
+        given = torch.randn(rows, 64), torch.rand(rows, 4).topk(2).indices, torch.rand(rows, 2)
+        assert relative_error(ours(*(each.to(device) for each in given)), theirs(*given)) < 1e-5
