@@ -14,6 +14,7 @@ _UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
 
 
 AUTO = 0  # of a number: resolved on the replica's own node
+EIGHT_BIT_KV = ("int8", "fp8")  # which chunk reuse would round again at every move
 
 
 def _number(default: float, least: float = 1, most: float | None = None, unit: str = "") -> Any:
@@ -43,7 +44,7 @@ class EngineSettings(SchedulerConfig):
     kernels: Literal["auto", "reference", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     quantization: Literal["auto", "int8", "fp8"] = "auto"  # which leaves the checkpoint's as it is
-    kv_dtype: Literal["auto", "float16", "bfloat16", "int8", "fp8"] = "auto"  # which is as `dtype`
+    kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = "auto"  # `dtype`
     tensor_parallel: int = _number(1, most=1024)  # devices in a replica; on CPUs, processes
     cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
     threads: int = _number(AUTO)
@@ -54,6 +55,13 @@ class EngineSettings(SchedulerConfig):
     step_timeout: float = _number(300, most=86_400, unit="seconds")
     max_adapter_rank: int = _number(64, most=4096)
     adapter_cache: int = _number(2 << 30, least=0, unit="bytes")  # of host memory
+
+
+def kv_head_bytes(kv_dtype: str, head_dim: int) -> int:
+    """What one token's key, or its value, takes in one head. In 8 bits it has a float32 scale."""
+    if kv_dtype in EIGHT_BIT_KV:
+        return head_dim + 4
+    return head_dim * {"float32": 4, "float16": 2, "bfloat16": 2}[kv_dtype]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+SCALE_BYTES = 4  # of 8-bit KV: a float32 for each token, in each head's keys and in its values
+
 
 @dataclass(frozen=True, slots=True)
 class PageShape:
@@ -17,21 +19,26 @@ class PageShape:
     kv_heads: int
     block_size: int
     head_dim: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the KV, which need not be the arithmetic's
+
+    @property
+    def width(self) -> int:
+        """The elements that one head's key, or its value, takes."""
+        return self.head_dim + (SCALE_BYTES if self.dtype.itemsize == 1 else 0)
 
     @property
     def block_bytes(self) -> int:
-        elements = self.layers * 2 * self.kv_heads * self.block_size * self.head_dim
+        elements = self.layers * 2 * self.kv_heads * self.block_size * self.width
         return elements * self.dtype.itemsize
 
 
 def allocate_pages(shape: PageShape, blocks: int, device: torch.device) -> torch.Tensor:
-    """Zeroed, contiguous `[layers, blocks, 2, kv_heads, block_size, head_dim]`; keys come first.
+    """Zeroed, contiguous `[layers, blocks, 2, kv_heads, block_size, width]`; keys come first.
 
-    The order inside a `[block_size, head_dim]` tile belongs to the kernels that write it, so
+    The order inside a `[block_size, width]` tile belongs to the kernels that write it, so
     other code may only move whole blocks, `pages[:, block]`.
     """
-    size = (shape.layers, blocks, 2, shape.kv_heads, shape.block_size, shape.head_dim)
+    size = (shape.layers, blocks, 2, shape.kv_heads, shape.block_size, shape.width)
     if device.type != "cpu":
         return torch.zeros(size, dtype=shape.dtype, device=device)
     # The system's zero pages cost no memory until a block is first used. numpy would ask for huge

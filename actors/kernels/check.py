@@ -14,6 +14,8 @@ from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Two back ends may round a number to neighbouring codes of 8-bit KV.
+TOLERANCES |= {torch.int8: 5e-2, torch.uint8: 0.15}
 HIDDEN, VOCAB, LENGTH = 48, 70, 37
 
 
@@ -29,7 +31,8 @@ def check_kernels(kernels: AnyKernels, shape: PageShape, heads: int, stored: tor
     results = (_exercise(each, shape, heads, stored) for each in (kernels, reference))
     for (name, actual), (_, expected) in zip(*results, strict=True):
         error = relative_error(kernels.tensor(actual), expected)
-        _require(kernels, name, error, TOLERANCES[kernels.dtype])
+        rounded = shape.dtype if name == "attend" else kernels.dtype
+        _require(kernels, name, error, max(TOLERANCES[kernels.dtype], TOLERANCES[rounded]))
 
 
 def check_product(kernels: AnyKernels, matrix: Matrix, *, grouped: bool) -> None:
@@ -70,7 +73,9 @@ def _exercise(
     kv_heads, block_size, head_dim = shape.kv_heads, shape.block_size, shape.head_dim
     blocks = 2 * -(-LENGTH // block_size)
     one_layer = PageShape(1, kv_heads, block_size, head_dim, shape.dtype)
-    pages = kernels.array(allocate_pages(one_layer, blocks, kernels.device)[0].fill_(torch.nan))
+    layer = allocate_pages(one_layer, blocks, kernels.device)[0]
+    layer.view(torch.uint8).fill_(255)  # NaN in every type of float
+    pages = kernels.array(layer)
     weight = kernels.pack(noise(VOCAB, HIDDEN, dtype=stored), noise(VOCAB, dtype=stored))
     tokens = list(range(VOCAB - LENGTH, VOCAB))
     for spans in [(0, LENGTH - 1), (0, 5)], [(LENGTH - 1, LENGTH), (5, 12)]:

@@ -120,9 +120,9 @@ class Kernels(Protocol[Array, Weight, Step]):
     new arrays that the caller owns, and arguments are only read unless the method names them.
     No size need be a power of two, and every array has at least one row.
 
-    `pages` is one layer of `cache.pages.allocate_pages`:
-    `[blocks, 2, kv_heads, block_size, head_dim]`. Slots that no token of the request has written
-    may hold anything, NaN included, and must not reach a result.
+    `pages` is a layer of `cache.pages.allocate_pages`: `[blocks, 2, kv_heads, block_size, width]`,
+    of any type that `kv.page_dtype` gives. Slots that no token of the request has written may hold
+    anything, NaN included, and must not reach a result.
     """
 
     device: torch.device

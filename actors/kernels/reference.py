@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actors.kernels.interface import ForwardBatch
+from actors.kernels.kv import decode, encode, split_tiles
 from actors.kernels.transfer import send
 from actors.kernels.weights import Matrix, Quantized, floats_of, stack_rows
 
@@ -98,27 +99,30 @@ class ReferenceKernels:
     def rope_store(
         self, qkv: Tensor, rotation: Tensor | None, pages: Tensor, step: TorchStep
     ) -> Tensor:
-        _, _, kv_heads, block_size, head_dim = pages.shape
+        parts = split_tiles(pages)
+        _, _, kv_heads, block_size, head_dim = parts[0].shape
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotation is not None:
             cos, sin = rotation[:, None].chunk(2, dim=2)
             low, high = heads[:, :-kv_heads].chunk(2, dim=2)
             heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
         kv = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        pages[step.slot_mapping // block_size, :, :, step.slot_mapping % block_size] = kv
+        for part, stored in zip(parts, encode(kv, pages.dtype), strict=True):
+            part[step.slot_mapping // block_size, :, :, step.slot_mapping % block_size] = stored
         return heads[:, : -2 * kv_heads].contiguous()
 
     def attend(
         self, queries: Tensor, pages: Tensor, step: TorchStep, scale: float, window: int | None
     ) -> Tensor:
-        batch, block_size = step.batch, pages.shape[3]
+        batch, block_size, parts = step.batch, pages.shape[3], split_tiles(pages)
         result = torch.empty_like(queries)
         for chunk, row in enumerate(batch.table_rows.tolist()):
             length = int(batch.seq_lens[chunk])
             start, stop = batch.query_start_loc[chunk : chunk + 2].tolist()
             positions = torch.arange(length, device=self.device)
             blocks = step.block_table[row, positions // block_size].long()
-            keys, values = pages[blocks, :, :, positions % block_size].permute(1, 2, 0, 3)
+            stored = [part[blocks, :, :, positions % block_size] for part in parts]
+            keys, values = decode(stored, self.dtype).permute(1, 2, 0, 3)
             distance = positions[start - stop :, None] - positions
             result[start:stop] = functional.scaled_dot_product_attention(
                 queries[start:stop].transpose(0, 1)[None],

@@ -23,6 +23,7 @@ from actors.config import EngineSettings
 from actors.kernels.check import TOLERANCES, relative_error
 from actors.kernels.cuda.static import StaticInputs
 from actors.kernels.interface import Chunk, ForwardBatch
+from actors.kernels.kv import fill_with_noise
 from actors.kernels.tables import BlockTables
 from actors.models.llama import Llama
 from actors.protocol import SamplingParams
@@ -81,7 +82,7 @@ class Buckets(ABC):
         self.sizes, self.adapters, self._model, self._layers = sizes, adapters, model, list(pages)
         self._inputs = {size: StaticInputs(size, tables, pages.shape[-2]) for size in sizes}
         self._slots = torch.full((sizes[-1],), NO_ADAPTER, device=pages.device)
-        self._allocate(sizes[-1], pages)
+        self._allocate(sizes[-1], pages.new_empty(0, dtype=model.kernels.dtype))
         # The largest goes first, so that the others fit in the memory that it has used.
         self._replays = {size: list(map(capture, self._pieces(size))) for size in reversed(sizes)}
 
@@ -181,8 +182,8 @@ class Graphs:
         rows = max(settings.max_running, min(settings.max_step_tokens, MOST_ROWS))
         shape = rows, -(-settings.max_model_len // block_size)
         self.tables = BlockTables(block_size, pages.device, shape)
-        stacks = slots * rank <= MOST_RANKS
-        self.adapters = StackedAdapters(_own_shapes(model), slots, rank, pages) if stacks else None
+        stacks, like = slots * rank <= MOST_RANKS, pages.new_empty(0, dtype=model.kernels.dtype)
+        self.adapters = StackedAdapters(_own_shapes(model), slots, rank, like) if stacks else None
         self.kinds: list[Buckets] = []  # the fastest first
 
     def replay(self, batch: ForwardBatch, lora: Lora | None) -> Tensor | None:
@@ -213,9 +214,9 @@ def capture_graphs(
         try:
             own = capture or CudaCapture()  # A pool can't be used again once its graphs are gone.
             kind = build(model, pages, graphs.tables.tensor, adapters, sizes, own)
-            adapter = random_adapter(model, pages.dtype) if adapters else None
+            adapter = random_adapter(model, model.kernels.dtype) if adapters else None
             for size in sizes:
-                used.normal_()  # so that attention matters, and KV that wasn't stored is missed
+                fill_with_noise(used)  # so that attention matters, and unstored KV is missed
                 chunks = _checked_step(model, size, length, build is DecodeGraphs, adapter)
                 _check(kind, graphs.tables, model, pages, chunks)
             graphs.kinds.append(kind)
@@ -274,5 +275,5 @@ def _check(
     tables.forget(chunk.request_id for chunk in replayed)
     actual = kind.forward(batch, lora(replayed, batch))
     expected = model.forward(whole, list(pages), lora(chunks, whole))[: len(replayed)]
-    if not (error := relative_error(actual, expected)) <= TOLERANCES[pages.dtype]:
+    if not (error := relative_error(actual, expected)) <= TOLERANCES[model.kernels.dtype]:
         raise RuntimeError(f"the graph for {size} rows differs from an eager step by {error:.2g}")

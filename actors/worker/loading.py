@@ -12,6 +12,7 @@ from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
 from actors.kernels.interface import Chunk
+from actors.kernels.kv import page_dtype
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
@@ -52,7 +53,9 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
     quantization = None if settings.quantization == "auto" else settings.quantization
     model = build_model(checkpoint, kernels, None, quantization)
     layers, heads, kv_heads, head_dim = model.shape
-    shape = PageShape(layers, kv_heads, settings.block_size, head_dim, dtype)
+    shape = PageShape(
+        layers, kv_heads, settings.block_size, head_dim, page_dtype(settings, head_dim)
+    )
     if settings.kernels != "reference":
         check_kernels(kernels, shape, heads, checkpoint.dtype)
 
@@ -85,6 +88,7 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
     identity: tuple[object, ...]
     identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
     identity += (quantization,) if quantization else ()  # so that stored blocks keep their keys
+    identity += (f"kv {settings.kv_dtype}",) if shape.dtype != dtype else ()
     size = blocks * shape.block_bytes
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
@@ -93,7 +97,7 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
         sampling_defaults=checkpoint.sampling_defaults,
         settings=replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs)),
         double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
-        can_shift=model.rope is not None,
+        can_shift=model.rope is not None and shape.dtype.is_floating_point,
         linears={name: part.shape for name, part in model.linears.items()},
     )
     runner = ModelRunner(model, kernels, pages, settings.threads, graphs)
@@ -112,6 +116,7 @@ def _resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
         raise UnsupportedModelError(f"max_model_len is {length}, over the model's {limit}")
     usual = ON_GPU | {"dtype": str(checkpoint.dtype).removeprefix("torch.")} if on_gpu else ON_CPU
     usual = usual | {"threads": usable_cores(), "max_model_len": length}
+    usual["kv_dtype"] = usual["dtype"] if asked.dtype == "auto" else asked.dtype
     if asked.quantization != "auto" and checkpoint.quantization:
         raise UnsupportedModelError("engine.quantization can't be set for a quantized checkpoint")
     if not on_gpu and asked.dtype not in ("auto", "float32"):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, StrictBool, create_model, model_validator
 
-from actors.config import AUTO, EngineSettings
+from actors.config import AUTO, EIGHT_BIT_KV, EngineSettings
 from cluster.config.tenants import ReuseLength
 from cluster.validation import Duration, Integer, Model, Number, field_error
 
@@ -45,6 +45,14 @@ class EngineConfig(_Declared):
     def _one_cache_size(self) -> Self:
         if self.settings.kv_blocks and self.settings.kv_cache:
             raise field_error("kv_cache", "set either this or kv_blocks, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _reuse_needs_floats(self) -> Self:
+        if self.cache_reuse and (kv_dtype := self.settings.kv_dtype) in EIGHT_BIT_KV:
+            raise field_error(
+                "cache_reuse", f"needs KV of 16 bits or more, not kv_dtype {kv_dtype}"
+            )
         return self
 
     @property
