@@ -124,6 +124,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="of its programs")
     parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
+    parser.add_argument("--only", default="", help="words in the names of the cases to run")
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
     runner, info = load(folder, EngineSettings(threads=args.threads or 0))
@@ -131,6 +132,8 @@ def main() -> None:
     model.to(info.settings.device)
     results = {}
     for name, case in CASES.items():
+        if args.only not in name:
+            continue
         sides = {"warmfront": ours(runner, info, case)}
         if args.llama_cpp:
             sides["llama.cpp"] = llama_cpp(args.llama_cpp, args.gguf, info.settings.threads, case)

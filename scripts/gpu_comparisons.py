@@ -15,6 +15,7 @@ from actors.config import EngineSettings
 from actors.kernels import load_kernels
 from actors.kernels.check import TOLERANCES, check_kernels, relative_error
 from actors.kernels.interface import Chunk
+from actors.kernels.weights import Format
 from actors.models.layers.loader import LayerLoader
 from actors.protocol import SamplingParams
 from actors.worker.forward import Fed, ForwardPass
@@ -39,13 +40,19 @@ def kernels() -> Findings:
 
 def graphs() -> Findings:
     """Against eager steps on the reference kernels, with adapters and with fed tokens."""
+    yield from _graphs("llama", None)
+    if not SMALL:  # All experts are chosen, or rounding could make the two sides choose others.
+        yield from ((f"experts, {key}", value) for key, value in _graphs("mixtral", "int8"))
+
+
+def _graphs(family: str, quantization: Format | None) -> Findings:
     dtype, requests, prompt = (torch.float32, 2, 2) if SMALL else (torch.bfloat16, 19, 150)
     settings = EngineSettings(
         max_running=requests, max_step_tokens=requests + prompt - 1, max_model_len=4 * prompt
     )
-    checkpoint = InMemory(_random_model("llama").to(dtype))
+    checkpoint = InMemory(_random_model(family).to(dtype))
     ours, plain = (
-        AnyLlama(LayerLoader(checkpoint, load_kernels(n, DEVICE, dtype)))
+        AnyLlama(LayerLoader(checkpoint, load_kernels(n, DEVICE, dtype), None, quantization))
         for n in ("cuda", "reference")
     )
     layers, _, kv_heads, size = ours.shape
@@ -130,6 +137,7 @@ def _random_model(family: str) -> Any:
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         max_position_embeddings=1024,
+        num_local_experts=2,
         initializer_range=hidden**-0.5,
         bos_token_id=None,
         eos_token_id=None,

@@ -58,7 +58,8 @@ def benchmark() -> Findings:
 
 
 def main(name: str, target: str) -> None:
-    part = globals().get(name) or getattr(import_module("scripts.gpu_comparisons"), name)
+    module = "scripts.gpu_weights" if name == "weights" else "scripts.gpu_comparisons"
+    part = globals().get(name) or getattr(import_module(module), name)
     findings, draft = {}, Path(f"{target}.draft")
     for key, value in part():  # saved as they come, since the part may be killed
         findings[key] = value

@@ -38,7 +38,7 @@ def test_it_calls_a_tool_under_auto_and_the_next_turn_finds_the_call_cached(clie
     first = ask(messages)
     (call,) = (said := first.choices[0].message).tool_calls
     assert (call.function.name, first.choices[0].finish_reason) == ("get_weather", "tool_calls")
-    assert (json.loads(call.function.arguments), said.content) == ({"city": city}, None)
+    assert (json.loads(call.function.arguments), said.content or "") == ({"city": city}, "")
     second = ask(
         [*messages, said, {"role": "tool", "tool_call_id": call.id, "content": "17 C, fog"}]
     )

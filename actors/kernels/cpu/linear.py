@@ -27,13 +27,14 @@ class Arena:
     BYTES, LINE = 64 << 20, 64
 
     def __init__(self) -> None:
-        self._left = np.empty(0, np.uint8)
+        self._left, self.taken = np.empty(0, np.uint8), 0
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if len(self._left) < size + self.LINE:
             self._left = np.empty(max(self.BYTES, size + self.LINE), np.uint8)
         aligned = self._left[-self._left.ctypes.data % self.LINE :]
         taken, self._left = aligned[:size], aligned[size:]
+        self.taken += size
         return taken
 
 

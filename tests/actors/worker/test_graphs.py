@@ -96,6 +96,11 @@ def folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
+def test_a_model_with_experts_is_graphed_too(tmp_path):
+    rig = Rig(save_tiny_model(tmp_path, "mixtral", num_local_experts=5))
+    assert (len(rig.graphs.kinds), rig.sizes(decodes(3))) == (4, [4])
+
+
 def test_buckets_end_at_the_largest_batch():
     sizes = [buckets(DECODE_SIZES, most) for most in (1, 3, 32, 10**6)]
     assert sizes[:3] == [[1], [1, 2, 3], [1, 2, 4, 8, 16, 32]]
