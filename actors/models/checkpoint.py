@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from actors.config import UnsupportedModelError, digest_files, export_tokenizer
-from actors.models.support import check_config, quantization_of, rope_settings
+from actors.models.support import check_config, context_length, quantization_of
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -21,10 +21,10 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = _read_config(folder)
+        self.config = read_config(folder)
         generation = folder / "generation_config.json"
-        self._generation = _read_json(generation) if generation.exists() else {}
-        self.quantization = quantization_of(_read_json(folder / "config.json"))
+        self._generation = read_json(generation) if generation.exists() else {}
+        self.quantization = quantization_of(read_json(folder / "config.json"))
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         matrix_types = []
@@ -97,13 +97,7 @@ class Checkpoint:
 
     @property
     def context_length(self) -> int | None:
-        length: int | None = getattr(self.config, "max_position_embeddings", None)
-        for rope in rope_settings(self.config):
-            # YaRN is switched on by adding a factor, often leaving the length as it was.
-            if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
-                original = rope.get("original_max_position_embeddings", length)
-                length = max(length, int(original * rope["factor"]))
-        return length
+        return context_length(self.config)
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -129,15 +123,15 @@ def _tokenizers_eos(folder: Path) -> list[int]:
     return [token["id"] for token in added if token["content"] == name]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
         raise UnsupportedModelError(f"can't read {path}: {error}") from error
 
 
-def _read_config(folder: Path) -> Any:
-    model_type = _read_json(folder / "config.json").get("model_type")
+def read_config(folder: Path) -> Any:
+    model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in CONFIG_MAPPING:
         raise UnsupportedModelError(
             f"transformers doesn't know the model type {model_type!r}, "
@@ -157,4 +151,4 @@ def _weight_files(folder: Path) -> list[Path]:
         return [whole]
     if not index.exists():
         raise UnsupportedModelError(f"{folder} has no {whole.name}; only safetensors are loaded")
-    return [folder / name for name in sorted(set(_read_json(index).get("weight_map", {}).values()))]
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]

@@ -1,18 +1,12 @@
 """Other decoders: transformers' own modules, with their attention reading our pages."""
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AttentionInterface,
-    AutoConfig,
-)
 from transformers.pytorch_utils import Conv1D
 
 from actors.adapters.lora import Lora
@@ -20,28 +14,15 @@ from actors.config import UnsupportedModelError
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
-from actors.models.interface import AttentionShape
+from actors.models.hooks import model_class, run, take_over_attention
 from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted
 from actors.models.layers.loader import LayerLoader
 from actors.models.quantization.parts import Part
-from actors.models.support import NOT_A_DECODER, layer_window, unsupported
+from actors.models.support import layer_window, unsupported
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
-IMPLEMENTATION = "warmfront"
-ATTENTION_OPTIONS = {
-    "softcap": "attention soft-capping",
-    "s_aux": "attention sinks",
-    "alibi": "ALiBi",
-    "position_bias": "a position bias in attention",
-}
 PROBE_TOKENS = 8
-
-# Not every model hands its keyword arguments down to attention, so the step travels beside them.
-_attention: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
-AttentionInterface.register(
-    IMPLEMENTATION, lambda *args, **options: (_attention.get()(*args, **options), None)
-)
 
 
 class ModuleModel:
@@ -90,22 +71,7 @@ class ModuleModel:
 
         arrays = batch.tokens, batch.positions, batch.outputs
         tokens, positions, outputs = (send(torch.from_numpy(a), kernels.device) for a in arrays)
-        return self._run(attend, batch.feed(tokens), positions, outputs)
-
-    def _run(
-        self, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, outputs: Tensor
-    ) -> Tensor:
-        previous = _attention.set(attend)
-        try:
-            logits: Tensor = self._modules(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                logits_to_keep=outputs,
-                use_cache=False,
-            ).logits[0]
-        finally:
-            _attention.reset(previous)
-        return logits if len(logits) == len(outputs) else logits[outputs]
+        return run(self._modules, attend, batch.feed(tokens), positions, outputs)
 
     def _open_to_adapters(self, loader: LayerLoader) -> dict[str, Part]:
         def adapt(name: str, _: Any, inputs: tuple[Tensor, ...], result: Tensor) -> None:
@@ -132,35 +98,8 @@ class ModuleModel:
             torch.arange(3, 3 + PROBE_TOKENS).to(self._kernels.device) % self._config.vocab_size
         )
         expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
-        self._modules.set_attn_implementation(IMPLEMENTATION)
-        self.shape = self._probe(tokens)
+        self.shape = take_over_attention(self._modules, tokens)
         self._check(tokens.tolist(), expected)
-
-    def _probe(self, tokens: Tensor) -> AttentionShape:
-        """Watch what the layers ask of attention, since configs have no common names for it."""
-        config = self._config
-        shapes: list[tuple[int, int, int]] = []
-
-        def watch(
-            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
-        ) -> Tensor:
-            if not getattr(module, "is_causal", True):
-                raise unsupported(config, NOT_A_DECODER)
-            for option, feature in ATTENTION_OPTIONS.items():
-                if options.get(option) is not None:
-                    raise unsupported(config, f"it uses {feature}")
-            if key.shape != value.shape:
-                raise unsupported(config, "its keys and values differ in size")
-            shapes.append((query.shape[1], key.shape[1], key.shape[3]))
-            return torch.zeros_like(query).transpose(1, 2).contiguous()
-
-        rows = torch.arange(len(tokens), device=tokens.device)
-        self._run(watch, tokens, rows, rows)
-        if not shapes:
-            raise unsupported(config, "it doesn't go through transformers' AttentionInterface")
-        if len(set(shapes)) > 1:
-            raise unsupported(config, "its layers' attention differs in shape")
-        return AttentionShape(len(shapes), *shapes[0])
 
     def _check(self, tokens: list[int], expected: Tensor) -> None:
         """Catch state or positions kept outside attention, which packing would silently corrupt."""
@@ -178,16 +117,7 @@ class ModuleModel:
 
 def _load_modules(loader: LayerLoader) -> Any:
     checkpoint, kernels, config = loader.checkpoint, loader.kernels, loader.checkpoint.config
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported(config, NOT_A_DECODER)
-    given = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    for each in given, given.get_text_config():  # or transformers would want its own kernels
-        vars(each).pop("quantization_config", None)
-    theirs: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(
-        type(given), MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    )
-    if theirs.config_class is type(config):  # It is the text model alone.
-        given = given.get_text_config()
+    theirs, given = model_class(checkpoint.folder)
     loaded = grafted(theirs, loader).from_pretrained(
         checkpoint.folder,
         config=given,

@@ -44,6 +44,16 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
     return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
 
 
+def context_length(config: Any) -> int | None:
+    length: int | None = getattr(config, "max_position_embeddings", None)
+    for rope in rope_settings(config):
+        # YaRN is switched on by adding a factor, often leaving the length as it was.
+        if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
+            original = rope.get("original_max_position_embeddings", length)
+            length = max(length, int(original * rope["factor"]))
+    return length
+
+
 def layer_window(config: Any, layer: int) -> int | None:
     """How many positions a layer's attention sees, if not all."""
     types = getattr(config, "layer_types", None)

@@ -11,6 +11,7 @@ from actors.config import UnsupportedModelError
 from actors.models.layers.loader import LayerLoader
 from actors.models.quantization import is_quantized, is_stored
 from actors.models.quantization.parts import Part
+from actors.models.support import unsupported
 
 _GATHERED, _SCATTERED = (
     ("colwise_gather_output", "colwise_rep"),
@@ -83,22 +84,33 @@ def grafted(theirs: Any, loader: LayerLoader) -> Any:
     return type(theirs.__name__, (theirs,), {"__init__": build, "__module__": theirs.__module__})
 
 
+def split_styles(model: Any) -> dict[str, str]:
+    """How transformers' plan splits each projection that it names."""
+    if not (plan := model.config.get_text_config().base_model_tp_plan):
+        raise unsupported(model.config, "transformers has no plan to split it for tensor_parallel")
+    styles = {}
+    for name, module in model.named_modules():
+        style = next((how for which, how in plan.items() if fnmatchcase(name, f"*.{which}")), "")
+        if style and type(module) is nn.Linear:
+            if style not in ("colwise", "rowwise", *_GATHERED, *_SCATTERED):
+                cause = f"{name} is split as {style}, which tensor_parallel can't do"
+                raise unsupported(model.config, cause)
+            styles[name] = style
+    return styles
+
+
+def can_shrink(name: str, linear: Any) -> bool:
+    """Whether quantizers take it: it is in a layer, and doesn't route."""
+    in_a_layer = any(map(str.isdigit, name.split("."))) and linear.out_features > 1
+    return in_a_layer and not name.endswith((".gate", "router", "router.layer"))
+
+
 def _graft(model: Any, loader: LayerLoader) -> None:
     """A float projection that isn't split is left alone, since a model may read its weight."""
-    plan = model.config.get_text_config().base_model_tp_plan or {}
-    if loader.shard.size > 1 and not plan:
-        raise UnsupportedModelError(
-            "transformers has no plan to split this model for tensor_parallel"
-        )
+    styles = split_styles(model) if loader.shard.size > 1 else {}
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear:
-            style = next(
-                (how for which, how in plan.items() if fnmatchcase(name, f"*.{which}")), ""
-            )
-            style = style if loader.shard.size > 1 else ""
-            in_a_layer = any(map(str.isdigit, name.split("."))) and module.out_features > 1
-            routes = name.endswith((".gate", "router", "router.layer"))
-            shrinks = loader.quantization and in_a_layer and not routes
+            style, shrinks = styles.get(name, ""), loader.quantization and can_shrink(name, module)
             if style or shrinks or is_quantized(loader.checkpoint, name):
                 model.set_submodule(name, _linear(model, loader, name, module, style))
         elif _is_experts(module) and (block := _block(loader, name)):
@@ -110,8 +122,6 @@ def _graft(model: Any, loader: LayerLoader) -> None:
 def _linear(model: Any, loader: LayerLoader, name: str, theirs: Any, style: str) -> GraftedLinear:
     if not is_stored(loader.checkpoint, name):
         raise UnsupportedModelError(f"to be split or quantized, {name} must be stored by that name")
-    if style not in ("", "colwise", "rowwise", *_GATHERED, *_SCATTERED):
-        raise UnsupportedModelError(f"{name} is split as {style}, which tensor_parallel can't do")
     shape, shard, config = (
         (theirs.out_features, theirs.in_features),
         loader.shard,
