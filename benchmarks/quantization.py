@@ -12,7 +12,9 @@ from transformers import AutoTokenizer
 
 from actors.config import EngineSettings, ModelSource
 from actors.kernels import load_kernels
+from actors.kernels.check import check_product
 from actors.kernels.interface import Chunk
+from actors.kernels.weights import quantize
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.protocol import SamplingParams
@@ -45,15 +47,17 @@ def loading_peak(folder: Path, quantization: Any) -> tuple[int, int]:
     def resident(field: str) -> int:
         return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
-    def build() -> Any:
-        kernels = load_kernels("cpu", torch.device("cpu"), torch.float32)
-        return build_model(checkpoint, kernels, None, quantization)
-
-    checkpoint = Checkpoint(folder)
-    build()  # so that the kernels' code is in memory already
+    checkpoint, cpu = Checkpoint(folder), torch.device("cpu")
+    kernels: Any = load_kernels("cpu", cpu, torch.float32)
+    sample = torch.ones(64, 64, dtype=checkpoint.dtype)
+    for grouped in False, True:  # so that the kernels' code is in memory already
+        check_product(
+            kernels, quantize(sample, quantization) if quantization else sample, grouped=grouped
+        )
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before, model = resident("VmRSS"), build()
-    return resident("VmHWM") - before, model.kernels._arena.taken
+    before = resident("VmRSS")
+    build_model(checkpoint, kernels, None, quantization)
+    return resident("VmHWM") - before, kernels._arena.taken
 
 
 def main() -> None:

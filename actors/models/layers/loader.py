@@ -1,5 +1,6 @@
 """Builds layers from one rank's part of a checkpoint."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -29,6 +30,8 @@ from actors.models.shard import Shard
 # How checkpoints name an expert's matrices, and the one or two tensors that hold all experts'.
 _EACH = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _ALL = ("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear")
+# Or glibc would keep the temporaries' memory, which lies between small things that stay.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)
 
 
 class LayerLoader:
@@ -135,6 +138,7 @@ class LayerLoader:
         if (grouped or isinstance(matrix, Quantized)) and kind not in self._checked:
             self._checked.add(kind)
             check_product(self.kernels, matrix[:64], grouped=grouped)
+        _trim_heap(0)
         return self.kernels.pack(matrix, bias)
 
     def _expert(self, parts: Sequence[Part], biased: bool) -> tuple[object, Any]:
