@@ -1,6 +1,7 @@
 """The engine's settings, what a loaded model turned out to be, and where a model comes from."""
 
 import hashlib
+import json
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ from typing import Any, Literal
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 _UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
+_INDEX = "model.safetensors.index.json"
+_OTHER_WEIGHTS = {".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth"}
 
 
 AUTO = 0  # of a number: resolved on the replica's own node
@@ -104,33 +107,69 @@ class ModelSource:
 
     def fetch(self) -> Path:
         """The model's folder on this node, downloaded with progress bars if need be."""
+        folder = self._download(_WANTED)
+        self._check_files([file.name for file in folder.glob("*")])
+        return folder
+
+    def fetch_config(self) -> Path:
+        """The same folder, of which only `config.json` is downloaded."""
+        from huggingface_hub import list_repo_files
+
+        if Path(self.model).is_absolute():
+            return self.fetch()
+        if has_weights(folder := self._download(["config.json"])):
+            return folder
+        try:
+            names = list_repo_files(self.model, revision=folder.name)
+        except Exception:  # Offline, or a mirror that lists nothing. The download will tell.
+            names = ["model.safetensors", *(file.name for file in folder.glob("*"))]
+        self._check_files(names)
+        return folder
+
+    def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import IncompleteSnapshotError
 
-        folder = Path(self.model)
-        if not folder.is_absolute():
-            try:
-                folder = Path(
-                    snapshot_download(
-                        self.model,
-                        revision=self.commit or self.revision,
-                        allow_patterns=_WANTED,
-                        ignore_patterns=_UNWANTED,
-                    )
+        if (folder := Path(self.model)).is_absolute():
+            if not folder.is_dir():
+                raise UnsupportedModelError(f"model {self.model!r} is not a folder")
+            return folder
+        try:
+            return Path(
+                snapshot_download(
+                    self.model,
+                    revision=self.commit or self.revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=_UNWANTED,
                 )
-            except IncompleteSnapshotError as error:  # Offline, and what is missing may not matter.
-                folder = Path(error.snapshot_path)
-            except Exception as error:  # The hub's errors share no narrower base.
-                raise UnsupportedModelError(
-                    f"model {self.model!r} is not a folder, and can't be fetched from the hub: "
-                    + " ".join(str(error).split())
-                ) from error
-        if not folder.is_dir():
-            raise UnsupportedModelError(f"model {self.model!r} is not a folder")
-        for needed in "config.json", "*.safetensors":
-            if not any(folder.glob(needed)):
-                raise UnsupportedModelError(f"model {self.model!r} has no {needed}")
-        return folder
+            )
+        except IncompleteSnapshotError as error:  # Offline, and what is missing may not matter.
+            return Path(error.snapshot_path)
+        except Exception as error:  # The hub's errors share no narrower base.
+            raise UnsupportedModelError(
+                f"model {self.model!r} is not a folder, and can't be fetched from the hub: "
+                + " ".join(str(error).split())
+            ) from error
+
+    def _check_files(self, names: list[str]) -> None:
+        refusal = f"this model can't be served: {self.model!r}"
+        if "config.json" not in names and "adapter_config.json" in names:
+            raise UnsupportedModelError(f"{refusal} is an adapter, and not a whole model")
+        if not {"model.safetensors", _INDEX} & set(names):
+            others = ", ".join(sorted({Path(name).suffix for name in names} & _OTHER_WEIGHTS))
+            cause = f"has its weights as {others}" if others else "has no model.safetensors"
+            raise UnsupportedModelError(f"{refusal} {cause}; only safetensors are loaded")
+        if "config.json" not in names:
+            raise UnsupportedModelError(f"{refusal} has no config.json")
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether a model's folder has all of them."""
+    try:
+        names = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    except (OSError, ValueError, KeyError):
+        names = {"model.safetensors"}
+    return all((folder / name).exists() for name in names)
 
 
 @lru_cache(1)

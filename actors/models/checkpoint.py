@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from actors.config import UnsupportedModelError, digest_files, export_tokenizer
-from actors.models.support import check_config, context_length, quantization_of
+from actors.models.schemes import quantization_of
+from actors.models.support import check_config, context_length
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

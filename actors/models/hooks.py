@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoConfig
 
 from actors.models.interface import AttentionShape
-from actors.models.support import NOT_A_DECODER, unsupported
+from actors.models.support import MULTIMODAL, NOT_A_DECODER, unsupported
 
 NO_INTERFACE = "it doesn't go through transformers' AttentionInterface"
 IMPLEMENTATION = "warmfront"
@@ -33,7 +33,7 @@ def model_class(folder: Path) -> tuple[Any, Any]:
     given = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     text = given.get_text_config()
     if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported(text, NOT_A_DECODER)
+        raise unsupported(given, NOT_A_DECODER if text is given else MULTIMODAL)
     for each in given, text:  # or transformers would want its own kernels
         vars(each).pop("quantization_config", None)
     theirs: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from actors.config import UnsupportedModelError
+from actors.config import EngineSettings, UnsupportedModelError
+from actors.models.schemes import is_reordered, quantization_of, quantization_problem
 
 LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3", "granite"}
 LLAMA_FAMILY |= {"mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"}
 ROPE_SCALINGS = ("default", "linear", "llama3", "yarn")
 NOT_A_DECODER = "it is an encoder, or has no head that predicts the next token"
+MULTIMODAL = "its language model is part of a multimodal one, and can't be loaded alone"
 OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "Classification")
 LAYER_TYPES = {"full_attention", "sliding_attention"}
-QUANTIZATION_METHODS = ("awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "mxfp4")
-SCALED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "dense")
 RECURRENT_FIELDS = ("state_size", "mamba_d_state", "ssm_state_size", "lru_width")
 ATTENTION_FEATURES = {
     "alibi": "ALiBi",
@@ -64,36 +64,6 @@ def layer_window(config: Any, layer: int) -> int | None:
     return config.sliding_window or None
 
 
-def quantization_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """From all that `config.json` has."""
-    places = fields, fields.get("text_config") or {}
-    return next(filter(None, (place.get("quantization_config") for place in places)), {})
-
-
-def _quantization_problem(settings: dict[str, Any]) -> str:
-    method, bits = settings.get("quant_method"), settings.get("bits")
-    layout = str(settings.get("checkpoint_format") or settings.get("version") or "").lower()
-    if settings and method not in QUANTIZATION_METHODS:
-        return f"by {method or 'an unnamed method'}"
-    if method == "awq" and (bits not in (4, None) or layout not in ("gemm", "")):
-        return f"by AWQ to {bits} bits in the layout {layout}"
-    if method == "gptq" and (bits not in (4, 8) or layout not in ("gptq", "gptq_v2", "")):
-        return f"by GPTQ to {bits} bits in the layout {layout or 'gptq'}"
-    if method != "compressed-tensors":
-        return ""
-    if settings.get("transform_config"):
-        return "after a rotation (transform_config)"
-    if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        return f"and stored as {sparse}"
-    for group in (settings.get("config_groups") or {}).values():
-        weights, format = group.get("weights") or {}, group.get("format") or settings.get("format")
-        kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
-        packed = format == "pack-quantized" and kind == "int" and bits in (4, 8)
-        if not packed and not (bits == 8 and format in SCALED_FORMATS):
-            return f"to {kind}{bits} in the format {format}"
-    return ""
-
-
 def tensor_parallel_sizes(config: Any) -> list[int]:
     """Each rank gets as many heads, and whole KV heads or a copy of one."""
     heads = config.num_attention_heads
@@ -107,17 +77,38 @@ def check_config(config: Any) -> None:
         raise unsupported(config, "it is an encoder-decoder, and only decoders are supported")
     if any(name.endswith(OTHER_TASKS) for name in config.architectures or ()):
         raise unsupported(config, NOT_A_DECODER)
-    if problem := _quantization_problem(quantization_of(config.to_dict())):
+    if problem := quantization_problem(quantization_of(config.to_dict())):
         raise unsupported(config, f"its checkpoint is quantized {problem}, which is not supported")
     text = config.get_text_config()
+    if text.model_type in LLAMA_FAMILY:  # Their tensors would have other names than we read.
+        if text is not config:
+            raise unsupported(config, MULTIMODAL)
+        if any(name.endswith("Model") for name in config.architectures or ()):
+            raise unsupported(config, NOT_A_DECODER)
+    for field, feature in ATTENTION_FEATURES.items():
+        if getattr(text, field, None):
+            raise unsupported(config, f"it uses {feature}")
     if others := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES:
         kinds = ", ".join(sorted(others))
         raise unsupported(config, f"it is a state-space or hybrid model, with {kinds} layers")
     if any(hasattr(text, field) for field in RECURRENT_FIELDS):
         raise unsupported(config, "it is a state-space or hybrid model")
-    for field, feature in ATTENTION_FEATURES.items():
-        if getattr(text, field, None):
-            raise unsupported(config, f"it uses {feature}")
     for rope in rope_settings(text):
         if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
             raise unsupported(config, f"with {kind} RoPE, KV depends on the sequence's length")
+
+
+def check_settings(config: Any, quantization: dict[str, Any], settings: EngineSettings) -> None:
+    """Whether the engine's settings suit the model, whose text config this is."""
+    size, limit = settings.tensor_parallel, context_length(config)
+    if size > 1 and size not in (sizes := tensor_parallel_sizes(config)):
+        cause = f"tensor_parallel is {size}, which doesn't divide its heads"
+        raise unsupported(config, f"{cause}; the sizes that do are {', '.join(map(str, sizes))}")
+    if size > 1 and is_reordered(quantization):
+        raise unsupported(config, "activation ordering (desc_act) can't go with tensor_parallel")
+    if quantization and settings.quantization != "auto":
+        raise unsupported(config, "it is quantized already, so engine.quantization can't be set")
+    if not (limit or settings.max_model_len):
+        raise unsupported(config, "its config has no context length: set max_model_len")
+    if limit and (length := settings.max_model_len) > limit:
+        raise unsupported(config, f"max_model_len is {length}, over the model's {limit}")

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import uvloop
 
 from actors.config import export_tokenizer
+from actors.models.preflight import check_model
 from actors.protocol import PROTOCOL_VERSION, Hello, ReplicaInfo
 from actors.replica.async_engine import AsyncEngine
 from actors.replica.launch import EngineSpec
@@ -28,6 +29,7 @@ _NICENESS = 15
 
 
 async def _start(spec: EngineSpec) -> Hello:
+    check_model(spec.source.fetch_config(), spec.settings)  # before any weights are fetched
     folder = spec.source.fetch()
     export_tokenizer(folder)  # now, so that a broken one stops the start
     runner, model = loading.load(folder, spec.settings)

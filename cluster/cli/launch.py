@@ -19,11 +19,12 @@ from ray.serve.schema import ApplicationStatusOverview
 
 from actors.protocol import POOL_APP_PREFIX
 from cluster.cli.configfile import Config
+from cluster.cli.model import fetch_if_servable
 from cluster.config import APP_NAME
 from cluster.control import embedded_redis, ray_serve
 
 AGENT_SECONDS = 90
-REFUSAL = "model can't be served: "  # as actors.models.support, which imports torch, words it
+REFUSAL = "model can't be served: "  # as actors.models.support words it
 
 
 class LaunchError(RuntimeError):
@@ -33,7 +34,7 @@ class LaunchError(RuntimeError):
 def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
     """Serve until interrupted."""
     _check_machine(config, metrics_port)
-    config.settings.source().fetch()
+    fetch_if_servable(config.settings.source(), config.settings.engine.settings)
     print("Starting Ray, Redis and the replicas...", file=sys.stderr)
     ray.init(
         namespace="serve",

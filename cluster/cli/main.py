@@ -61,22 +61,44 @@ def serve(
 
 
 @main.command()
-def check(config: Path) -> None:
-    """Check a config without starting or downloading anything."""
+def check(
+    config: Annotated[Path | None, typer.Argument()] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id or a folder, to judge by its config.json.")
+    ] = None,
+    device_memory: Annotated[
+        list[str] | None, typer.Option(help="Of one device.", show_default="24GB and 80GB")
+    ] = None,
+) -> None:
+    """Check a config, or whether a model can be served and in how much memory."""
     from actors.config import is_path
-    from cluster.cli.configfile import read_config
+    from cluster.cli.model import describe
+    from cluster.config import Settings
     from cluster.errors import RequestError
-    from cluster.tenants.adapters import identify
 
+    if not (config or model):
+        fail("give a CONFIG, a --model, or both")
+    if device_memory and not model:
+        fail("--device-memory needs --model")
     sys.path.append(str(Path.cwd()))
     try:
-        settings = read_config(config).settings
+        settings = Settings()
+        if config:
+            from cluster.cli.configfile import read_config
+            from cluster.tenants.adapters import identify
+
+            settings = read_config(config).settings
+            for terms in settings.tenant_defaults, *settings.tenants.values():
+                for name, origin in terms.adapters.items():
+                    if is_path(origin):
+                        identify(name, origin, None, "adapters")
+        if model:
+            if model != settings.model:  # The config's revision is of its own model.
+                settings = settings.model_copy(update={"model": model, "revision": None})
+            print(describe(settings.source(), settings.engine.settings, device_memory))
+            return
         if Path((source := settings.source()).model).is_absolute():
             source.fetch()
-        for terms in settings.tenant_defaults, *settings.tenants.values():
-            for name, origin in terms.adapters.items():
-                if is_path(origin):
-                    identify(name, origin, None, "adapters")
     except (ValueError, RequestError) as error:
         fail(error)
     names = ", ".join(sorted({"default", *settings.tenants}))

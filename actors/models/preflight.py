@@ -1,0 +1,42 @@
+"""Judges a model by its `config.json`, before any weights are fetched.
+
+The command runs it as a program, so as not to import torch: FOLDER SETTINGS [measure].
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from actors.config import EngineSettings, UnsupportedModelError
+from actors.models.checkpoint import read_config, read_json
+from actors.models.schemes import is_reordered, quantization_of
+from actors.models.support import check_settings, in_llama_family
+
+
+def check_model(folder: Path, settings: EngineSettings) -> None:
+    """Raises `UnsupportedModelError` if the model, or the settings for it, can't be served."""
+    config, quantization = read_config(folder), quantization_of(read_json(folder / "config.json"))
+    # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
+    if not in_llama_family(config) or is_reordered(quantization):
+        from actors.models.skeleton import Skeleton
+
+        Skeleton(folder, quantization).check(settings)
+    check_settings(config, quantization, settings)
+
+
+def _answer(folder: Path, settings: EngineSettings, measure: bool) -> dict[str, Any]:
+    try:
+        check_model(folder, settings)
+        if not measure:
+            return {}
+        from actors.models.footprint import footprint
+
+        return footprint(folder, settings)
+    except UnsupportedModelError as error:
+        return {"refusal": str(error)}
+
+
+if __name__ == "__main__":
+    given = EngineSettings(**json.loads(sys.argv[2]))
+    print(json.dumps(_answer(Path(sys.argv[1]), given, measure=len(sys.argv) > 3)))
