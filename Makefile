@@ -30,10 +30,15 @@ test-setup: .venv/installed-dev redis
 # The outside tools get their own environments: their dependencies would slow every start.
 test-tools: tools-setup
 	WARMFRONT_TOOLS=$(CURDIR)/.venv/tools/bin WARMFRONT_CLIENTS=$(CURDIR)/.venv/clients \
-	  $(BIN)/python -m pytest -s $(TOOLS)
+	  WARMFRONT_QUANTIZERS=$(CURDIR)/.venv/quantizers $(BIN)/python -m pytest -s $(TOOLS)
 
 # All that `test-tools` downloads, so that it can then run without a network.
-tools-setup: test-setup .venv/tools/installed .venv/clients/installed
+tools-setup: test-setup .venv/tools/installed .venv/clients/installed .venv/quantizers/installed
+
+.venv/quantizers/installed: tests/tools/quantizers/requirements.txt | .venv/installed
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) -r $<
+	touch $@
 
 # It needs Node.js 22 or later.
 .venv/clients/installed: tests/tools/clients/requirements.txt tests/tools/clients/package.json

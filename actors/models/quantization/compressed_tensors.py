@@ -15,7 +15,7 @@ def read(checkpoint: Checkpoint, part: Part) -> Read:
     name, (outputs, inputs), rows = f"{part.name}.weight", part.shape, part.rows
     bits = 8 if checkpoint.shape(f"{name}_packed")[-1] == -(-inputs // 4) else 4
     checkpoint.check_shape(f"{name}_packed", outputs, -(-inputs * bits // 32))
-    size = group_size(inputs, checkpoint.shape(f"{name}_scale")[-1])
+    size = group_size(checkpoint, inputs, checkpoint.shape(f"{name}_scale")[-1])
     order, (touched, groups) = (
         input_order(checkpoint, f"{name}_g_idx", part, size),
         part.groups(size),

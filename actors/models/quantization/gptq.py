@@ -16,7 +16,7 @@ def read(checkpoint: Checkpoint, part: Part) -> Read:
     settings = checkpoint.quantization
     bits = 8 if checkpoint.shape(f"{name}.qweight")[0] == inputs // 4 else 4
     checkpoint.check_shape(f"{name}.qweight", inputs * bits // 32, outputs)
-    size = group_size(inputs, checkpoint.shape(f"{name}.scales")[0])
+    size = group_size(checkpoint, inputs, checkpoint.shape(f"{name}.scales")[0])
     order, (touched, groups) = (
         input_order(checkpoint, f"{name}.g_idx", part, size),
         part.groups(size),

@@ -10,6 +10,7 @@ from torch import Tensor
 from actors.config import UnsupportedModelError
 from actors.kernels.weights import Matrix, Quantized, join_nibbles, split_nibbles
 from actors.models.checkpoint import Checkpoint
+from actors.models.schemes import code_and_group
 
 
 class Part(NamedTuple):
@@ -97,8 +98,11 @@ def from_unsigned(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None
     return Quantized("int4", join_nibbles(codes).contiguous(), scales, zeros.contiguous())
 
 
-def group_size(inputs: int, groups: int) -> int:
-    """The last group is short if they don't divide the inputs, and the others a power of two."""
+def group_size(checkpoint: Checkpoint, inputs: int, groups: int) -> int:
+    """The last group may be short. A layer's own size can differ from the one that is stated."""
+    stated = code_and_group(checkpoint.quantization)[1]
+    if stated and -(-inputs // stated) == groups:
+        return stated
     return inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()
 
 

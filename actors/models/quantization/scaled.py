@@ -8,7 +8,7 @@ import torch
 from actors.config import UnsupportedModelError
 from actors.kernels.weights import Format, Quantized
 from actors.models.checkpoint import Checkpoint
-from actors.models.quantization.parts import Part, Read
+from actors.models.quantization.parts import Part, Read, group_size
 
 _FORMATS: dict[torch.dtype, Format] = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
@@ -24,7 +24,7 @@ def read(checkpoint: Checkpoint, part: Part) -> Read:
     high, wide = (*checkpoint.shape(key), 1, 1)[:2]
     block = checkpoint.block_size
     height = 1 if high == outputs else outputs if high == 1 else block[0]
-    width = inputs if wide == 1 else inputs // wide if high == outputs else block[1]
+    width = group_size(checkpoint, inputs, wide) if high == outputs or wide == 1 else block[1]
     if (-(-outputs // height), -(-inputs // width)) != (high, wide):
         raise UnsupportedModelError(f"the shape of {key} fits neither rows, groups nor blocks")
     touched, groups = part.groups(width)
