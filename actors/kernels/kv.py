@@ -49,8 +49,8 @@ def encode(heads: Tensor, dtype: torch.dtype) -> list[Tensor]:
         return [heads.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)]
     peaks = heads.float().abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK)
     if dtype == torch.int8:
-        return [(heads * (127 / peaks)).round().to(dtype), peaks / 127]
-    return [(heads * (448 / peaks)).to(torch.float8_e4m3fn).view(dtype), peaks / 448]
+        return [(heads / (scales := peaks / 127)).round().to(dtype), scales]
+    return [(heads / (scales := peaks / 448)).to(torch.float8_e4m3fn).view(dtype), scales]
 
 
 def decode(parts: list[Tensor], dtype: torch.dtype) -> Tensor:

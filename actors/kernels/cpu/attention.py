@@ -4,7 +4,7 @@ A task is a few tokens that share their leading blocks: neighbours in one chunk,
 requests with a common prefix. For each KV head, the tokens' query heads form the rows of a matrix
 that meets the shared context one span at a time, under a running softmax. Each token then goes on
 through its own blocks. Spans start at fixed positions, so neither chunking nor sharing changes the
-order of the sums.
+order of the sums. The scales of 8-bit KV are applied to the scores and to their weights.
 """
 
 from itertools import takewhile
@@ -15,8 +15,9 @@ import numpy as np
 from numba import prange
 
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
-from actors.kernels.cpu.rowwise import Floats, Indices, exp
-from actors.kernels.cpu.tile import ROWS, larger, pointer, tile
+from actors.kernels.cpu.kv import as_floats, largest_code, read
+from actors.kernels.cpu.rowwise import Floats, Indices, Pages, exp
+from actors.kernels.cpu.tile import ROWS, larger, page_tile, pointer
 from actors.kernels.interface import ForwardBatch
 
 TASK_TOKENS = 18
@@ -90,7 +91,7 @@ def _add_product(
                 pointer(pages, at[4] + fetched),
                 COLUMNS,
             )
-            tile(COLUMNS, min(ROWS, rows - row), depth, a, b, sums, sums, ahead)
+            page_tile(COLUMNS, min(ROWS, rows - row), depth, a, b, sums, sums, ahead)
     if tiled < width:
         for row in range(rows):
             target = pointer(out[0], row * out[1] + tiled)
@@ -98,7 +99,22 @@ def _add_product(
                 factor = left[0][row * left[1] + k]
                 source = pointer(pages, at[0] + k * width + tiled)
                 for i in range(width - tiled):
-                    target[i] += factor * source[i]
+                    target[i] += factor * read(pointer(source, i))
+
+
+@kernel
+def _scale(
+    scores: Any, rows: int, scales: Any, at: Any, blocks: int, size: int, spare: Any
+) -> None:
+    """Multiply each token's column by its scale. Those of block `i` start at `scales[at[i]]`."""
+    for block in range(blocks):
+        source, target = as_floats(pointer(scales, at[block])), pointer(spare, block * size)
+        for i in range(size):
+            target[i] = source[i]
+    for row in range(rows):
+        own = pointer(scores[0], row * scores[1])
+        for i in range(blocks * size):
+            own[i] *= spare[i]
 
 
 @kernel
@@ -123,7 +139,7 @@ def _soften(scores: Floats, row: int, first: int, stop: int, used: int, peak: An
 @kernel
 def attend(
     queries: Floats,
-    pages: Floats,
+    pages: Pages,
     tasks: Tasks,
     scale: float,
     window: int,
@@ -132,14 +148,15 @@ def attend(
     parts: int,
 ) -> None:
     """Fill one part of `out`, which is shaped as `queries`."""
-    _, _, kv_heads, block_size, head_dim = pages.shape
-    group, page = queries.shape[1] // kv_heads, block_size * head_dim
+    (_, heads, head_dim), (_, _, kv_heads, block_size, width) = queries.shape, pages.shape
+    group, page = heads // kv_heads, block_size * width
     span = max(1, SPAN_TOKENS // block_size)  # in blocks
     values = kv_heads * page  # from a page of keys to its page of values
     (bounds, tokens, tables), most = tasks, TASK_TOKENS * group
     scaled, sums = np.empty((most, head_dim), np.float32), np.empty((most, head_dim), np.float32)
     memory, wide = pointer(pages, 0), span * block_size + COLUMNS
-    scores = np.empty((most, wide), np.float32)
+    scores = np.empty((most + 1, wide), np.float32)
+    scales, spare = pointer(pages, block_size * head_dim), pointer(scores, most * wide)
     peaks, totals = np.empty(most, np.float32), np.empty(most, np.float32)
     at = np.empty(2 * span + 4, np.int64)  # a span's keys, its values, and four keys more
 
@@ -167,6 +184,7 @@ def attend(
             block, end = (block, min(end, shared)) if turn < first else (max(block, shared), end)
             own_queries = pointer(scaled, top * head_dim), head_dim
             own_sums = pointer(sums, top * head_dim), head_dim
+            own_scores = pointer(scores, top * wide), wide
             while block < end:
                 count, origin = min(span - block % span, end - block), block * block_size
                 used = min(count * block_size, length - origin)
@@ -183,6 +201,10 @@ def attend(
                     part_scores = pointer(scores, top * wide + i * block_size), wide
                     sizes = page // 4, bottom - top, head_dim, block_size
                     _add_product(part_scores, own_queries, memory, pointer(at, i), *sizes)
+                if largest_code(pages):
+                    _scale(
+                        own_scores, bottom - top, scales, pointer(at, 0), count, block_size, spare
+                    )
                 for row in range(top, bottom):
                     seen = tokens[first + row // group, 1] + 1 - origin
                     hidden = max(0, seen - window)
@@ -191,6 +213,16 @@ def attend(
                     peaks[row], totals[row] = peak, totals[row] * fade + total
                     for i in range(head_dim):
                         sums[row, i] *= fade
+                if largest_code(pages):
+                    _scale(
+                        own_scores,
+                        bottom - top,
+                        scales,
+                        pointer(at, count),
+                        count,
+                        block_size,
+                        spare,
+                    )
                 for i in range(count):
                     filled = min(block_size, used - i * block_size)  # later slots may hold NaN
                     part_scores = pointer(scores, top * wide + i * block_size), wide
@@ -212,7 +244,7 @@ def _place(queries: Floats, token: int, head: int, group: int, row: int) -> int:
 
 @parallel_kernel
 def attend_in_parts(
-    queries: Floats, pages: Floats, tasks: Tasks, scale: float, window: int, out: Floats, parts: int
+    queries: Floats, pages: Pages, tasks: Tasks, scale: float, window: int, out: Floats, parts: int
 ) -> None:
     bounds, tokens, tables = tasks
     for part in prange(parts):

@@ -11,9 +11,11 @@ import torch
 from actors.config import UnsupportedModelError
 from actors.kernels.cpu import attention, linear, rowwise
 from actors.kernels.cpu.linear import PackedExperts, PackedWeight
-from actors.kernels.cpu.rowwise import Floats
+from actors.kernels.cpu.rowwise import Floats, Pages
 from actors.kernels.cpu.stack import CpuLayer, Stack
+from actors.kernels.cpu.tile import WIDENS_FLOAT16
 from actors.kernels.interface import ForwardBatch
+from actors.kernels.kv import head_size
 from actors.kernels.weights import Matrix
 
 
@@ -45,7 +47,7 @@ class CpuKernels:
         torch.set_num_threads(threads)  # second, as starting Numba's pool resets OpenMP's count
 
     def array(self, tensor: torch.Tensor) -> Floats:
-        return tensor.contiguous().numpy()
+        return tensor.contiguous().view(linear.VIEWS.get(tensor.dtype, tensor.dtype)).numpy()
 
     def tensor(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
@@ -94,16 +96,18 @@ class CpuKernels:
         return out
 
     def rope_store(
-        self, qkv: Floats, rotation: Floats | None, pages: Floats, step: CpuStep
+        self, qkv: Floats, rotation: Floats | None, pages: Pages, step: CpuStep
     ) -> Floats:
-        _, _, kv_heads, _, head_dim = pages.shape
+        if not WIDENS_FLOAT16 and pages.dtype.kind == "u":
+            raise UnsupportedModelError("engine.kv_dtype float16 and fp8 need a CPU with F16C")
+        kv_heads, head_dim = pages.shape[2], head_size(pages.shape, pages.itemsize)
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         queries = np.empty((len(qkv), heads, head_dim), np.float32)
         rowwise.rope_store(qkv, rotation, pages, step.batch.slot_mapping, queries)
         return queries
 
     def attend(
-        self, queries: Floats, pages: Floats, step: CpuStep, scale: float, window: int | None
+        self, queries: Floats, pages: Pages, step: CpuStep, scale: float, window: int | None
     ) -> Floats:
         out = np.empty_like(queries)
         arguments = (
@@ -122,13 +126,13 @@ class CpuKernels:
 
     def stack(
         self, layers: Sequence[CpuLayer], scale: float, eps: float
-    ) -> Callable[[Floats, Floats, Sequence[Floats], CpuStep], Floats] | None:
+    ) -> Callable[[Floats, Floats, Sequence[Pages], CpuStep], Floats] | None:
         if not Stack.suits(layers):
             return None
         stack = Stack(layers, scale, eps)
 
         def run(
-            residual: Floats, rotation: Floats, pages: Sequence[Floats], step: CpuStep
+            residual: Floats, rotation: Floats, pages: Sequence[Pages], step: CpuStep
         ) -> Floats:
             tasks = step.tasks(pages[0].shape[3])
             return stack.run(

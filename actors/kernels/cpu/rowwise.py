@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actors.kernels.cpu.compiler import kernel
-from actors.kernels.cpu.tile import pointer
+from actors.kernels.cpu.kv import as_floats, largest_code, write
+from actors.kernels.cpu.tile import larger, pointer
 
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
+Pages: TypeAlias = NDArray[Any]  # typed as `tile.widen` expects
 
 EXP_LIMIT = np.float32(60)  # far enough to be negligible, near enough to avoid slow subnormals
 LN2 = np.float32(np.log(2))
@@ -69,13 +71,26 @@ def swiglu(gate_up: Floats, out: Floats) -> None:
 
 
 @kernel
+def _store(source: Any, size: int, target: Any, stride: int, scale: Any) -> None:
+    """One head's key or value, and in 8 bits its scale."""
+    factor, largest = np.float32(1), largest_code(target)
+    if largest > 0:
+        peak = np.float32(1e-20)  # so that zeros have a scale too
+        for i in range(size):
+            peak = larger(peak, abs(source[i]))
+        factor, scale[0] = largest / peak, peak / largest
+    for i in range(size):
+        write(pointer(target, i * stride), source[i] * factor)
+
+
+@kernel
 def rope_store(
-    qkv: Floats, rotation: Floats | None, pages: Floats, slots: Indices, queries: Floats
+    qkv: Floats, rotation: Floats | None, pages: Pages, slots: Indices, queries: Floats
 ) -> None:
     """Keys are stored transposed, `[head_dim, block_size]`, as attention's tiles read them."""
-    _, _, kv_heads, block_size, head_dim = pages.shape
-    (rows, heads, _), width = queries.shape, qkv.shape[1]
-    half, page = head_dim // 2, block_size * head_dim
+    _, _, kv_heads, block_size, page_width = pages.shape
+    (rows, heads, head_dim), width = queries.shape, qkv.shape[1]
+    half, page = head_dim // 2, block_size * page_width
     for row in range(rows):
         if rotation is not None:
             cos, sin = pointer(rotation, row * head_dim), pointer(rotation, row * head_dim + half)
@@ -92,8 +107,9 @@ def rope_store(
         for head in range(kv_heads):
             source = row * width + (heads + head) * head_dim
             key, value = pointer(qkv, source), pointer(qkv, source + kv_heads * head_dim)
-            target = (block * 2 * kv_heads + head) * page
-            keys = pointer(pages, target + offset)
-            values = pointer(pages, target + kv_heads * page + offset * head_dim)
-            for i in range(head_dim):
-                keys[i * block_size], values[i] = key[i], value[i]
+            keys = pointer(pages, (block * 2 * kv_heads + head) * page)
+            values, codes = pointer(keys, kv_heads * page), block_size * head_dim
+            scale = pointer(as_floats(pointer(keys, codes)), offset)
+            _store(key, head_dim, pointer(keys, offset), block_size, scale)
+            scale = pointer(as_floats(pointer(values, codes)), offset)
+            _store(value, head_dim, pointer(values, offset * head_dim), np.int64(1), scale)  # type: ignore[arg-type]

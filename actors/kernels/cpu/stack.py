@@ -14,7 +14,15 @@ from numba import prange
 from actors.kernels.cpu.attention import NO_WINDOW, Tasks, attend
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.linear import PackedWeight, multiply
-from actors.kernels.cpu.rowwise import Floats, Indices, add_norm, norm_heads, rope_store, swiglu
+from actors.kernels.cpu.rowwise import (
+    Floats,
+    Indices,
+    Pages,
+    add_norm,
+    norm_heads,
+    rope_store,
+    swiglu,
+)
 from actors.kernels.cpu.teamwork import increment, like, wait_for
 from actors.kernels.cpu.tile import pointer
 from actors.kernels.interface import Layer
@@ -44,7 +52,7 @@ class Stack:
             own[ATTEND, 0] = layer.window or NO_WINDOW
             for phase, weight in zip((QKV, OUT, GATE_UP, DOWN), _weights_of(layer), strict=True):
                 own[phase] = weight.panels.ctypes.data, weight.bias.ctypes.data
-        self._pages: Sequence[Floats] = ()
+        self._pages: Sequence[Pages] = ()
 
     @staticmethod
     def suits(layers: Sequence[CpuLayer]) -> bool:
@@ -56,7 +64,7 @@ class Stack:
         self,
         residual: Floats,
         rotation: Floats,
-        pages: Sequence[Floats],
+        pages: Sequence[Pages],
         slots: Indices,
         tasks: Tasks,
         threads: int,

@@ -5,6 +5,7 @@ its rows to the next. LLVM splits each vector into the host's own registers.
 """
 
 import platform
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -21,7 +22,7 @@ UNROLL = 4  # steps of depth in one pass of the loop; a power of two
 LEAD = 24  # steps by which a row prefetches a `b` of its own
 
 # numpy has no bfloat16 and Numba no float16, so a pointer's integer type says which it holds.
-BFLOAT16, FLOAT16 = types.int16, types.uint16
+BFLOAT16, FLOAT16, INT8, FP8 = types.int16, types.uint16, types.int8, types.uint8
 
 _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
@@ -56,13 +57,26 @@ def _tile(
     """`out = base + a @ b`, for `[rows, depth]` times `[depth, width]`.
 
     `width` is a constant, and `rows` is 1 to `ROWS`. All are float32 but `b`, which may be 16-bit.
+    Of bfloat16s, the even columns come first, and then the odd.
     If `b` has a third item, each row has a `b` of its own, that many elements after the last.
 
     `ahead` is any number of pointers, which may point anywhere, and then their stride. Each step
     of `depth` also prefetches a row of one of them, in turn.
     """
+    return _typed_tile(_widen_pairs, width, a, b, base, out, ahead)
+
+
+def _page_tile(
+    _: Any, width: Any, rows: Any, depth: Any, a: Any, b: Any, base: Any, out: Any, ahead: Any
+) -> Any:
+    """A `tile` whose `b` is in the KV pages: of any type that `widen` reads, and in order."""
+    return _typed_tile(widen, width, a, b, base, out, ahead)
+
+
+def _typed_tile(widen: Any, width: Any, a: Any, b: Any, base: Any, out: Any, ahead: Any) -> Any:
     if not isinstance(width, types.IntegerLiteral):
         return None
+    read = partial(widen, stored=b[0].dtype, width=width.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         operands = [cgutils.unpack_tuple(builder, operand) for operand in args[3:]]
@@ -72,7 +86,7 @@ def _tile(
             case = builder.append_basic_block()
             switch.add_case(_LONG(height), case)
             builder.position_at_end(case)
-            _emit_tile(builder, height, width.literal_value, args[2], b[0].dtype, operands)
+            _emit_tile(builder, height, width.literal_value, args[2], read, operands)
             builder.branch(done)
         builder.position_at_end(done)
         return context.get_dummy_value()
@@ -80,7 +94,7 @@ def _tile(
     return types.void(width, types.int64, types.int64, a, b, base, out, ahead), emit
 
 
-def _emit_tile(builder: Any, rows: int, width: int, depth: Any, stored: Any, operands: Any) -> None:
+def _emit_tile(builder: Any, rows: int, width: int, depth: Any, read: Any, operands: Any) -> None:
     a, b, base, out, ahead = operands
     floats = ir.VectorType(_FLOAT, width)
 
@@ -103,7 +117,7 @@ def _emit_tile(builder: Any, rows: int, width: int, depth: Any, stored: Any, ope
             if len(b) > 2:
                 own = builder.gep(own, [b[2]]) if r else own
                 prefetch(builder, row((own, b[1]), _LONG(LEAD)))
-            right = _widen(builder, own, stored, width)  # LLVM merges any repeats
+            right = read(builder, own)  # LLVM merges any repeats
             left = splat(builder, builder.load(builder.gep(lefts[r], [index])), width)
             added = call(
                 builder, f"llvm.fmuladd.v{width}f32", floats, left, right, builder.load(total)
@@ -148,21 +162,35 @@ def load(builder: Any, address: Any, vector: Any) -> Any:
     return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
 
 
-def _widen(builder: Any, address: Any, stored: Any, width: int) -> Any:
-    """`width` stored numbers as float32. Bfloat16s come out as the even ones, then the odd."""
-    floats = ir.VectorType(_FLOAT, width)
-    if stored == FLOAT16:
-        return builder.fpext(load(builder, address, ir.VectorType(ir.HalfType(), width)), floats)
+def widen(builder: Any, address: Any, stored: Any, width: int) -> Any:
+    """`width` stored numbers as float32. An fp8 comes out as a 256th of its usual value."""
+    floats, words = ir.VectorType(_FLOAT, width), ir.VectorType(_INT, width)
+    numbers = load(builder, address, ir.VectorType(address.type.pointee, width))
+    if stored == INT8:
+        return builder.sitofp(numbers, floats)
+    if stored == BFLOAT16:
+        tops = builder.shl(builder.zext(numbers, words), words([16] * width))
+        return builder.bitcast(tops, floats)
+    if stored == FP8:  # Its bits are moved into a float16, whose exponent has a larger bias.
+        shorts = ir.VectorType(ir.IntType(16), width)
+        moved = builder.shl(builder.sext(numbers, shorts), shorts([7] * width))
+        numbers = builder.and_(moved, shorts([~0x4000] * width))
+    if stored in (FLOAT16, FP8):
+        return builder.fpext(builder.bitcast(numbers, ir.VectorType(ir.HalfType(), width)), floats)
+    return numbers
+
+
+def _widen_pairs(builder: Any, address: Any, stored: Any, width: int) -> Any:
     if stored != BFLOAT16:
-        return load(builder, address, floats)
+        return widen(builder, address, stored, width)
     # A bfloat16 is the top half of a float32, so one shift and one mask widen a pair.
     words = ir.VectorType(_INT, width // 2)
     pairs = load(builder, address, words)
     even = builder.shl(pairs, words([16] * words.count))
     odd = builder.and_(pairs, words([-1 << 16] * words.count))
     both = builder.shuffle_vector(even, odd, ir.VectorType(_INT, width)(list(range(width))))
-    return builder.bitcast(both, floats)
+    return builder.bitcast(both, ir.VectorType(_FLOAT, width))
 
 
 pointer, larger = intrinsic(_pointer), intrinsic(_larger)
-tile = intrinsic(prefer_literal=True)(_tile)
+tile, page_tile = map(intrinsic(prefer_literal=True), (_tile, _page_tile))

@@ -25,6 +25,7 @@ from actors.kernels.cuda.tiles import (
     cut_spans,
 )
 from actors.kernels.interface import ForwardBatch
+from actors.kernels.kv import head_size
 from actors.kernels.reference import ReferenceKernels, TorchStep, TorchWeight
 from actors.kernels.weights import FORMATS, Quantized, quantize
 
@@ -124,7 +125,7 @@ class CudaKernels(ReferenceKernels):
     def rope_store(
         self, qkv: Tensor, rotation: Tensor | None, pages: Tensor, step: TorchStep
     ) -> Tensor:
-        _, _, kv_heads, block_size, head_dim = pages.shape
+        (kv_heads, block_size), head_dim = pages.shape[2:4], head_size(pages.shape, pages.itemsize)
         rows, all_heads = len(qkv), qkv.shape[1] // head_dim
         queries = qkv.new_empty(rows, all_heads - 2 * kv_heads, head_dim)
         tile_heads, lanes = _head_tile(all_heads, head_dim)
@@ -144,8 +145,8 @@ class CudaKernels(ReferenceKernels):
         self, queries: Tensor, pages: Tensor, step: TorchStep, scale: float, window: int | None
     ) -> Tensor:
         assert isinstance(step, CudaStep)
-        _, _, kv_heads, block_size, head_dim = pages.shape
-        heads, table_width = queries.shape[1], step.block_table.shape[1]
+        _, _, kv_heads, block_size, _ = pages.shape
+        (_, heads, head_dim), table_width = queries.shape, step.block_table.shape[1]
         group = heads // kv_heads
         result = torch.empty_like(queries)
         # Decodes get a launch of their own: they would leave a prefill's tile nearly empty.

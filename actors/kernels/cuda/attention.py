@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from actors.kernels.cuda import kv
+
 
 @triton.jit(do_not_specialize=["table_width", "window"])
 def attend(
@@ -72,12 +74,12 @@ def attend(
     for base in range(start, stop, KEYS):
         seen = base + tl.arange(0, KEYS)
         blocks = tl.load(table + seen // BLOCK_SIZE, mask=seen < stop, other=0).to(tl.int64)
-        slots = (blocks * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + seen % BLOCK_SIZE
-        keys = pages + slots[:, None] * HEAD_DIM + lanes
+        tiles, places = (blocks * 2 * KV_HEADS + kv_head)[:, None], (seen % BLOCK_SIZE)[:, None]
         # Masking the scores is not enough, since a weight of 0 times a stale NaN is NaN.
-        stored = (seen < stop)[:, None] & (lanes < HEAD_DIM)
-        k = tl.load(keys, mask=stored, other=0.0)
-        v = tl.load(keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM, mask=stored, other=0.0)
+        stored = (seen < stop)[:, None]
+        k = kv.load(pages, tiles, places, lanes, stored, BLOCK_SIZE, HEAD_DIM).to(q.dtype)
+        tiles += KV_HEADS
+        v = kv.load(pages, tiles, places, lanes, stored, BLOCK_SIZE, HEAD_DIM).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         distance = (position + tokens)[:, None] - seen[None, :]

@@ -6,6 +6,8 @@ Rows are the grid's first axis, the only one that may pass 65,535. Arithmetic is
 import triton
 import triton.language as tl
 
+from actors.kernels.cuda import kv
+
 
 @triton.jit
 def _rms_norm(x, gain, eps, WIDTH: tl.constexpr):
@@ -100,6 +102,6 @@ def rope_store(
     # A block holds its key heads and then its value heads, in the order that `qkv` has them.
     slot = tl.load(slots + row)
     tiles = slot // BLOCK_SIZE * 2 * KV_HEADS + heads - HEADS
-    target = pages + (tiles * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
+    wanted = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS)
     if slot >= 0:
-        tl.store(target + lanes, x, mask=inside & (heads >= HEADS))
+        kv.store(x, pages, tiles, slot % BLOCK_SIZE, lanes, wanted, BLOCK_SIZE, HEAD_DIM)

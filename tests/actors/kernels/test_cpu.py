@@ -18,6 +18,7 @@ from cache.pages import PageShape, allocate_pages
 
 CPU = torch.device("cpu")
 STORED = [torch.bfloat16, torch.float16, torch.float32]
+SMALL_KV = [torch.bfloat16, torch.float16, torch.int8, torch.uint8]
 
 
 @pytest.fixture(params=[1, 2], ids=["one-thread", "two-threads"])
@@ -43,7 +44,9 @@ def attention(kernels, qkv, shape, cuts, window):
     """Store and attend to one sequence piece by piece, in scattered pages full of NaN."""
     blocks = -(-len(qkv) // shape.block_size)
     table = random.Random(0).sample(range(1, 2 * blocks + 1), blocks)
-    pages = kernels.array(allocate_pages(shape, 2 * blocks + 1, CPU)[0].fill_(torch.nan))
+    layer = allocate_pages(shape, 2 * blocks + 1, CPU)[0]
+    layer.view(torch.uint8).fill_(255)
+    pages = kernels.array(layer)
     results = []
     for start, stop in zip([0, *cuts], [*cuts, len(qkv)], strict=True):
         step = kernels.prepare(batch_of([0] * stop, [(start, stop)], [table], shape.block_size))
@@ -122,6 +125,34 @@ def test_attention_equals_the_reference_and_ignores_chunking(
     chunked = attention(cpu, qkv, shape, [1, 2, 19, 255, 256, 257, 530, 589], window)
     assert_close(chunked, attention(reference, qkv, shape, [], window), atol=5e-5, rtol=1e-5)
     assert chunked.equal(attention(cpu, qkv, shape, [], window))
+
+
+@pytest.mark.parametrize("dtype", SMALL_KV, ids=str)
+def test_attention_over_small_kv_equals_the_reference_and_ignores_chunking(reference, dtype):
+    cpu = load_kernels("cpu", CPU, torch.float32)
+    torch.manual_seed(0)
+    for heads, kv_heads, block_size, head_dim, window in (9, 3, 16, 64, None), (2, 1, 21, 20, 270):
+        shape = PageShape(1, kv_heads, block_size, head_dim, dtype)
+        qkv = torch.randn(590, (heads + 2 * kv_heads) * head_dim)
+        qkv[7] = 0
+        chunked = attention(cpu, qkv, shape, [1, 2, 19, 255, 256, 257, 530, 589], window)
+        errors = (chunked - attention(reference, qkv, shape, [], window)).abs()
+        assert errors.mean() < 1e-5  # A rare key is turned to the other side of a rounding.
+        assert errors.max() < 0.05
+        assert chunked.equal(attention(cpu, qkv, shape, [], window))
+
+
+@pytest.mark.parametrize("dtype", SMALL_KV, ids=str)
+def test_small_kv_is_rounded_as_torch_rounds_it(reference, dtype):
+    """A first token attends only to itself, so the result is its stored value."""
+    torch.manual_seed(0)
+    value = torch.cat([torch.arange(-254, 254) / 2, torch.randn(64, 8).flatten().mul(4).exp()])
+    largest = {torch.int8: 127, torch.uint8: 448}.get(dtype, 1e6)
+    value = torch.cat([value, -value.flip(0)]).clamp(-largest, largest)
+    qkv, shape = value.repeat(3)[None], PageShape(1, 1, 1, len(value), dtype)
+    qkv[0, : len(value)] = 0
+    actual = attention(load_kernels("cpu", CPU, torch.float32), qkv, shape, [], None)
+    assert_close(actual, attention(reference, qkv, shape, [], None), atol=0, rtol=1e-6)
 
 
 def test_sixteen_bit_arithmetic_is_refused():

@@ -18,6 +18,7 @@ from actors.config import EngineSettings, UnsupportedModelError
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk, ForwardBatch
+from actors.kernels.kv import decode, split_tiles
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.protocol import SamplingParams
@@ -200,6 +201,24 @@ def test_rope_store_equals_the_reference_and_writes_only_its_slots(
     expected = reference.rope_store(qkv, rotation, expected_pages, reference.prepare(batch))
     assert_close(actual, expected)
     assert_close(pages, expected_pages, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8, torch.uint8], ids=str)
+def test_kv_of_another_type_is_stored_and_read_as_the_reference_does(kernels, reference, dtype):
+    batch, shape = scattered([(0, 1), (0, 19)], 5), PageShape(1, 2, 5, 20, dtype)
+    pages = allocate_pages(shape, 7, kernels.device)[0]
+    pages.view(torch.uint8).fill_(255)  # NaN
+    qkv, expected_pages = randn(kernels, 20, 8 * 20), pages.clone()
+    qkv[3], qkv[4, ::2] = 0, qkv[4, ::2] / 2e4  # no peak, and fp8's subnormals
+    queries = kernels.rope_store(qkv.clone(), None, pages, kernels.prepare(batch))
+    reference.rope_store(qkv, None, expected_pages, reference.prepare(batch))
+    stored, expected = (decode(split_tiles(p), torch.float32) for p in (pages, expected_pages))
+    # A tie may be rounded the other way, and the interpreter rounds bfloat16 towards zero.
+    rounding = 1e-2 if INTERPRETED and dtype == torch.bfloat16 else 1e-5
+    assert torch.equal(stored.isnan(), expected.isnan())
+    assert (~stored.isclose(expected, rounding, 0, equal_nan=True)).sum() < 8
+    actual = kernels.attend(queries, pages, kernels.prepare(batch), 0.25, None)
+    assert_close(actual, reference.attend(queries, pages, reference.prepare(batch), 0.25, None))
 
 
 @pytest.mark.parametrize("width", [1, 576, 4096])

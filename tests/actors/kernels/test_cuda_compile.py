@@ -96,3 +96,12 @@ def test_attention_fits_shared_memory_and_uses_tensor_cores(
 def test_float32_attention_fits_shared_memory_and_is_not_rounded_to_tf32(compiled):
     attend(torch.float32, 8, 4, 256, 16)
     assert [".tf32" in binary.asm["ptx"] for binary in compiled["attend"]] == [False, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=["int8", "fp8"])
+def test_eight_bit_kv_compiles_and_uses_tensor_cores(compiled, dtype):
+    kernels, step = prepare(torch.bfloat16, [(0, 1), (0, 2)])
+    qkv = torch.empty(3, 48 * 128, dtype=torch.bfloat16)
+    pages = torch.empty(1, 2, 8, 16, 132, dtype=dtype)
+    kernels.attend(kernels.rope_store(qkv, torch.empty(3, 128), pages, step), pages, step, 1, None)
+    assert ["mma" in binary.asm["ptx"] for binary in compiled["attend"]] == [True, True]
