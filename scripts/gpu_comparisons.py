@@ -15,6 +15,7 @@ from actors.config import EngineSettings
 from actors.kernels import load_kernels
 from actors.kernels.check import TOLERANCES, check_kernels, relative_error
 from actors.kernels.interface import Chunk
+from actors.kernels.kv import CODES
 from actors.kernels.weights import Format
 from actors.models.layers.loader import LayerLoader
 from actors.protocol import SamplingParams
@@ -33,9 +34,12 @@ def kernels() -> Findings:
     """Against the reference. A case is a type, the heads, the KV heads and their size."""
     cases = [(torch.bfloat16, 32, 8, 128), (torch.float16, 9, 3, 64), (torch.float32, 8, 2, 64)]
     for dtype, heads, kv_heads, size in [(torch.float32, 1, 1, 16)] if SMALL else cases:
-        shape = PageShape(1, kv_heads, 16, size, dtype)
-        check_kernels(load_kernels("cuda", DEVICE, dtype), shape, heads, dtype)
-        yield f"{dtype}, {heads}/{kv_heads} heads of {size}", "agrees"
+        other = torch.bfloat16 if dtype == torch.float16 else torch.float16
+        kinds = {"as computed": dtype} | ({} if SMALL else {str(other): other} | CODES)
+        for kv_dtype, stored in kinds.items():
+            shape = PageShape(1, kv_heads, 16, size, stored)
+            check_kernels(load_kernels("cuda", DEVICE, dtype), shape, heads, dtype)
+            yield f"{dtype}, {heads}/{kv_heads} heads of {size}, KV {kv_dtype}", "agrees"
 
 
 def graphs() -> Findings:

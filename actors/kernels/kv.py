@@ -11,7 +11,7 @@ from actors.config import EngineSettings, UnsupportedModelError
 from cache.pages import SCALE_BYTES
 
 # Pages of fp8 are bytes, since few operations take its own type, and Triton none before sm_89.
-_CODES = {"int8": torch.int8, "fp8": torch.uint8}
+CODES = {"int8": torch.int8, "fp8": torch.uint8}
 _SMALLEST_PEAK = 1e-20  # so that zeros have a scale too
 
 
@@ -20,11 +20,11 @@ def page_dtype(settings: EngineSettings, head_dim: int) -> torch.dtype:
     name = settings.kv_dtype
     if name == "float32" != settings.dtype:
         raise UnsupportedModelError(f"engine.kv_dtype is float32, but dtype is {settings.dtype}")
-    if name in _CODES and head_dim % SCALE_BYTES:  # The scales would be misaligned.
+    if name in CODES and head_dim % SCALE_BYTES:  # The scales would be misaligned.
         raise UnsupportedModelError(
             f"engine.kv_dtype {name} needs a head size that is a multiple of 4, not {head_dim}"
         )
-    return _CODES.get(name) or getattr(torch, name)
+    return CODES.get(name) or getattr(torch, name)
 
 
 def head_size(shape: tuple[int, ...], itemsize: int) -> int:

@@ -145,10 +145,8 @@ def test_attention_over_small_kv_equals_the_reference_and_ignores_chunking(refer
 @pytest.mark.parametrize("dtype", SMALL_KV, ids=str)
 def test_small_kv_is_rounded_as_torch_rounds_it(reference, dtype):
     """A first token attends only to itself, so the result is its stored value."""
-    torch.manual_seed(0)
-    value = torch.cat([torch.arange(-254, 254) / 2, torch.randn(64, 8).flatten().mul(4).exp()])
-    largest = {torch.int8: 127, torch.uint8: 448}.get(dtype, 1e6)
-    value = torch.cat([value, -value.flip(0)]).clamp(-largest, largest)
+    torch.manual_seed(1)  # It gives no tie, which a scale's last bit could send either way.
+    value = 1e5 * torch.randn(1024).sign() * torch.rand(1024).mul(-16).exp()  # past float16's
     qkv, shape = value.repeat(3)[None], PageShape(1, 1, 1, len(value), dtype)
     qkv[0, : len(value)] = 0
     actual = attention(load_kernels("cpu", CPU, torch.float32), qkv, shape, [], None)

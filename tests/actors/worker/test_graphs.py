@@ -24,6 +24,7 @@ from actors.protocol import SamplingParams
 from actors.worker.forward import Fed, ForwardPass
 from actors.worker.graphs import DECODE_SIZES, buckets, capture_graphs, random_adapter
 from actors.worker.loading import load
+from cache.pages import PageShape, allocate_pages
 from tests.tiny import save_tiny_adapter, save_tiny_model
 
 CPU = torch.device("cpu")
@@ -56,11 +57,11 @@ class PaddingKernels(ReferenceKernels):
 class Rig:
     """A forward pass whose graphs do their work again, and count how often."""
 
-    def __init__(self, folder, settings=SETTINGS, capture=lambda work: work):
+    def __init__(self, folder, settings=SETTINGS, capture=lambda work: work, kv=torch.float32):
         self.replayed, kernels = [], PaddingKernels(CPU, torch.float32)
         self.model, self.pages = (
             build_model(Checkpoint(folder), kernels),
-            torch.zeros(2, 40, 2, 2, 4, 12),
+            allocate_pages(PageShape(2, 2, 4, 12, kv), 40, CPU),
         )
 
         def counted(work):
@@ -99,6 +100,11 @@ def folder(tmp_path_factory):
 def test_a_model_with_experts_is_graphed_too(tmp_path):
     rig = Rig(save_tiny_model(tmp_path, "mixtral", num_local_experts=5))
     assert (len(rig.graphs.kinds), rig.sizes(decodes(3))) == (4, [4])
+
+
+@pytest.mark.parametrize("kv", [torch.bfloat16, torch.int8, torch.uint8], ids=str)
+def test_graphs_compute_in_the_models_type_whatever_the_kvs(folder, kv):
+    assert len(Rig(folder, kv=kv).graphs.kinds) == 4  # Each has agreed with an eager step.
 
 
 def test_buckets_end_at_the_largest_batch():

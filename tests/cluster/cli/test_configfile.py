@@ -57,6 +57,7 @@ def test_keys_come_from_the_environment_or_as_hashes_and_reach_ray_hashed(read, 
     [
         (["modle: x"], "line 5: modle: unknown key; did you mean 'model'"),
         (["engine:", "  block_size: 0"], "line 6: engine.block_size"),
+        (["engine: {kv_dtype: fp8, cache_reuse: true}"], "engine.cache_reuse: needs KV of 16 bits"),
         (["engine: {kv_blocks: 8, kv_cache: 1GB}"], "engine.kv_cache: set either"),
         (["model: a", "model: b"], "line 6: model appears twice"),
         (["model: a", "\tengine:"], "line 6"),
