@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 METHODS = ("awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "modelopt", "mxfp4")
-SCALED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
+SCALED_FORMATS = ("dense", *(f"{kind}-quantized" for kind in ("float", "int", "mxfp8", "naive")))
 # The second is early compressed-tensors', and the third is MLX's.
 _KEYS = "quantization_config", "compression_config", "quantization"
 _LAYOUT_KEYS = "checkpoint_format", "format", "version"

@@ -17,6 +17,8 @@ def read(checkpoint: Checkpoint, part: Part) -> Read:
     name, (outputs, inputs) = f"{part.name}.weight", part.shape
     checkpoint.check_shape(name, outputs, inputs)
     codes = checkpoint.raw(name, [part.rows, part.columns])
+    if codes.element_size() > 1 and checkpoint.quantization.get("format") == "dense":
+        return Read(part.floats(checkpoint))  # saved with its scales, but not compressed
     if codes.dtype not in _FORMATS:
         raise UnsupportedModelError(f"{name} is quantized to {codes.dtype}")
     # Despite its name, the first is multiplied too.

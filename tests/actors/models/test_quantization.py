@@ -19,7 +19,7 @@ from actors.models.quantization import read_matrix
 from actors.models.quantization.parts import Part
 from actors.worker.loading import load
 from tests.actors.models.test_logits import BACKENDS, EXPERTS, PROMPTS, start, worst_error
-from tests.quantized import FORMATS, SIZES, mxfp4, save_quantized
+from tests.quantized import FORMATS, SIZES, compressed, mxfp4, save_quantized
 from tests.tiny import save_tiny_model
 
 MODELS = {
@@ -91,6 +91,17 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(source, model, format, most
     )
     assert 1e-3 < worst_error(runner, info, expected, [100], True) < most
     assert info.fingerprint != plain.fingerprint
+
+
+def test_weights_saved_with_scales_but_not_compressed_are_read_as_floats(tmp_path):
+    settings, name = compressed("dense", "int", 8), "model.layers.0.mlp.up_proj"
+    (folder := save_tiny_model(tmp_path)).joinpath("config.json").write_text(
+        AutoConfig.for_model("llama", quantization_config=settings).to_json_string()
+    )
+    tensors = {f"{name}.weight": torch.randn(4, 8), f"{name}.weight_scale": torch.rand(4, 1)}
+    save_file(tensors, folder / "model.safetensors")
+    matrix, _ = read_matrix(Checkpoint(folder), Part(name, (4, 8), range(4), range(8)))
+    assert matrix.equal(tensors[f"{name}.weight"])
 
 
 def test_a_quantized_checkpoint_is_not_quantized_again(source):

@@ -34,6 +34,7 @@ W4A16 = {"strategy": "group", "group_size": 128}
         (compressed("naive-quantized", "float", 8, strategy="tensor"), (8, None), False),
         (compressed("pack-quantized", "int", 4, **W4A16, actorder="weight"), (4, 128), False),
         (compressed("pack-quantized", "int", 4, **W4A16, actorder="group"), (4, 128), True),
+        (compressed("dense", "float", 8), (8, None), False),
         (compressed("int-quantized", "int", 4, **W4A16), (8, 128), False),
     ],
 )
@@ -55,7 +56,6 @@ def test_what_we_can_read_is_taken(settings, layout, reordered):
         (GPTQ | {"dynamic": {"+:.*down.*": {"bits": 2}}}, "2 bits"),
         (compressed("nvfp4-pack-quantized", "float", 4), "nvfp4"),
         (compressed("marlin-24", "int", 4), "marlin-24"),
-        (compressed("dense", "int", 8), "dense"),
         ({"group_size": 64, "bits": 4}, "unnamed"),  # MLX's
     ],
 )
