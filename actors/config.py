@@ -59,6 +59,10 @@ class EngineSettings(SchedulerConfig):
     max_adapter_rank: int = _number(64, most=4096)
     adapter_cache: int = _number(2 << 30, least=0, unit="bytes")  # of host memory
 
+    @property
+    def threads_per_rank(self) -> int:
+        return max(1, self.threads // self.tensor_parallel)
+
 
 def kv_head_bytes(kv_dtype: str, head_dim: int) -> int:
     """What one token's key, or its value, takes in one head. In 8 bits it has a float32 scale."""

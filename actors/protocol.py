@@ -169,6 +169,7 @@ class ReplicaInfo:
     engine_pid: int
     source: ModelSource
     model: ModelInfo
+    rank_pids: list[int] = field(default_factory=list)  # The first is the engine's.
     load: Load = field(default_factory=Load)
     tiers: dict[str, dict[str, int]] = field(default_factory=dict)  # below the device
     adapters: int = 0  # on the device

@@ -37,12 +37,31 @@ class PageCopier:
     @memory_errors()
     def read(self, blocks: Sequence[int]) -> Callable[[], list[memoryview]]:
         """The blocks may then be overwritten. Call the result on any thread."""
+        if self._stream:
+            return self._to_host(self._blocks.index_select(0, self._indices(blocks)).flatten(1))
         rows = [self._row() for _ in blocks]
-        if not self._stream:  # numpy moves whole runs of bytes, where torch would index each
-            for row, block in zip(rows, blocks, strict=True):
-                row.reshape(self._blocks.shape[1:])[:] = self._blocks.numpy()[block]
+        # numpy moves whole runs of bytes, where torch would index each.
+        for row, block in zip(rows, blocks, strict=True):
+            row.reshape(self._blocks.shape[1:])[:] = self._blocks.numpy()[block]
+        return lambda: [row.data for row in rows]
+
+    @memory_errors()
+    def write(self, blocks: Sequence[int], payloads: Sequence[bytes | memoryview]) -> None:
+        shape = self._blocks.shape[1:]
+        if self._stream:
+            staged = self._to_device(payloads)
+            self._blocks.index_copy_(0, self._indices(blocks), staged.view(-1, *shape))
+            return
+        for payload, block in zip(payloads, blocks, strict=True):
+            self._blocks.numpy()[block] = np.frombuffer(payload, np.uint8).reshape(shape)
+
+    def _to_host(self, gathered: torch.Tensor) -> Callable[[], list[memoryview]]:
+        """From `[blocks, block_bytes]`."""
+        rows = [self._row() for _ in range(len(gathered))]
+        if not self._stream:
+            for row, source in zip(rows, gathered.numpy(), strict=True):
+                row[:] = source
             return lambda: [row.data for row in rows]
-        gathered = self._blocks.index_select(0, self._indices(blocks)).flatten(1)
         copied = self._cross([*map(torch.from_numpy, rows)], [*gathered], gathered, rows)
 
         def payloads() -> list[memoryview]:
@@ -51,16 +70,13 @@ class PageCopier:
 
         return payloads
 
-    @memory_errors()
-    def write(self, blocks: Sequence[int], payloads: Sequence[bytes | memoryview]) -> None:
-        rows, shape = [np.frombuffer(each, np.uint8) for each in payloads], self._blocks.shape[1:]
+    def _to_device(self, payloads: Sequence[bytes | memoryview]) -> torch.Tensor:
+        rows = [np.frombuffer(each, np.uint8) for each in payloads]
         if not self._stream:
-            for row, block in zip(rows, blocks, strict=True):
-                self._blocks.numpy()[block] = row.reshape(shape)
-            return
+            return torch.from_numpy(np.stack(rows))
         staged = self._blocks.new_empty(len(rows), self.block_bytes)
         self._cross([*staged], [*map(torch.from_numpy, rows)], staged, rows).wait()
-        self._blocks.index_copy_(0, self._indices(blocks), staged.view(-1, *shape))
+        return staged
 
     def _cross(
         self,
@@ -90,4 +106,6 @@ class PageCopier:
         return row
 
     def _indices(self, blocks: Sequence[int]) -> torch.Tensor:
+        if not self._stream:
+            return torch.tensor(blocks)
         return torch.tensor(blocks).pin_memory().to(self._blocks.device, non_blocking=True)

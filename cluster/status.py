@@ -79,6 +79,7 @@ class Inspector:
             "node": info.node,
             "pid": info.pid,
             "engine_pid": info.engine_pid,
+            "rank_pids": info.rank_pids,
             "running": load.running,
             "waiting": load.waiting,
             "routed": member.inflight.requests,

@@ -129,9 +129,9 @@ def model() -> Findings:
         yield from _within(f"{family} error", errors, 1e-3)
 
 
-def _random_model(family: str) -> Any:
+def _random_model(family: str, small: bool = SMALL) -> Any:
     """With weights large enough that its output depends on the context."""
-    hidden, heads, kv_heads = (16, 1, 1) if SMALL else (512, 8, 2)
+    hidden, heads, kv_heads = (16, 1, 1) if small else (512, 8, 2)
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=VOCAB,

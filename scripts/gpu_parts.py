@@ -51,6 +51,16 @@ def compiler() -> Findings:
         )
 
 
+def ranks() -> Findings:
+    import torch
+
+    yield "GPUs", (count := torch.cuda.device_count())
+    if count == 1:
+        yield "skipped", "two ranks need two GPUs"
+    else:
+        yield from import_module("scripts.gpu_ranks").compare()
+
+
 def benchmark() -> Findings:
     from benchmarks.gpu import measure
 

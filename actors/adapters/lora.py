@@ -1,6 +1,6 @@
 """The arithmetic of adapters: each adds a low-rank product to its own requests' rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -87,6 +87,7 @@ class DeviceAdapters:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.own_part: Callable[[Weights], Weights] = dict  # this rank's, as a slot is filled
         self._slots: dict[int, tuple[str, Weights]] = {}
 
     def for_step(self, chunks: Sequence[Chunk], batch: ForwardBatch) -> Lora | None:
@@ -95,7 +96,7 @@ class DeviceAdapters:
         for slot, lora_slot in lora_slots.items():
             if slot not in self._slots or self._slots[slot][0] != lora_slot.digest:
                 self._slots.pop(slot, None)  # first, so that both are never on the device
-                self._slots[slot] = lora_slot.digest, self._copy(lora_slot.weights)
+                self._slots[slot] = lora_slot.digest, self._copy(self.own_part(lora_slot.weights))
         owners = slot_of_rows(chunks, batch)
         groups = [(self._slots[slot][1], np.flatnonzero(owners == slot)) for slot in lora_slots]
         return GroupedLora(groups, self._device)

@@ -4,12 +4,12 @@ Every row is multiplied by all the slots' first matrices at once, and all but it
 of the result is zeroed. That is spare arithmetic, but in products that a graph can capture.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from actors.adapters.lora import Lora, LoRASlot, Rows, slot_of_rows, slots_in
+from actors.adapters.lora import Lora, LoRASlot, Rows, Weights, slot_of_rows, slots_in
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
 
@@ -23,6 +23,7 @@ class StackedAdapters:
         self, linears: Mapping[str, tuple[int, int]], slots: int, rank: int, like: Tensor
     ) -> None:
         self._rank, self._digests = rank, dict[int, str]()
+        self.own_part: Callable[[Weights], Weights] = dict  # this rank's, as a slot is filled
         self.column_slots = torch.arange(slots * rank, device=like.device) // rank
         self.weights = {
             name: (like.new_zeros(slots * rank, inputs), like.new_zeros(slots * rank, outputs))
@@ -40,11 +41,12 @@ class StackedAdapters:
 
     def _load(self, adapter: LoRASlot) -> None:
         self._digests.pop(adapter.slot, None)  # in case this fails halfway
+        weights = self.own_part(adapter.weights)
         for name, stacks in self.weights.items():
             down, up = (stack.narrow(0, adapter.slot * self._rank, self._rank) for stack in stacks)
             down.zero_()  # Nothing of the slot's last adapter may stay.
             up.zero_()
-            if pair := adapter.weights.get(name):
+            if pair := weights.get(name):
                 rank = len(pair[1])
                 down[:rank], up[:rank] = send(pair[0], up.device).T, send(pair[1], up.device)
         self._digests[adapter.slot] = adapter.digest

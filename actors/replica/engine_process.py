@@ -8,38 +8,48 @@ import pickle
 import signal
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
 
 import uvloop
 
 from actors.config import export_tokenizer
+from actors.models.checkpoint import Checkpoint
 from actors.models.preflight import check_model
+from actors.parallel.ranks import Leader
+from actors.parallel.runner import load_on_ranks
 from actors.protocol import PROTOCOL_VERSION, Hello, ReplicaInfo
 from actors.replica.async_engine import AsyncEngine
 from actors.replica.launch import EngineSpec
 from actors.replica.link_server import LinkServer
 from actors.worker import loading
+from actors.worker.capacity import yield_to_others
 from cache.stores import DiskStore, MemoryStore, Store
 from cache.tiers import DISK, HOST, Tiers
 
 logger = logging.getLogger("ray.serve")
 
-_NICENESS = 15
 
-
-async def _start(spec: EngineSpec) -> Hello:
+async def _start(spec: EngineSpec, reply: BinaryIO) -> Hello:
     check_model(spec.source.fetch_config(), spec.settings)  # before any weights are fetched
     folder = spec.source.fetch()
     export_tokenizer(folder)  # now, so that a broken one stops the start
-    runner, model = loading.load(folder, spec.settings)
+    pids = [os.getpid()]
+    if spec.settings.tensor_parallel == 1:
+        runner, model = loading.load(folder, spec.settings)
+    else:
+        settings = loading.resolve(spec.settings, Checkpoint(folder))
+        leader = Leader(settings, partial(_end_with_a_rank, reply))
+        runner, model = load_on_ranks(leader, folder, settings)
+        pids += [process.pid for process in leader.processes]
     runner.preprocessor.warm_up()
     runner.copier.reserve(model.settings.host_cache)
-    info = ReplicaInfo(spec.replica, spec.node, os.getppid(), os.getpid(), spec.source, model)
+    info = ReplicaInfo(spec.replica, spec.node, os.getppid(), pids[0], spec.source, model, pids)
     tiers = _open_tiers(spec, runner.copier.block_bytes)
     engine = AsyncEngine(info, runner, tiers, partial(export_tokenizer, folder))
     if model.settings.device == "cpu":
-        engine.core.ask(_yield_to_others)
+        engine.core.ask(yield_to_others)
     return Hello(PROTOCOL_VERSION, LinkServer(engine, spec.host).address, model.fingerprint)
 
 
@@ -55,17 +65,11 @@ def _open_tiers(spec: EngineSpec, block_bytes: int) -> Tiers:
     return Tiers(block_bytes, stores)
 
 
-def _yield_to_others() -> None:
-    """Lower this thread's priority, or on a full node requests queue where nothing is fair."""
-    if sys.platform == "linux":  # where a priority is a thread's own
-        os.nice(max(0, _NICENESS - os.nice(0)))
-
-
 async def _serve(spec: EngineSpec, reply: BinaryIO) -> None:
     asyncio.get_running_loop().set_exception_handler(_end)
     with reply:
         try:
-            pickle.dump(await _start(spec), reply)
+            pickle.dump(await _start(spec, reply), reply)
         except Exception as error:
             logger.exception("The engine can't start.")
             pickle.dump(f"{type(error).__name__}: {error}", reply)
@@ -80,6 +84,13 @@ def _end(_: object, context: dict[str, Any]) -> None:
     logger.error("%s", context["message"], exc_info=context.get("exception"))
     if "never retrieved" not in context["message"]:  # That is of a call which was given up.
         os._exit(1)
+
+
+def _end_with_a_rank(reply: BinaryIO, cause: str) -> None:
+    logger.error("Ending the engine, since %s", cause)
+    with suppress(ValueError, OSError):  # It is closed once the engine has started.
+        os.write(reply.fileno(), pickle.dumps(cause))
+    os._exit(1)
 
 
 def _end_with_the_replica() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ CPU_KV_CACHE = 2 << 30
 CPU_MEMORY_SHARE = 0.25  # of what is available, since a node runs several replicas
 GPU_MEMORY_SHARE = 0.92  # the rest is for fragmentation
 CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
+CPU_NICENESS = 15
 
 
 def kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on_gpu: bool) -> int:
@@ -26,7 +28,8 @@ def kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on
         spare = _spare_gpu_memory(settings.gpu_fraction) - adapter_bytes
         size = min(MAX_BLOCKS["cuda"] * block_bytes, spare)
     else:
-        size = min(MAX_BLOCKS["cpu"] * block_bytes, CPU_KV_CACHE, _spare_host_memory())
+        spare = min(CPU_KV_CACHE, _spare_host_memory()) // settings.tensor_parallel
+        size = min(MAX_BLOCKS["cpu"] * block_bytes, spare)
     if size < block_bytes:
         raise UnsupportedModelError(
             f"the KV cache has {max(size, 0):,} bytes, and one block takes {block_bytes:,}"
@@ -56,6 +59,12 @@ def usable_cores() -> int:
         quota, period = limit
         cores = min(cores or 1, quota // period)
     return cores or 1
+
+
+def yield_to_others() -> None:
+    """Lower this thread's priority, or on a full node requests queue where nothing is fair."""
+    if sys.platform == "linux":  # where a priority is a thread's own
+        os.nice(max(0, CPU_NICENESS - os.nice(0)))
 
 
 def _numbers(path: str, pattern: str) -> list[int]:

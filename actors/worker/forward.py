@@ -39,7 +39,7 @@ class ForwardPass:
     ) -> None:
         self._model, self._graphs, self._block_size = model, graphs, pages.shape[-2]
         self._layers = [kernels.array(layer) for layer in pages]
-        self._adapters = (graphs and graphs.adapters) or DeviceAdapters(kernels.device)
+        self.adapters = (graphs and graphs.adapters) or DeviceAdapters(kernels.device)
         self._tables = None  # The CPU's own kernels read the host's arrays.
         if isinstance(kernels, ReferenceKernels):
             self._tables = graphs.tables if graphs else BlockTables(pages.shape[-2], pages.device)
@@ -54,7 +54,7 @@ class ForwardPass:
                 batch.fed = rows, fed.tokens
             else:
                 batch.tokens[rows] = fed.tokens.numpy()
-        lora = self._adapters.for_step(chunks, batch)
+        lora = self.adapters.for_step(chunks, batch)
         if self._graphs and (logits := self._graphs.replay(batch, lora)) is not None:
             return logits
         return self._model.forward(batch, self._layers, lora).float()

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from actors.adapters.lora import NO_ADAPTER, Lora, LoRASlot
 from actors.adapters.stacked import MOST_RANKS, StackedAdapters, StackedLora
-from actors.config import EngineSettings
+from actors.config import EngineSettings, UnsupportedModelError
 from actors.kernels.check import TOLERANCES, relative_error
 from actors.kernels.cuda.static import StaticInputs
 from actors.kernels.interface import Chunk, ForwardBatch
@@ -202,7 +202,8 @@ def capture_graphs(
     used, tokens = pages[:, : -(-length // pages.shape[-2])], settings.max_step_tokens
     try:
         graphs = Graphs(model, pages, settings)
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError as error:
+        _check_in_step(settings, error)
         logger.warning("CUDA graphs are off: there is no memory for the adapters' slots.")
         return None
     kinds = (
@@ -220,7 +221,8 @@ def capture_graphs(
                 chunks = _checked_step(model, size, length, build is DecodeGraphs, adapter)
                 _check(kind, graphs.tables, model, pages, chunks)
             graphs.kinds.append(kind)
-        except Exception:  # Whatever the driver or torch objects to, eager steps don't need it.
+        except Exception as error:  # Whatever the driver objects to, eager steps don't need it.
+            _check_in_step(settings, error)
             steps = build.steps + (" with adapters" if adapters else "")
             logger.warning(
                 "CUDA graphs are off for %s, which will be slower.", steps, exc_info=True
@@ -228,6 +230,17 @@ def capture_graphs(
         finally:
             used.zero_()
     return graphs if graphs.kinds else None
+
+
+class _MismatchError(RuntimeError):
+    """All ranks have the same logits, and so find this at the same point."""
+
+
+def _check_in_step(settings: EngineSettings, error: Exception) -> None:
+    """A rank that went on without some graphs would leave the others waiting at a collective."""
+    if settings.tensor_parallel > 1 and not isinstance(error, _MismatchError):
+        problem = f"CUDA graphs can't be captured ({error})"
+        raise UnsupportedModelError(f"{problem}: set cuda_graphs to false") from error
 
 
 def _own_shapes(model: AnyLlama) -> dict[str, tuple[int, int]]:
@@ -276,4 +289,4 @@ def _check(
     actual = kind.forward(batch, lora(replayed, batch))
     expected = model.forward(whole, list(pages), lora(chunks, whole))[: len(replayed)]
     if not (error := relative_error(actual, expected)) <= TOLERANCES[model.kernels.dtype]:
-        raise RuntimeError(f"the graph for {size} rows differs from an eager step by {error:.2g}")
+        raise _MismatchError(f"the graph for {size} rows differs from an eager step by {error:.2g}")

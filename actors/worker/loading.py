@@ -4,19 +4,21 @@ import hashlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError, export_tokenizer
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
-from actors.kernels.interface import Chunk
+from actors.kernels.interface import AnyKernels, Chunk
 from actors.kernels.kv import page_dtype
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
 from actors.models.llama import Llama
+from actors.models.shard import Shard
+from actors.models.support import check_settings
 from actors.protocol import SamplingParams
 from actors.worker.capacity import kv_blocks, usable_cores
 from actors.worker.model_runner import ModelRunner
@@ -32,26 +34,43 @@ ON_GPU: dict[str, Any] = {"device": "cuda", "kernels": "cuda"}
 ON_GPU |= {"max_step_tokens": 8192, "max_running": 256, "max_step_ms": 100}
 
 
+class Parts(NamedTuple):
+    """What one rank's runner is made of."""
+
+    model: Model
+    kernels: AnyKernels
+    pages: torch.Tensor
+    graphs: "Graphs | None"
+    settings: EngineSettings  # with nothing left on auto
+
+
 def load(source: Path | Checkpoint, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
     """Resolve the settings on this node, load the model, check the kernels and warm up.
 
     Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
     """
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    model, kernels, pages, graphs, settings = parts = load_parts(checkpoint, settings, Shard())
+    return describe(ModelRunner(model, kernels, pages, settings.threads, graphs), checkpoint, parts)
+
+
+def load_parts(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Parts:
+    """All ranks call it at once."""
+    assert shard.size == settings.tensor_parallel, "several ranks are loaded by actors.parallel"
     try:
-        return _load(source if isinstance(source, Checkpoint) else Checkpoint(source), settings)
+        return _load(checkpoint, resolve(settings, checkpoint), shard)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise UnsupportedModelError(f"no memory for the model and its KV cache: {error}") from error
 
 
-def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
-    settings = _resolve(asked, checkpoint)
+def _load(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Parts:
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-    on_gpu = device.type == "cuda"
+    on_gpu, threads = device.type == "cuda", settings.threads_per_rank
 
     kernels = load_kernels(settings.kernels, device, dtype)
-    kernels.use_threads(settings.threads)
+    kernels.use_threads(threads)
     quantization = None if settings.quantization == "auto" else settings.quantization
-    model = build_model(checkpoint, kernels, None, quantization)
+    model = build_model(checkpoint, kernels, shard, quantization)
     layers, heads, kv_heads, head_dim = model.shape
     shape = PageShape(
         layers, kv_heads, settings.block_size, head_dim, page_dtype(settings, head_dim)
@@ -66,7 +85,7 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
     rows, requests = (settings.max_step_tokens, settings.max_running) if on_gpu else (8, 2)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    scratch = ModelRunner(model, kernels, allocate_pages(shape, 1, device), settings.threads)
+    scratch = ModelRunner(model, kernels, allocate_pages(shape, 1, device), threads)
     for chunks in _warm_up_steps(rows, requests, settings.max_model_len):
         scratch.step(chunks)
     del scratch
@@ -78,47 +97,57 @@ def _load(checkpoint: Checkpoint, asked: EngineSettings) -> tuple[ModelRunner, M
     if trial and trial.adapters:  # Their memory is taken already.
         adapter_bytes = 0
     blocks = kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
+    blocks = -int(shard.largest(torch.tensor(-blocks, device=device)))  # the least of all ranks
     graphed = trial is not None
     del trial
     if on_gpu:
         torch.cuda.empty_cache()
     pages = allocate_pages(shape, blocks, device)
     graphs = _graphs(model, pages, settings) if graphed else None
-
-    identity: tuple[object, ...]
-    identity = checkpoint.digest(), str(dtype), settings.block_size, kernels.layout
-    identity += (quantization,) if quantization else ()  # so that stored blocks keep their keys
-    identity += (f"kv {settings.kv_dtype}",) if shape.dtype != dtype else ()
     size = blocks * shape.block_bytes
+    settings = replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs))
+    return Parts(model, kernels, pages, graphs, settings)
+
+
+def describe(
+    runner: ModelRunner, checkpoint: Checkpoint, parts: Parts
+) -> tuple[ModelRunner, ModelInfo]:
+    """The whole model, the same for any number of ranks. The runner can then prepare requests."""
+    model, kernels, pages, _, settings = parts
+    heads = (
+        checkpoint.config.num_attention_heads if settings.tensor_parallel > 1 else model.shape.heads
+    )
+    identity: tuple[object, ...]
+    identity = checkpoint.digest(), str(kernels.dtype), settings.block_size, kernels.layout
+    # Only what isn't the default, so that stored blocks keep their keys.
+    identity += (settings.quantization,) if settings.quantization != "auto" else ()
+    identity += (f"kv {settings.kv_dtype}",) if pages.dtype != kernels.dtype else ()
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         vocab_size=checkpoint.config.vocab_size,
         eos_ids=checkpoint.eos_ids,
         sampling_defaults=checkpoint.sampling_defaults,
-        settings=replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs)),
-        double_cost_context=6 * heads * head_dim,  # 24 d^2 operations beside 4 d x context
-        can_shift=model.rope is not None and shape.dtype.is_floating_point,
+        settings=settings,
+        double_cost_context=6 * heads * model.shape.head_dim,  # 24 d^2 beside 4 d x context
+        can_shift=model.rope is not None and pages.is_floating_point(),
         linears={name: part.shape for name, part in model.linears.items()},
     )
-    runner = ModelRunner(model, kernels, pages, settings.threads, graphs)
     runner.preprocessor = RequestPreprocessor(info, partial(export_tokenizer, checkpoint.folder))
     return runner, info
 
 
-def _resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
+def resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
     """All that is on auto, but for the cache's size."""
     if asked.device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedModelError("the device is cuda, but torch finds no GPU on this node")
-    on_gpu, limit = asked.device != "cpu" and torch.cuda.is_available(), checkpoint.context_length
-    if not (length := asked.max_model_len or limit):
-        raise UnsupportedModelError("the model's config has no context length: set max_model_len")
-    if limit and length > limit:
-        raise UnsupportedModelError(f"max_model_len is {length}, over the model's {limit}")
+    check_settings(checkpoint.config, checkpoint.quantization, asked)
+    on_gpu = asked.device != "cpu" and torch.cuda.is_available()
+    length = asked.max_model_len or checkpoint.context_length
+    if on_gpu and (ranks := asked.tensor_parallel) > (found := torch.cuda.device_count()):
+        raise UnsupportedModelError(f"tensor_parallel is {ranks}, but torch finds {found} GPUs")
     usual = ON_GPU | {"dtype": str(checkpoint.dtype).removeprefix("torch.")} if on_gpu else ON_CPU
     usual = usual | {"threads": usable_cores(), "max_model_len": length}
     usual["kv_dtype"] = usual["dtype"] if asked.dtype == "auto" else asked.dtype
-    if asked.quantization != "auto" and checkpoint.quantization:
-        raise UnsupportedModelError("engine.quantization can't be set for a quantized checkpoint")
     if not on_gpu and asked.dtype not in ("auto", "float32"):
         usual["kernels"] = "reference"
     auto: dict[str, Any] = {k: v for k, v in usual.items() if getattr(asked, k) in (AUTO, "auto")}

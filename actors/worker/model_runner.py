@@ -137,7 +137,7 @@ class ModelRunner:
         except MemoryError:
             raise
         except Exception as error:
-            self._check_device()
+            self.check_device()
             if len(chunks) == 1:
                 logger.exception("Request %s failed.", id := chunks[0].request_id)
                 failure = EngineError("request", "failed", type(error).__name__)
@@ -146,7 +146,7 @@ class ModelRunner:
         return self._isolating_errors(chunks[:half]) | self._isolating_errors(chunks[half:])
 
     @torch.inference_mode()
-    def _check_device(self) -> None:
+    def check_device(self) -> None:
         """Raise unless a step that is nobody's still runs."""
         probe = [Chunk("probe", [0], 1, 0, 1, [0], SamplingParams())]
         logits = self._model.forward(ForwardBatch.pack(probe, 1), self._spare_block)

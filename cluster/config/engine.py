@@ -55,6 +55,14 @@ class EngineConfig(_Declared):
             )
         return self
 
+    @model_validator(mode="after")
+    def _whole_gpus_for_ranks(self) -> Self:
+        if self.settings.tensor_parallel > 1 and self.settings.gpu_fraction < 1:
+            raise field_error(
+                "gpu_fraction", "must be 1 with tensor_parallel: each rank takes a GPU"
+            )
+        return self
+
     @property
     def settings(self) -> EngineSettings:
         return EngineSettings(**self.model_dump(exclude={"cache_reuse"}, exclude_none=True))

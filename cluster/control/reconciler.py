@@ -129,7 +129,10 @@ class Reconciler:
         def application() -> serve.Application:
             cpus, gpus = hardware.needs["CPU"], hardware.needs.get("GPU", 0)
             source = self._pinned_source()
+            # One bundle, since the replica starts its ranks as its own processes.
+            group = [dict(hardware.needs)] if engine.tensor_parallel > 1 else None
             deployment = serve.deployment(Replica).options(
+                placement_group_bundles=group,
                 num_replicas=target,
                 max_constructor_retry_count=3,
                 max_surge_percent=SURGE_PERCENT if spare else 0,

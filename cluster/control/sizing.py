@@ -9,7 +9,7 @@ from actors.protocol import SHARED, prefill_of
 from cluster.config.tenants import Autoscale, as_range
 from cluster.tenants.registry import Registry
 
-CPUS_PER_REPLICA = 0.25  # only a reservation, small enough for a laptop to place a few
+CPUS_PER_RANK = 0.25  # only a reservation, small enough for a laptop to place a few
 CPU_SHARED_REPLICAS = 2
 
 
@@ -24,12 +24,13 @@ class Hardware:
     def of(cls, engine: EngineSettings, nodes: Sequence[Mapping[str, float]]) -> "Hardware":
         found: Literal["cpu", "cuda"] = "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
         device = found if engine.device == "auto" else engine.device
-        needs = {"CPU": CPUS_PER_REPLICA}
-        room = [int(node.get("CPU", 0) / CPUS_PER_REPLICA) for node in nodes]
+        ranks = engine.tensor_parallel  # which are all on one node
+        needs = {"CPU": CPUS_PER_RANK * ranks}
+        room = [int(node.get("CPU", 0) / needs["CPU"]) for node in nodes]
         if device == "cuda":
-            needs["GPU"] = engine.gpu_fraction
-            per_gpu = int(1 / engine.gpu_fraction)  # A replica never spans two.
-            on_gpus = [int(node.get("GPU", 0)) * per_gpu for node in nodes]
+            needs["GPU"] = engine.gpu_fraction * ranks
+            per_gpu = int(1 / engine.gpu_fraction)  # A rank never spans two.
+            on_gpus = [int(node.get("GPU", 0)) * per_gpu // ranks for node in nodes]
             room = list(map(min, room, on_gpus))
         return cls(device, needs, sum(room), len(nodes))
 

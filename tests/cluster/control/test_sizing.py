@@ -45,6 +45,14 @@ def test_with_no_replica_a_tenant_can_be_served_only_by_a_pool_that_its_request_
     assert fleet.can_serve("default") == ready
 
 
+@pytest.mark.parametrize(("ranks", "room"), [(2, 3), (3, 1), (4, 1), (6, 0)])
+def test_a_replica_takes_a_gpu_for_each_rank_on_one_node(ranks, room):
+    hardware = Hardware.of(
+        Settings.parse({"engine": {"tensor_parallel": ranks}}).engine.settings, GPUS
+    )
+    assert (hardware.needs, hardware.room) == ({"CPU": ranks / 4, "GPU": ranks}, room)
+
+
 def test_a_shortage_names_the_resource():
     targets, shortage = plan([{"CPU": 8, "GPU": 2}], ACME)
     assert targets["shared"] == 1

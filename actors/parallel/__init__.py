@@ -1,0 +1,1 @@
+"""Tensor parallelism. The engine's process is rank 0, and the other ranks repeat what it does."""
