@@ -14,6 +14,7 @@ from actors.protocol import Hello
 
 # Importing and loading make millions of objects that stay, and would scan them all often.
 _PROGRAM = "import gc; gc.disable(); from actors.replica.engine_process import main; main()"
+_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class EngineSpec(NamedTuple):
@@ -30,6 +31,7 @@ class EngineProcess:
     """It ends when this process does, since its standard input then closes."""
 
     def __init__(self) -> None:
+        self.gpus = os.environ.get(_GPUS)
         self._replies, theirs = os.pipe()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, str(theirs)],
@@ -57,7 +59,15 @@ class EngineProcess:
         self.process.wait()
 
 
-@cache
+_own_engine = cache(EngineProcess)
+
+
 def own_engine() -> EngineProcess:
-    """Ray also calls this as a replica's process starts, so that torch and Serve load together."""
-    return EngineProcess()
+    """Ray also calls this as a replica's process starts, so that torch and Serve load together.
+
+    It names the replica's GPUs only later, and an engine from before then would see all of them.
+    """
+    if _own_engine().gpus != os.environ.get(_GPUS):
+        _own_engine().kill()
+        _own_engine.cache_clear()
+    return _own_engine()

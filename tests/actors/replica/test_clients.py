@@ -10,7 +10,7 @@ import pytest
 from actors.config import EngineSettings, ModelSource
 from actors.protocol import ReplicaInfo, ReplicaLostError, SamplingParams
 from actors.replica.async_engine import AsyncEngine
-from actors.replica.launch import EngineProcess, EngineSpec
+from actors.replica.launch import EngineProcess, EngineSpec, own_engine
 from actors.replica.link_client import LinkClient
 from actors.worker.loading import load
 from cache.chains import Chain
@@ -103,6 +103,16 @@ async def test_an_engine_that_is_killed_is_lost_at_once(tiny_model):
     assert outputs[-1].error[:2] == ("replica", "lost")
     with pytest.raises(ReplicaLostError):
         await client.rpc("describe")
+
+
+def test_an_engine_sees_the_gpus_that_ray_names_after_its_early_start(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    early = own_engine()
+    assert own_engine() is early
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    engine = own_engine()
+    engine.kill()
+    assert (early.process.returncode, engine.gpus) == (-9, "2,3")
 
 
 def test_an_engine_ends_when_its_replica_is_killed():
