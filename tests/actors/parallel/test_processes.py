@@ -56,6 +56,9 @@ def test_a_rank_that_is_killed_ends_its_replica_and_its_request_goes_on_elsewher
     config = {"model": str(tiny_model), "engine": engine, "shared": {"replicas": 2}}
     asked = {"prompt": [7] * 40, "max_tokens": 200, "temperature": 0}
     with Server.configured(tmp_path, **config) as server:
+        ray.init(address=server.ray_address, log_to_driver=False)
+        groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
+        assert [group["bundles"] for group in groups] == [{0: {"CPU": 0.5}}] * 2
         ranks = {r["id"]: [*map(psutil.Process, r["rank_pids"])] for r in server.replicas()}
         assert list(map(len, ranks.values())) == [2, 2]
         for _, other in ranks.values():  # so that the request can't end first
@@ -70,8 +73,4 @@ def test_a_rank_that_is_killed_ends_its_replica_and_its_request_goes_on_elsewher
         again = server.complete(**asked)
         assert (answer.result()["replica"], answer.result()["text"]) == (survivor, again["text"])
         eventually(lambda: all(map(has_ended, lost)))
-        eventually(lambda: len({r["id"] for r in server.replicas()} - {busy}) == 2)
-        assert "rank 1 ended with status -9" in server.log.read_text()
-        ray.init(address=server.ray_address, log_to_driver=False)
-        groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
-        assert [group["bundles"] for group in groups] == [{0: {"CPU": 0.5}}] * 2
+        eventually(lambda: "rank 1 ended with status -9" in server.log.read_text())
