@@ -51,7 +51,7 @@ class _Group(NamedTuple):
             torch.cuda.set_device(gpu)
         distributed.init_process_group(
             "nccl" if gpu else "gloo",
-            store=distributed.FileStore(f"/proc/self/fd/{self.store}", self.size),
+            store=distributed.FileStore(f"/proc/self/fd/{self.store}", self.size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=self.size,
             timeout=timedelta(seconds=self.seconds),

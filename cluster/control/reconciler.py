@@ -132,7 +132,7 @@ class Reconciler:
             # One bundle, since the replica starts its ranks as its own processes.
             group = [dict(hardware.needs)] if engine.tensor_parallel > 1 else None
             deployment = serve.deployment(Replica).options(
-                placement_group_bundles=group,
+                placement_group_bundles=group,  # type: ignore[arg-type]  # None is no group
                 num_replicas=target,
                 max_constructor_retry_count=3,
                 max_surge_percent=SURGE_PERCENT if spare else 0,
