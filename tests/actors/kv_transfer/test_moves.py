@@ -37,7 +37,7 @@ def document(seed, blocks=6):
 class Replica:
     """Eight blocks on the device, and as many as asked below it."""
 
-    def __init__(self, model, device, folder, host=0, disk=0, blocks=8):
+    def __init__(self, model, device, folder, host=0, disk=0, blocks=8, load=load):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
         runner, self.info = load(model, settings)
         runner.copier.reserve(0)

@@ -13,15 +13,18 @@ from transformers import AutoModelForCausalLM
 from actors.adapters.files import AdapterFiles
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.engine.plan import ReadBlocks, StepPlan, WriteBlocks
+from actors.kv_transfer.loader import Rate
 from actors.models.checkpoint import Checkpoint
 from actors.parallel import ranks
 from actors.parallel.ranks import Leader, RankError
 from actors.parallel.runner import load_on_ranks
-from actors.protocol import Adapter, SamplingParams
+from actors.protocol import Adapter, Peer, SamplingParams
 from actors.worker.lanes import Lanes
 from actors.worker.loading import load, resolve
 from actors.worker.masks import Masks
 from actors.worker.preprocessor import Prepared
+from cache.tiers import DISK, HOST
+from tests.actors.kv_transfer.test_moves import SHARES, Replica, document, push_down
 from tests.actors.parallel import graphed
 from tests.fakes import Alternating, Overlap, make_request, make_scheduler, output_of, run_all, step
 from tests.quantized import SIZES, save_quantized
@@ -171,6 +174,30 @@ def test_blocks_pass_between_sizes_in_both_directions(leader, tmp_path, family, 
         assert target.submit(read).result().payloads == payloads
         (warm,) = run_all(scheduler, target, make_request("warm", prompt, 9, sampling=SCORED))
         assert (warm.cached_tokens, warm.tokens) == (48, cold.tokens)
+
+
+@pytest.mark.anyio
+async def test_tiers_peers_and_a_prefill_replica_serve_two_ranks(
+    leader, llama, tmp_path, monkeypatch
+):
+    def on_ranks(folder, settings):
+        return load_on_ranks(leader, folder, replace(settings, tensor_parallel=2))
+
+    monkeypatch.setattr(Rate, "beats", lambda *_: True)  # A tiny model computes too fast to lose.
+    one, two = Replica(llama, "cpu", None), Replica(llama, "cpu", tmp_path, 2, 20, load=on_ranks)
+    try:
+        for replica, other in (one, two), (two, one):
+            replica.peer = other.offloader
+            await replica.offloader.set_shares(SHARES)
+        cold = await push_down(two)
+        assert await two.tiers(document(0)) == [HOST] * 2 + [DISK] * 4
+        assert await two.run(document(0)) == (cold, 96)
+        assert await one.run(document(0), peer=Peer("two", 6)) == (cold, 96)
+        cold, _ = await one.run(document(2))
+        assert await two.run(document(2), peer=Peer("one", 6, prefilled=True)) == (cold, 96)
+    finally:
+        one.stop()
+        two.stop()
 
 
 def test_draws_grammars_and_reused_chunks_are_the_same_on_two_ranks(leader, llama, monkeypatch):
