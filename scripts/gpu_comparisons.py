@@ -47,6 +47,7 @@ def graphs() -> Findings:
     yield from _graphs("llama", None)
     if not SMALL:  # All experts are chosen, or rounding could make the two sides choose others.
         yield from ((f"experts, {key}", value) for key, value in _graphs("mixtral", "int8"))
+        yield from ((f"fp8, {key}", value) for key, value in _graphs("llama", "fp8"))
 
 
 def _graphs(family: str, quantization: Format | None) -> Findings:
@@ -92,7 +93,8 @@ def _graphs(family: str, quantization: Format | None) -> Findings:
         for chunk, token in zip(known, drawn, strict=False):
             chunk.tokens = [*chunk.tokens[:-1], token]
         errors.append(relative_error(actual, eager.logits(known)))
-    yield from _within("error", errors, TOLERANCES[dtype])
+    # The reference leaves the activations in floats, where the cuda kernels may quantize them.
+    yield from _within("error", errors, 0.3 if quantization == "fp8" else TOLERANCES[dtype])
 
 
 def model() -> Findings:

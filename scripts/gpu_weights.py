@@ -27,8 +27,13 @@ def random_matrix(format: Format | None, outputs: int, inputs: int, group: int) 
 
 def weights() -> Findings:
     """Against the reference: with a scale for each row or group, alone and as experts."""
+    for dtype in [torch.float16] if SMALL else [torch.bfloat16, torch.float16]:
+        yield from ((f"{dtype}, {key}", value) for key, value in _products(dtype))
+
+
+def _products(dtype: torch.dtype) -> Findings:
     torch.manual_seed(0)
-    dtype, outputs, inputs = (torch.float16, 40, 192) if SMALL else (torch.bfloat16, 1040, 1152)
+    outputs, inputs = (40, 192) if SMALL else (1040, 1152)
     backends = [load_kernels(name, DEVICE, dtype) for name in ("cuda", "reference")]
     cases = [
         (None, inputs),
@@ -36,6 +41,7 @@ def weights() -> Findings:
         ("fp8", inputs),
         ("fp8", 64),
         ("int4", 24),
+        ("int4", 64 if SMALL else 128),
         ("fp4", 32),
     ]
     assert {format for format, _ in cases} > {*FORMATS}

@@ -18,8 +18,6 @@ _SMALLEST_PEAK = 1e-20  # so that zeros have a scale too
 def page_dtype(settings: EngineSettings, head_dim: int) -> torch.dtype:
     """For settings with nothing left on auto."""
     name = settings.kv_dtype
-    if name == "float32" != settings.dtype:
-        raise UnsupportedModelError(f"engine.kv_dtype is float32, but dtype is {settings.dtype}")
     if name in CODES and head_dim % SCALE_BYTES:  # The scales would be misaligned.
         raise UnsupportedModelError(
             f"engine.kv_dtype {name} needs a head size that is a multiple of 4, not {head_dim}"

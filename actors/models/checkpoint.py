@@ -1,6 +1,7 @@
 """A model's folder: its configs and safetensors files. No code in it is ever run."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,15 @@ class Checkpoint:
         generation = folder / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
         self.quantization = quantization_of(read_json(folder / "config.json"))
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}  # with the name that it has there
         self._shapes: dict[str, tuple[int, ...]] = {}
         matrix_types = []
         for file in _weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
-                    slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
-                    self._files |= dict.fromkeys(slices, file)
+                    names = {_as_loaded(name): name for name in tensors.offset_keys()}
+                    slices = {name: tensors.get_slice(stored) for name, stored in names.items()}
+                    self._files |= {name: (file, stored) for name, stored in names.items()}
                     self._shapes |= {name: tuple(each.get_shape()) for name, each in slices.items()}
                     matrix_types += [
                         each.get_dtype()
@@ -68,8 +70,9 @@ class Checkpoint:
         if any(each.stop > size for each, size in zip(part, shape, strict=False)):
             raise UnsupportedModelError(f"{name} has shape {shape}, which is too small")
         # Opened for each tensor, since a mapped file's pages count against the process.
-        with safe_open(self._files[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name)[index]
+        file, stored = self._files[name]
+        with safe_open(file, "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(stored)[index]
             return tensor.clone(memory_format=torch.contiguous_format)
 
     def read(self, name: str, *shape: int, part: Sequence[range] = ()) -> torch.Tensor:
@@ -94,7 +97,8 @@ class Checkpoint:
 
     def digest(self) -> str:
         """A hash of the config's and the weights' bytes, wherever they are kept."""
-        return digest_files([self.folder / "config.json", *sorted(set(self._files.values()))])
+        files = sorted({file for file, _ in self._files.values()})
+        return digest_files([self.folder / "config.json", *files])
 
     @property
     def context_length(self) -> int | None:
@@ -112,6 +116,11 @@ class Checkpoint:
     def sampling_defaults(self) -> dict[str, float]:
         values = {field: self._generation.get(field) for field in SAMPLING_FIELDS}
         return {field: value for field, value in values.items() if value is not None}
+
+
+def _as_loaded(name: str) -> str:
+    """A multimodal checkpoint's text model has another name among transformers' modules."""
+    return re.sub(r"^language_model\.model\.", "model.language_model.", name)
 
 
 def _tokenizers_eos(folder: Path) -> list[int]:

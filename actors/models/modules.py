@@ -132,6 +132,8 @@ def _load_modules(loader: LayerLoader) -> Any:
         raise unsupported(config, f"the checkpoint is missing the tensor {min(missing)}")
     if mismatched := report["mismatched_keys"]:
         raise unsupported(config, f"the shape of {min(mismatched)[0]} is not the config's")
+    if unread := [key for key in report["unexpected_keys"] if ".weight_scale" in key]:
+        raise unsupported(config, f"{min(unread)} is the scale of a layer that can't be quantized")
     for module in modules.modules():
         if isinstance(module, GraftedLinear | GraftedExperts):
             module.load()

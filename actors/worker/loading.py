@@ -148,6 +148,8 @@ def resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
     usual = ON_GPU | {"dtype": str(checkpoint.dtype).removeprefix("torch.")} if on_gpu else ON_CPU
     usual = usual | {"threads": usable_cores(), "max_model_len": length}
     usual["kv_dtype"] = usual["dtype"] if asked.dtype == "auto" else asked.dtype
+    if asked.kv_dtype == "float32" != (dtype := usual["kv_dtype"]):
+        raise UnsupportedModelError(f"engine.kv_dtype is float32, but dtype is {dtype}")
     if not on_gpu and asked.dtype not in ("auto", "float32"):
         usual["kernels"] = "reference"
     auto: dict[str, Any] = {k: v for k, v in usual.items() if getattr(asked, k) in (AUTO, "auto")}

@@ -1,9 +1,11 @@
-"""A real model that decides for itself to call a tool. `make test-tools` downloads it."""
+"""A real model with experts, which also calls tools. `make test-tools` downloads it."""
 
 import json
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from actors.config import ModelSource
 from tests.servers import Server
 from tests.tools.test_clients import pytestmark  # noqa: F401
 
@@ -44,3 +46,18 @@ def test_it_calls_a_tool_under_auto_and_the_next_turn_finds_the_call_cached(clie
     )
     assert "17" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens > first.usage.total_tokens - 17
+
+
+def test_it_answers_as_transformers_does(client):
+    messages = [{"role": "user", "content": "Explain in two sentences why the sky is blue."}]
+    reply = client.chat.completions.create(
+        model=MODEL, messages=messages, temperature=0, max_tokens=48
+    )
+    tokenizer = AutoTokenizer.from_pretrained(folder := ModelSource(MODEL).fetch())
+    asked = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    output = oracle.generate(**asked, max_new_tokens=48, do_sample=False)[
+        0, reply.usage.prompt_tokens :
+    ]
+    assert reply.choices[0].message.content == tokenizer.decode(output, skip_special_tokens=True)
+    assert reply.usage.completion_tokens > 20

@@ -88,10 +88,10 @@ def split_styles(model: Any) -> dict[str, str]:
     """How transformers' plan splits each projection that it names."""
     if not (plan := model.config.get_text_config().base_model_tp_plan):
         raise unsupported(model.config, "transformers has no plan to split it for tensor_parallel")
-    styles = {}
+    styles, text = {}, set(model.get_decoder().modules())  # and no vision tower's
     for name, module in model.named_modules():
         style = next((how for which, how in plan.items() if fnmatchcase(name, f"*.{which}")), "")
-        if style and type(module) is nn.Linear:
+        if style and type(module) is nn.Linear and module in text:
             if style not in ("colwise", "rowwise", *_GATHERED, *_SCATTERED):
                 cause = f"{name} is split as {style}, which tensor_parallel can't do"
                 raise unsupported(model.config, cause)
@@ -108,9 +108,10 @@ def can_shrink(name: str, linear: Any) -> bool:
 def _graft(model: Any, loader: LayerLoader) -> None:
     """A float projection that isn't split is left alone, since a model may read its weight."""
     styles = split_styles(model) if loader.shard.size > 1 else {}
+    shrinking = set(model.get_decoder().modules() if loader.quantization else ())
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear:
-            style, shrinks = styles.get(name, ""), loader.quantization and can_shrink(name, module)
+            style, shrinks = styles.get(name, ""), module in shrinking and can_shrink(name, module)
             if style or shrinks or is_quantized(loader.checkpoint, name):
                 model.set_submodule(name, _linear(model, loader, name, module, style))
         elif _is_experts(module) and (block := _block(loader, name)):

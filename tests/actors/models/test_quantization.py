@@ -17,6 +17,7 @@ from actors.models.layers.grafts import GraftedExperts
 from actors.models.layers.loader import LayerLoader
 from actors.models.quantization import read_matrix
 from actors.models.quantization.parts import Part
+from actors.models.shard import Shard
 from actors.worker.loading import load
 from tests.actors.models.test_logits import BACKENDS, EXPERTS, PROMPTS, start, worst_error
 from tests.quantized import FORMATS, SIZES, compressed, mxfp4, save_quantized
@@ -57,6 +58,27 @@ def test_each_format_equals_its_twin(source, model, format, backend):
     runner, info = start(folder, backend)
     for batched in False, True:
         assert worst_error(runner, info, logits_of(twin), [1, 1, 5, 40], batched) < 1e-4
+
+
+def test_a_multimodal_checkpoints_text_model_gets_its_scales_or_is_refused(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    text = sizes | {"vocab_size": 257, "head_dim": 8, "max_position_embeddings": 128}
+    vision = sizes | {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(source := tmp_path / "model")
+    folder, twin = save_quantized(source, "fp8-channel", skip="vision")
+    assert worst_error(*start(folder, "reference"), logits_of(twin), [1, 30], True) < 1e-4
+    with pytest.raises(UnsupportedModelError, match="weight_scale is the scale of a layer"):
+        start(save_quantized(source, "fp8-channel")[0], "reference")
+
+
+@pytest.mark.parametrize(("count", "size", "widths"), [(1536, 8, {192}), (640, 3, {128, 256})])
+def test_ranks_get_equal_parts_or_else_whole_groups(count, size, widths):
+    parts = [Shard(rank, size).features(count) for rank in range(size)]
+    assert ([n for part in parts for n in part], set(map(len, parts))) == ([*range(count)], widths)
 
 
 def test_a_layer_that_was_left_in_floats_stays_so_beside_its_neighbours(source):

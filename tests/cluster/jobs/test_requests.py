@@ -67,7 +67,9 @@ async def test_a_job_is_202_until_it_is_done_and_only_its_tenant_finds_it(start,
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_error_is_stored_with_its_status_unless_it_shows_at_once(start, stream):
     http = start().http
-    failed = await collect(http, await submit(http, BODY | {"max_tokens": 9999, "stream": stream}))
+    failed = await collect(
+        http, await submit(http, BODY | {"prompt": [5, 6], "max_tokens": 8191, "stream": stream})
+    )
     assert (failed.status_code, failed.json()["error"]["param"]) == (400, "max_tokens")
     for fields, status in ({"model": "absent"}, 404), ({"n": 0}, 400):
         assert (await http.post(ROUTE, json=BODY | fields, headers=ASYNC)).status_code == status
@@ -250,7 +252,7 @@ async def test_cancelling_stops_the_work_and_a_failure_is_a_status(start, model,
     await until(lambda: model.counts["running"])
     assert [(await responses.cancel(job.id)).status for _ in range(2)] == ["cancelled"] * 2
     await until(lambda: not model.counts["running"])
-    job = await responses.create(input="Hi", background=True, max_output_tokens=9999)
+    job = await responses.create(input="Hi", background=True, max_output_tokens=8191)
 
     async def failed():
         return (await responses.retrieve(job.id)).error
@@ -311,6 +313,6 @@ async def test_a_stream_past_its_limit_ends_with_an_error_and_its_work_stops(
     body = {"prompt": "Once", "max_tokens": 5000, "stream": True}
     response = await start().http.post("/v1/completions", json=body)
     *_, last, done = response.text.strip().split("\n\n")
-    assert ("a stream may have" in last, done) == (True, "data: [DONE]")
+    assert ("stream: may have" in last, done) == (True, "data: [DONE]")
     await until(lambda: not model.counts["running"])
     assert model.counts["tokens"] < 5000
