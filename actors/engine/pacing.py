@@ -5,6 +5,7 @@ import math
 from actors.engine.plan import StepPlan
 
 MIN_TOKENS = 8  # that a step computes however slow it is
+TILE_ROWS = 6  # A CPU multiplies so many rows at once, and the rest of a step's at a higher cost.
 CONTENDED_SHARE = 0.25  # of a step's time
 FULL_STEP_TOKENS = 16  # from which a step's speed says something about the replica's
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from actors.engine.kv_cache_manager import KVCacheManager
-from actors.engine.pacing import MIN_TOKENS, Pacer
+from actors.engine.pacing import MIN_TOKENS, TILE_ROWS, Pacer
 from actors.engine.plan import NewRequest, ScheduledRequest, StepPlan
 from actors.engine.policy import HEAD_START, Policy, Rank
 from actors.engine.request import RequestState
@@ -60,7 +60,7 @@ class Planner:
         self._admitting = True
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
         self._exhausted: set[Resource] = set()  # the same, for those who need an optional resource
-        self._scorable = 0
+        self._scorable = self._all_tokens = 0
         self._coming: dict[BlockHash | None, int] = {}  # blocks next to be computed, at what tier
         for request in holdings.running:
             if request.computed < len(request.tokens) - 1:
@@ -74,10 +74,10 @@ class Planner:
         policy, pacer, chunks = self._policy, self._parts.pacer, self._plan.scheduled
         self._scorable = min(max(LEAST_SCORED_ROWS, tokens // 8), SCORED_ROWS)
         work, taken, served = pacer.budget, set[RequestState](), defaultdict[str, int](int)
-        express = False
+        express, self._all_tokens = False, tokens
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=self._rank):
-            if tokens < 1 or work < 1:
+            if tokens < 1 or work < (1 if request.decoding else TILE_ROWS / 2):
                 break
             if express and not (request.decoding or self._is_express(request)):
                 self._admitting &= request in self._holdings.running
@@ -141,7 +141,9 @@ class Planner:
             self._plan.kv_operations += self._blocks.skip(request)
         start, unscored = request.computed + request.in_flight, len(request.unscored)
         stop = request.runs[0].position if request.runs else max(len(request.tokens), start + 1)
-        affordable = max(least, work / self._parts.pacer.work(start, start + 1))
+        affordable = min(tokens + TILE_ROWS, work / self._parts.pacer.work(start, start + 1))
+        before = self._all_tokens - tokens
+        affordable = max(least, round((before + affordable) / TILE_ROWS) * TILE_ROWS - before)
         if unscored > self._scorable:
             stop = request.scored + self._scorable
         stop = start + int(min(stop - start, tokens, affordable))

@@ -115,6 +115,8 @@ class BatchRunner:
 
     async def _run_lines(self, job: Job, files: _Files, left: Iterator[Line]) -> None:
         for line in left:
+            await self._generator.give_way()
+            await offload.take_turn(job.tenant)
             try:
                 async with files.long_line if line.size > LONG_LINE else contextlib.nullcontext():
                     outcome = await self._answer(job, files, line)

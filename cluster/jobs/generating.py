@@ -34,6 +34,7 @@ class PatientGenerator:
         self, generator: Generator, registry: Registry, window: Callable[[str], int]
     ) -> None:
         self._generator, self._registry, self._window = generator, registry, window
+        self.give_way = generator.admission.give_way
         self._turns = WeakValueDictionary[tuple[str, int, str], Semaphore]()  # while in use
         self._held_at: dict[str, float] = {}  # when each tenant's jobs last waited for its budget
 

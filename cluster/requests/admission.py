@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from cache.shares import count_down
@@ -25,6 +25,7 @@ from cluster.tenants.watchdog import Watch, Watchdog
 
 SAMPLES = 16  # gaps. Until there are as many, the missing ones count as 0.
 
+GIVE_WAY_SECONDS = 0.25
 LEFT = 499  # the status that proxies log when the caller has gone
 WAIT_MARGIN = 0.8  # of `queue_timeout`, so that a request which is let in seldom expires
 
@@ -85,6 +86,8 @@ class Admission:
         self.budgets, self.watchdog = budgets, watchdog
         self._limiter, self._meter, self._gateways = limiter, meter, gateways
         self._observer, self._open, self._seen = observer, Counter[str](), set[str]()
+        self._unanswered: set[Ticket] = set()  # that a caller waits for, and that have no token yet
+        self._lull = asyncio.Event()
         self._backlogs: dict[str, dict[str, Backlog]] = {}  # by tier, of those with open requests
 
     async def screen(self, tenant: Tenant, key: str) -> None:
@@ -112,6 +115,8 @@ class Admission:
         self._open[name] += 1
         self._seen.add(name)
         backlog.queued += request.choices
+        if not summary.job and tier != "flex":
+            self._unanswered.add(ticket)
         try:
             # A job is guarded as a whole.
             guard = (
@@ -132,6 +137,7 @@ class Admission:
             summary.status = 500
             raise
         finally:
+            self._answered(ticket)
             backlog.leave(request.choices - len(ticket.begun))
             count_down(self._open, name)
             if name not in self._open:
@@ -161,6 +167,7 @@ class Admission:
         if not ticket.begun:
             summary.first_token_seconds = now - ticket.began
             self._observer.first_token(summary)
+            self._answered(ticket)
         if (last := ticket.begun.get(delta["index"])) is None:
             ticket.backlog.start(ticket.began, now)
         elif tokens := len(delta["token_ids"]):
@@ -175,6 +182,19 @@ class Admission:
         """The tenants that have had a request in hand since the last call."""
         active, self._seen = self._seen, set(self._open)
         return active
+
+    async def give_way(self) -> None:
+        """For background work: wait briefly while any caller waits for a first token."""
+        if self._unanswered:
+            self._lull.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(GIVE_WAY_SECONDS):
+                    await self._lull.wait()
+
+    def _answered(self, ticket: Ticket) -> None:
+        self._unanswered.discard(ticket)
+        if not self._unanswered:
+            self._lull.set()
 
     def _refusal(self, tenant: Tenant, tier: ServiceTier, choices: int) -> RequestError | None:
         if spent := self.budgets.refusal(tenant):

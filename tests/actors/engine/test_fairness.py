@@ -207,7 +207,7 @@ def test_steps_shrink_to_the_measured_time_limit_as_the_context_grows():
         durations.append(0.02 + sum(0.002 * (1 + p / 3000) for p in range(chunk.start, chunk.stop)))
         scheduler.pacer.observe(plan, durations[-1])
         scheduler.commit(plan, result_of(scheduler, plan, repeat(0)))
-    assert all(0.14 < seconds < 0.16 for seconds in durations[5:-1])
+    assert all(0.13 < seconds < 0.17 for seconds in durations[5:-1])
 
 
 def test_a_quiet_tenants_short_prompt_is_one_step_without_the_floods():

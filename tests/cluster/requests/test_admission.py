@@ -54,3 +54,20 @@ async def test_a_limit_used_up_at_another_gateway_refuses_unread(
         assert (line["event"], line["limit"]) == ("request", limit)
     assert (await poll(two.http, await submit(two.http))).status_code == 202
     first.cancel()
+
+
+@pytest.mark.anyio
+async def test_background_work_gives_way_until_a_callers_first_token(
+    start, model, until, monkeypatch
+):
+    monkeypatch.setattr("cluster.requests.admission.GIVE_WAY_SECONDS", 30)
+    gateway, model.allowance = start(), 0
+    await gateway.generator.admission.give_way()
+    asking = asyncio.create_task(gateway.http.post(ROUTE, json=BODY))
+    await until(lambda: model.requests)
+    waiting = asyncio.create_task(gateway.generator.admission.give_way())
+    assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+    model.allowance = 1
+    await asyncio.wait_for(waiting, 10)
+    model.allowance = 99
+    assert (await asking).status_code == 200
