@@ -97,9 +97,16 @@ async def run(rig: Rig, seed: int, seconds: float) -> list[str]:
     ):
         print(f"{count:6} {kind}: {outcome}")
     print(f"{rig.resumes():6} went on after losing a replica")
+    left = ["it never answered"]
+
+    def settled() -> bool:
+        """Each look reaches one gateway, which hears of the others' load a moment late."""
+        left[:] = next(filter(None, (leftovers(rig) for _ in range(8))), [])
+        return not left
+
     with contextlib.suppress(TimeoutError):
-        wait_for(lambda: not leftovers(rig), "it to settle", SETTLE_SECONDS)
-    return [*filter(None, (unexcused(ended, struck) for ended in traffic.ended)), *leftovers(rig)]
+        wait_for(settled, "it to settle", SETTLE_SECONDS)
+    return [*filter(None, (unexcused(ended, struck) for ended in traffic.ended)), *left]
 
 
 def main() -> None:
