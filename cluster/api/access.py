@@ -74,7 +74,7 @@ class Gate:
         if key_hash == admin_key:  # Hashes are compared, so the time taken tells nothing of a key.
             return admin
         if not (owner := self._services.registry.key_owners.get(key_hash)):
-            message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            message = "send a valid key as `Authorization: Bearer KEY`"
             raise UnauthorizedError(message, code="invalid_api_key")
         self._services.registry.check_key(id := key_id(key_hash))
         self._services.last_use.note(id)
