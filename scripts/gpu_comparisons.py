@@ -28,6 +28,14 @@ from scripts.gpu_parts import SMALL, Findings
 
 DEVICE = torch.device("cpu" if SMALL else "cuda")
 VOCAB = 1000
+WHOLE_ENGINE = EngineSettings(
+    kernels="reference" if SMALL else "cuda",
+    dtype="float32",
+    kv_blocks=256,
+    max_running=8,
+    max_step_tokens=32 if SMALL else 600,  # past the largest graph
+    threads=1,
+)
 
 
 def kernels() -> Findings:
@@ -100,14 +108,6 @@ def _graphs(family: str, quantization: Format | None) -> Findings:
 def model() -> Findings:
     """Against transformers: our own forward pass and one of modules, under the whole engine."""
     lengths, most = ((40, 3), 4) if SMALL else ((700, 300, 129, 40, 3, 1), 24)
-    settings = EngineSettings(
-        kernels="reference" if SMALL else "cuda",
-        dtype="float32",
-        kv_blocks=256,
-        max_running=8,
-        max_step_tokens=32 if SMALL else 600,  # past the largest graph
-        threads=1,
-    )
     for family in "llama", "gpt2":
         oracle, prompts = (
             _random_model(family),
@@ -115,7 +115,7 @@ def model() -> Findings:
         )
         with tempfile.TemporaryDirectory() as folder:
             oracle.save_pretrained(folder)
-            loop = EngineLoop(*load(Path(folder), settings))
+            loop = EngineLoop(*load(Path(folder), WHOLE_ENGINE))
         with loop:
             outputs = loop.generate(prompts, most, SamplingParams(temperature=0, logprobs=0))
         errors = []

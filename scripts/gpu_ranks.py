@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from actors.config import EngineSettings
 from actors.engine.plan import ReadBlocks, StepPlan, WriteBlocks
 from actors.kernels.check import relative_error
 from actors.parallel.ranks import Leader
@@ -15,21 +14,13 @@ from actors.parallel.runner import load_on_ranks
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from benchmarks.engine_loop import EngineLoop
-from scripts.gpu_comparisons import VOCAB, _random_model, _within
+from scripts.gpu_comparisons import VOCAB, WHOLE_ENGINE, _random_model, _within
 from scripts.gpu_parts import SMALL, Findings
 
 
 def compare() -> Findings:
     """Over NCCL, with graphs and overlapping steps. Over gloo if there is no GPU."""
-    alone = EngineSettings(
-        device="cpu" if SMALL else "cuda",
-        kernels="reference" if SMALL else "cuda",
-        dtype="float32",
-        kv_blocks=256,
-        max_running=8,
-        max_step_tokens=32 if SMALL else 600,  # past the largest graph
-        threads=1,
-    )
+    alone = replace(WHOLE_ENGINE, device="cpu" if SMALL else "cuda")
     leader = Leader(split := replace(alone, tensor_parallel=2))
     yield "backend", torch.distributed.get_backend()
     with tempfile.TemporaryDirectory() as folder:

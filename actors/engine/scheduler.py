@@ -16,9 +16,8 @@ from actors.engine.resources import Allowance, Holdings, LoRASlots, Resource, Un
 from actors.protocol import FLEX, EngineError, EngineOutput, EngineRequest
 from cache.shares import Share
 
-CONTENDED_SECONDS = (
-    60.0  # after the last arrival that differed from the one before in tenant or tier
-)
+# After the last arrival that differed from the one before in tenant or tier.
+CONTENDED_SECONDS = 60.0
 
 
 class Scheduler:

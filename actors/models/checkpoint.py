@@ -88,13 +88,6 @@ class Checkpoint:
         alike = self.shape(name) == self.shape(other)
         return alike and all(self.raw(name, part).equal(self.raw(other, part)) for part in parts)
 
-    @property
-    def block_size(self) -> Sequence[int]:
-        """The rows and columns that share a scale, if its weights are scaled by blocks."""
-        groups = (self.quantization.get("config_groups") or {}).values()
-        sizes = [(group.get("weights") or {}).get("block_structure") for group in groups]
-        return next(filter(None, [self.quantization.get("weight_block_size"), *sizes]), (128, 128))
-
     def digest(self) -> str:
         """A hash of the config's and the weights' bytes, wherever they are kept."""
         files = sorted({file for file, _ in self._files.values()})

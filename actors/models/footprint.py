@@ -14,7 +14,12 @@ from actors.models.interface import AttentionShape
 from actors.models.layers.grafts import can_shrink, split_styles
 from actors.models.schemes import code_and_group, is_reordered, left_in_floats, quantization_of
 from actors.models.skeleton import Skeleton
-from actors.models.support import context_length, in_llama_family, tensor_parallel_sizes
+from actors.models.support import (
+    context_length,
+    in_llama_family,
+    kv_head_count,
+    tensor_parallel_sizes,
+)
 
 
 def footprint(folder: Path, settings: EngineSettings) -> dict[str, Any]:
@@ -93,7 +98,6 @@ def _sizes(
 
 
 def _stated_shape(config: Any) -> AttentionShape:
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    heads, kv_heads = config.num_attention_heads, kv_head_count(config)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return AttentionShape(config.num_hidden_layers, heads, kv_heads, head_dim)

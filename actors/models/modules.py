@@ -18,7 +18,7 @@ from actors.models.hooks import model_class, run, take_over_attention
 from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted
 from actors.models.layers.loader import LayerLoader
 from actors.models.quantization.parts import Part
-from actors.models.support import layer_window, unsupported
+from actors.models.support import kv_head_count, layer_window, unsupported
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
@@ -40,8 +40,7 @@ class ModuleModel:
             self._switch_attention()
             self.kv_heads = range(self.shape.kv_heads), self.shape.kv_heads
             if self.shape.heads < self._config.num_attention_heads and loader.shard.size > 1:
-                count = getattr(self._config, "num_key_value_heads", None)
-                count = count or self._config.num_attention_heads
+                count = kv_head_count(self._config)
                 self.kv_heads = loader.shard.heads(count), count
         except UnsupportedModelError:
             raise

@@ -81,6 +81,12 @@ def code_and_group(settings: dict[str, Any]) -> tuple[int, int | None]:
     return bits, max(0, weights.get("group_size") or block[1] or 0) or None
 
 
+def block_size(settings: dict[str, Any]) -> list[int]:
+    """The rows and columns that share a scale, if the weights are scaled by blocks."""
+    sizes = (weights.get("block_structure") for weights in _schemes(settings))
+    return next(filter(None, [settings.get("weight_block_size"), *sizes]), [128, 128])
+
+
 def left_in_floats(settings: dict[str, Any]) -> list[str]:
     """Regular expressions, one of which is found in the name of each layer that was left out."""
     keys = "ignore", "ignored_layers", "modules_to_not_convert"

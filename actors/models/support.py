@@ -64,10 +64,13 @@ def layer_window(config: Any, layer: int) -> int | None:
     return config.sliding_window or None
 
 
+def kv_head_count(config: Any) -> int:
+    return int(getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+
+
 def tensor_parallel_sizes(config: Any) -> list[int]:
     """Each rank gets as many heads, and whole KV heads or a copy of one."""
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    heads, kv_heads = config.num_attention_heads, kv_head_count(config)
     sizes = (size for size in range(1, heads + 1) if heads % size == 0)
     return [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
 

@@ -30,9 +30,8 @@ def create_api(services: Services) -> FastAPI:
     api = FastAPI(title="Warmfront", docs_url=None, redoc_url=None)
     api.state.services = services
     api.add_middleware(Gate, services=services)
-    if (
-        origins := services.settings.gateway.cors_origins
-    ):  # outside the gate: a preflight has no key
+    # Outside the gate, since a preflight has no key.
+    if origins := services.settings.gateway.cors_origins:
         api.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
     add_error_handlers(api)
     for module in openai, responses, anthropic, tokens, jobs, files, batches, workflows, cache:

@@ -18,13 +18,19 @@ def _addresses(pages, tiles, offsets, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.con
 
 
 @triton.jit
+def widen_fp8(codes):
+    """Bytes as float32. Their bits are moved into a float16, whose exponent has a larger bias."""
+    bits = (codes.to(tl.int32) & 127) << 7 | (codes.to(tl.int32) & 128) << 8
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def load(pages, tiles, offsets, lanes, wanted, BLOCK_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr):
     """The `wanted` rows, and zeros elsewhere, as floats of some type."""
     rows, scales = _addresses(pages, tiles, offsets, BLOCK_SIZE, HEAD_DIM)
     x = tl.load(rows + lanes, mask=wanted & (lanes < HEAD_DIM), other=0)
     if pages.dtype.element_ty == tl.uint8:
-        bits = (x.to(tl.int32) & 127) << 7 | (x.to(tl.int32) & 128) << 8
-        x = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        x = widen_fp8(x)
     if pages.dtype.element_ty.primitive_bitwidth == 8:
         x = x.to(tl.float32) * tl.load(scales, mask=wanted, other=0.0)
     return x

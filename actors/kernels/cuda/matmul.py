@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from actors.kernels.cuda.kv import widen_fp8
+
 
 @triton.jit
 def _values(codes, columns, first, inside, IN: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr):
@@ -20,8 +22,7 @@ def _values(codes, columns, first, inside, IN: tl.constexpr, K: tl.constexpr, FO
     if FORMAT == 0:
         values = raw.to(tl.int8, bitcast=True).to(tl.float32)
     elif FORMAT == 1:
-        bits = (raw.to(tl.int32) & 127) << 7 | (raw.to(tl.int32) & 128) << 8
-        values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        values = widen_fp8(raw)
     elif FORMAT == 3:
         bits = (raw.to(tl.int32) & 7) << 9 | (raw.to(tl.int32) & 8) << 12
         values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0

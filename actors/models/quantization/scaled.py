@@ -9,6 +9,7 @@ from actors.config import UnsupportedModelError
 from actors.kernels.weights import Format, Quantized
 from actors.models.checkpoint import Checkpoint
 from actors.models.quantization.parts import Part, Read, group_size
+from actors.models.schemes import block_size
 
 _FORMATS: dict[torch.dtype, Format] = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
@@ -24,7 +25,7 @@ def read(checkpoint: Checkpoint, part: Part) -> Read:
     # Despite its name, the first is multiplied too.
     key = f"{name}_scale_inv" if f"{name}_scale_inv" in checkpoint else f"{name}_scale"
     high, wide = (*checkpoint.shape(key), 1, 1)[:2]
-    block = checkpoint.block_size
+    block = block_size(checkpoint.quantization)
     height = 1 if high == outputs else outputs if high == 1 else block[0]
     width = group_size(checkpoint, inputs, wide) if high == outputs or wide == 1 else block[1]
     if (-(-outputs // height), -(-inputs // width)) != (high, wide):
