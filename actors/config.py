@@ -10,6 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from cache.checkpoints import KVCacheSpec
+
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 _UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
 _INDEX = "model.safetensors.index.json"
@@ -48,6 +50,7 @@ class EngineSettings(SchedulerConfig):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     quantization: Literal["auto", "int8", "fp8"] = "auto"  # which leaves the checkpoint's as it is
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = "auto"  # `dtype`
+    sliding_windows: Literal["auto", "free", "keep"] = "auto"  # the KV that a window has passed
     tensor_parallel: int = _number(1, most=1024)  # devices in a replica; on CPUs, processes
     cuda_graphs: bool = True  # where they apply: the Llama family, on the cuda kernels
     threads: int = _number(AUTO)
@@ -83,6 +86,15 @@ class ModelInfo:
     double_cost_context: int = 4096  # at which a token's attention costs as much as the rest of it
     can_shift: bool = False  # whether chunk reuse works with this model
     linears: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)  # whole
+    cache: KVCacheSpec = field(default_factory=KVCacheSpec)
+    decoder_prefix: tuple[int, ...] = ()  # with which an encoder-decoder's answers start
+    # For a model that takes images: its `config.json` and its processor's settings, as JSON.
+    vision: str = field(default="", repr=False)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens of the longest request that its KV cache can run."""
+        return self.cache.longest(self.settings.kv_blocks) * self.settings.block_size
 
 
 class UnsupportedModelError(ValueError):

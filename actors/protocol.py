@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 from actors.config import ModelInfo, ModelSource
 from cache.keys import BlockHash
 
-PROTOCOL_VERSION = 6  # Raise it with any change to this module's types.
+PROTOCOL_VERSION = 7  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 POOL_APP_PREFIX, POOL_DEPLOYMENT, SHARED = "warmfront-pool-", "Replica", "shared"
 _PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.
@@ -77,6 +77,13 @@ class Adapter(NamedTuple):
     digest: str  # of its files
 
 
+class Image(NamedTuple):
+    start: int  # Its embeddings go to the image tokens among these positions of the prompt.
+    stop: int
+    digest: bytes  # of `data`, and in the key of every block from `start` on
+    data: bytes  # the file, as it was sent
+
+
 @dataclass(eq=False)
 class EngineRequest:
     """One sequence to generate. It is enough to start the work, or to resume it anywhere."""
@@ -102,6 +109,10 @@ class EngineRequest:
     grammar: str = ""  # in llguidance's Lark
     adapter: Adapter | None = None
     suspect: bool = False  # A replica was lost while it had this request.
+    images: tuple[Image, ...] = ()
+    encoder_tokens: int = 0  # The prompt starts with so many, which are the encoder's input.
+    # The starts and stops of runs whose tokens see each other, so that no step may end in one.
+    unsplit: tuple[tuple[int, int], ...] = ()
 
 
 def parent_of(request_id: str) -> str:

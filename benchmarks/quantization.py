@@ -56,7 +56,7 @@ def loading_peak(folder: Path, quantization: Any) -> tuple[int, int]:
         )
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     before = resident("VmRSS")
-    build_model(checkpoint, kernels, None, quantization)
+    build_model(checkpoint, kernels, None, EngineSettings(quantization=quantization or "auto"))
     return resident("VmHWM") - before, kernels._arena.taken
 
 

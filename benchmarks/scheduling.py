@@ -7,21 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from actors.config import ModelInfo, SchedulerConfig
-from actors.engine.kv_cache_manager import FullAttention, KVCacheGroup, KVCacheManager
+from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.plan import RequestResult, Runner, StepPlan, StepResult
 from actors.engine.scheduler import Scheduler
 from actors.protocol import EngineOutput
+from cache.checkpoints import KVCacheSpec
 
 
-def bare_scheduler(clock: Callable[[], float] = time.monotonic, **settings: Any) -> Scheduler:
+def bare_scheduler(
+    clock: Callable[[], float] = time.monotonic, spec: KVCacheSpec | None = None, **settings: Any
+) -> Scheduler:
     """With no model behind it."""
     config = replace(SchedulerConfig(max_step_ms=math.inf), **settings)
-    groups = [KVCacheGroup([0], FullAttention(config.block_size))]
-    return Scheduler(config, KVCacheManager(groups, config, clock, clock))
+    return Scheduler(config, KVCacheManager(spec or KVCacheSpec(), config, clock, clock))
 
 
 def scheduler_for(runner: Runner, model: ModelInfo) -> Scheduler:
-    kv = KVCacheManager(runner.kv_cache_groups, model.settings)
+    kv = KVCacheManager(model.cache, model.settings)
     return Scheduler(model.settings, kv, model.double_cost_context)
 
 

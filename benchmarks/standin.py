@@ -66,11 +66,11 @@ def launches(batch: ForwardBatch) -> int:
 class SimulatedModel:
     """Implements `Model`, and keeps the device's timeline."""
 
-    rope = None
+    rope, state_bytes = None, ()
 
     def __init__(self, real: ModelRunner, info: ModelInfo) -> None:
         self.shape, self.linears = real._model.shape, real._model.linears
-        self.kv_heads = real._model.kv_heads
+        self.kv_heads, self.caches = real._model.kv_heads, real._model.caches
         self.free_at = self.last_seconds = self.total_seconds = 0.0
         self._logits = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(0))
         self._logits[:, [token for token in info.eos_ids if token < VOCAB]] = -1e4

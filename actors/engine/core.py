@@ -89,7 +89,9 @@ class Engine:
     def _add(self, asked: EngineRequest) -> None:
         if self._flight and asked.id in self.scheduler.requests:  # Its namesake has just ended.
             self._report(self._step(StepPlan()))
-        request = self.scheduler.add(asked, preparing=bool(asked.grammar or asked.adapter))
+        request = self.scheduler.add(
+            asked, preparing=bool(asked.grammar or asked.adapter or asked.images)
+        )
 
         def prepared(future: Future[EngineError | None]) -> None:
             if request.finish_reason:  # The runner may have kept what it made meanwhile.

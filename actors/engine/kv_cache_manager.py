@@ -11,6 +11,7 @@ from actors.engine.request import RequestState
 from actors.engine.reuse import ChunkReuse, Tails
 from cache.blocks import BlockEvent, BlockPool, BlockTable
 from cache.chains import Chain
+from cache.checkpoints import KVCacheSpec
 from cache.keys import BlockHash, block_keys
 from cache.shares import Share
 
@@ -27,14 +28,10 @@ class FullAttention(NamedTuple):
         return pool.match(keys)
 
 
-KVCacheSpec = FullAttention
-
-
 class KVCacheGroup(NamedTuple):
     """Layers that keep the same kind of state. All of a request's groups share its block table."""
 
     layers: Sequence[int]
-    spec: KVCacheSpec
 
 
 class KVCacheManager:
@@ -44,13 +41,13 @@ class KVCacheManager:
 
     def __init__(
         self,
-        groups: Sequence[KVCacheGroup],
+        spec: KVCacheSpec,
         config: SchedulerConfig,
         clock: Callable[[], float] = time.monotonic,
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.pool, self.clock = BlockPool(config.kv_blocks, wall_clock), clock
-        self._specs, self._size = [group.spec for group in groups], config.block_size
+        self._specs, self._size = [FullAttention(config.block_size)], config.block_size
         self._reuse, self._tails = ChunkReuse(self.pool, self._size), Tails(self.pool, self._size)
         self._briefed = False
 

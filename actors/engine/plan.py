@@ -8,12 +8,9 @@ schedule the token that the step before it, which is still in flight, is about t
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from actors.protocol import EngineError, EngineRequest, SamplingParams, TokenLogprobs
-
-if TYPE_CHECKING:
-    from actors.engine.kv_cache_manager import KVCacheGroup
 
 
 class NewRequest(NamedTuple):
@@ -24,6 +21,7 @@ class NewRequest(NamedTuple):
     prompt_length: int
     sampling: SamplingParams
     lora_slot: int | None = None
+    encoder_tokens: int = 0
 
 
 class ScheduledRequest(NamedTuple):
@@ -35,6 +33,8 @@ class ScheduledRequest(NamedTuple):
     kept_blocks: int  # Its block table is that many of those that it had, and then `new_blocks`.
     new_blocks: list[int]
     scored: range = range(0)  # the positions whose logits score the prompt's next token
+    window_blocks: Mapping[int, Sequence[int]] = {}  # by place in the tables: each group's new one
+    state_blocks: tuple[Sequence[int], Sequence[int]] | None = None  # if changed: from, and to
 
 
 class CopyBlock(NamedTuple):
@@ -102,8 +102,6 @@ class StepFuture(NamedTuple):
 
 
 class Runner(Protocol):
-    kv_cache_groups: "list[KVCacheGroup]"
-
     def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
         """Compile its grammar and read its adapter, off the step loop. Kept until it finishes.
 

@@ -131,7 +131,7 @@ class Planner:
     ) -> ScheduledRequest:
         if request.synced is None:
             known = list(request.tokens), len(request.prompt), request.sampling, request.lora_slot
-            self._plan.new.append(NewRequest(request.id, *known))
+            self._plan.new.append(NewRequest(request.id, *known, request.encoder_tokens))
         kept, request.synced = request.synced or 0, len(request.blocks)
         start, blocks = request.computed + request.in_flight, request.blocks[kept:]
         if kept and start >= len(request.tokens) - 1 and not request.scores_prompt:  # a decode

@@ -108,7 +108,7 @@ class Scheduler:
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Apply a step that ran, and return all new outputs. Only now are its blocks published."""
         ended = []
-        for id, start, stop, _, _, _ in plan.scheduled:
+        for id, start, stop, *_ in plan.scheduled:
             request = self.requests[id]
             self.computed[request.tenant] += stop - start
             request.in_flight -= stop - start

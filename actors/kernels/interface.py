@@ -35,6 +35,10 @@ class Chunk:
     masks: Any = None  # its grammar's `Masks`
     lora_slot: Any = None  # a `LoRASlot`
     synced: int = 0  # leading `blocks` that are as they were in its last forward pass
+    window_tables: Sequence[list[int]] = ()  # as `blocks`, for each group of windowed layers
+    state_blocks: tuple[Sequence[int], Sequence[int]] = ((), ())  # at `start`, and at `stop`
+    encoder_tokens: int = 0  # the leading `tokens` that are an encoder's input
+    images: Sequence[Any] = ()  # as the request's preprocessing made them
 
     @property
     def samples(self) -> bool:
@@ -73,6 +77,10 @@ class ForwardBatch:
     # Only for the back ends whose arrays are tensors:
     resident: Resident | None = None
     fed: tuple[NDArray[np.int64], torch.Tensor] | None = None  # rows, and their tokens
+    # Only for models:
+    chunks: Sequence[Chunk] = ()
+    layers: Sequence["ForwardBatch"] = ()  # the same rows with each layer's tables, if those differ
+    states: Any = None  # the chunks' `States`, if the model has recurrent layers
 
     @classmethod
     def pack(
@@ -98,7 +106,9 @@ class ForwardBatch:
         shifts = (starts[1:] - lengths).tolist()
         rows = [p + shift for c, shift in zip(chunks, shifts, strict=True) for p in c.wanted]
         outputs = np.array(rows, np.int64)
-        return cls(tokens, positions, slots, starts, lengths, tables, outputs, resident)
+        return cls(
+            tokens, positions, slots, starts, lengths, tables, outputs, resident, None, chunks
+        )
 
     @property
     def table_rows(self) -> NDArray[np.int64]:
@@ -134,6 +144,9 @@ class Kernels(Protocol[Array, Weight, Step]):
 
     def array(self, tensor: torch.Tensor) -> Array:
         """`tensor` on `device`, with its dtype kept. Shares memory if it is already there."""
+
+    def pages(self, tensor: torch.Tensor) -> Array:
+        """A view of one layer's pages, which are contiguous only within each block."""
 
     def tensor(self, array: Array) -> torch.Tensor:
         """A view of `array`."""

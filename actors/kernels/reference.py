@@ -44,6 +44,9 @@ class ReferenceKernels:
     def array(self, tensor: Tensor) -> Tensor:
         return send(tensor.contiguous(), self.device)
 
+    def pages(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def tensor(self, array: Tensor) -> Tensor:
         return array
 

@@ -1,7 +1,7 @@
 """Chooses a model's forward pass, and loads its weights."""
 
+from actors.config import EngineSettings
 from actors.kernels.interface import AnyKernels
-from actors.kernels.weights import Format
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
 from actors.models.layers.loader import LayerLoader
@@ -14,9 +14,11 @@ def build_model(
     checkpoint: Checkpoint,
     kernels: AnyKernels,
     shard: Shard | None = None,
-    quantization: Format | None = None,
+    settings: EngineSettings | None = None,
 ) -> Model:
     """Or raise `UnsupportedModelError`. With several ranks, all must call it at once."""
+    settings = settings or EngineSettings()
+    quantization = None if settings.quantization == "auto" else settings.quantization
     loader = LayerLoader(checkpoint, kernels, shard, quantization)
     if in_llama_family(checkpoint.config):
         return Llama(loader)

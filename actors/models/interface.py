@@ -18,11 +18,22 @@ class AttentionShape(NamedTuple):
     head_dim: int
 
 
+class LayerCache(NamedTuple):
+    """What one attention layer stores of each token."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # the most positions that a token sees, its own too, if not all
+    latent: bool = False  # one vector, in place of a key and a value
+
+
 class Model(Protocol):
     """One rank's part of it. Every rank runs the same steps, and gets all the logits."""
 
     shape: AttentionShape  # of this rank's heads
     kv_heads: tuple[range, int]  # which it has, of how many
+    caches: Sequence[LayerCache]  # one for each of the `pages`
+    state_bytes: Sequence[int]  # of each tensor that its recurrent layers keep for a request
 
     @property
     def linears(self) -> Mapping[str, Part]:
@@ -37,5 +48,5 @@ class Model(Protocol):
     ) -> torch.Tensor:
         """Write the batch's KV to `pages`, and return new `[len(batch.outputs), vocab]` logits.
 
-        `pages` has one array for each layer, of the type that the model's kernels use.
+        `pages` has one array for each of its `caches`, of the type that the model's kernels use.
         """

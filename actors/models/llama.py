@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from actors.adapters.lora import Lora
 from actors.kernels.interface import Array, ForwardBatch, Kernels, Layer, Stacking, Step, Weight
-from actors.models.interface import AttentionShape
+from actors.models.interface import AttentionShape, LayerCache
 from actors.models.layers.experts import MLP, FusedMoE
 from actors.models.layers.linear import Linear
 from actors.models.layers.loader import LayerLoader
@@ -58,6 +58,8 @@ class Llama(Generic[Array, Weight, Step]):
         self.shape = AttentionShape(
             config.num_hidden_layers, len(shard.heads(heads)), len(self.kv_heads[0]), head_dim
         )
+        self.caches: Sequence[LayerCache] = [LayerCache(*self.shape[2:])] * self.shape.layers
+        self.state_bytes: Sequence[int] = ()
         self.kernels: Kernels[Array, Weight, Step] = loader.kernels
         self.linears, self._eps = loader.adaptable, float(config.rms_norm_eps)
         self.vocab_size: int = config.vocab_size

@@ -15,6 +15,7 @@ from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
 from actors.models.hooks import model_class, run, take_over_attention
+from actors.models.interface import LayerCache
 from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted
 from actors.models.layers.loader import LayerLoader
 from actors.models.quantization.parts import Part
@@ -98,6 +99,8 @@ class ModuleModel:
         )
         expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
         self.shape = take_over_attention(self._modules, tokens)
+        self.caches: Sequence[LayerCache] = [LayerCache(*self.shape[2:])] * self.shape.layers
+        self.state_bytes: Sequence[int] = ()
         self._check(tokens.tolist(), expected)
 
     def _check(self, tokens: list[int], expected: Tensor) -> None:

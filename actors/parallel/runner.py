@@ -39,10 +39,11 @@ def load_on_ranks(
 
 class RankRunner(ModelRunner):
     def __init__(self, parts: Parts, rank: Rank) -> None:
-        model, kernels, pages, graphs, settings = parts
-        super().__init__(model, kernels, pages, settings.threads_per_rank, graphs)
+        model, kernels, pages, graphs, settings, layout = parts
+        super().__init__(model, kernels, pages, settings.threads_per_rank, graphs, layout)
         self._rank = rank
-        self.copier = ShardedCopier(pages, rank.shard, model.kv_heads[1])
+        heads = model.kv_heads[1] if layout.is_plain else rank.shard.size
+        self.copier = ShardedCopier(pages, rank.shard, heads)
         self.forward.adapters.own_part = self._own_part
 
     def _own_part(self, whole: Weights) -> Weights:

@@ -52,7 +52,7 @@ class AsyncEngine:
         tokenizer: Callable[[], dict[str, bytes]],
     ) -> None:
         soon, model = asyncio.get_running_loop().call_soon_threadsafe, info.model
-        kv = KVCacheManager(runner.kv_cache_groups, model.settings)
+        kv = KVCacheManager(model.cache, model.settings)
         self._scheduler = scheduler = Scheduler(model.settings, kv, model.double_cost_context)
         self._info, self._tokenizer, self._recent = info, tokenizer, RecentPrompts()
         self._open: dict[str, _Open] = {}

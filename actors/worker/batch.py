@@ -1,6 +1,6 @@
 """The running requests as a runner keeps them between steps, each as its latest chunk."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from actors.adapters.lora import LoRASlot
@@ -20,17 +20,21 @@ class PersistentBatch:
             self.prepared.pop(id, None)
         for id in *plan.finished, *plan.preempted:
             self.chunks.pop(id, None)
-        for id, tokens, prompt_length, sampling, slot in plan.new:
+        for id, tokens, prompt_length, sampling, slot, encoder_tokens in plan.new:
             self.chunks[id] = chunk = Chunk(id, tokens, prompt_length, 0, 0, [], sampling)
-            chunk.masks, digest, weights = self.prepared.get(id, Prepared())
+            chunk.masks, digest, weights, chunk.images = self.prepared.get(id, Prepared())
+            chunk.encoder_tokens = encoder_tokens
             chunk.lora_slot = None if slot is None else LoRASlot(slot, digest, weights)
         chunks = []
-        for id, start, stop, kept, blocks, scored in plan.scheduled:
+        for id, start, stop, kept, blocks, scored, window_blocks, state_blocks in plan.scheduled:
             chunks.append(chunk := self.chunks[id])
             chunk.start, chunk.stop, chunk.scored = start, stop, scored
             if blocks:
                 cast("list[int]", chunk.blocks)[kept:] = blocks
                 chunk.synced = min(chunk.synced, kept)
+            if window_blocks:
+                _extend_windows(chunk, window_blocks)
+            chunk.state_blocks = state_blocks or chunk.state_blocks
             if stop > len(chunk.tokens):  # in place of a token that is still in flight
                 cast("list[int]", chunk.tokens).append(0)
         return chunks
@@ -40,3 +44,12 @@ class PersistentBatch:
         for id, result in results.items():
             if result.token is not None:
                 cast(list[int], self.chunks[id].tokens).append(result.token)
+
+
+def _extend_windows(chunk: Chunk, changes: Mapping[int, Sequence[int]]) -> None:
+    """What the window has passed stays in the tables, and is never read."""
+    for index, blocks in changes.items():
+        chunk.window_tables = chunk.window_tables or [[] for _ in blocks]
+        for table, block in zip(chunk.window_tables, blocks, strict=True):
+            table += [0] * (index + 1 - len(table))
+            table[index] = block

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from actors.config import EngineSettings, UnsupportedModelError
+from actors.models.layout import Layout
 
 # Left to memory alone, a tiny model would get many millions of blocks, each with its bookkeeping.
 MAX_BLOCKS = {"cpu": 1 << 16, "cuda": 1 << 20}
@@ -19,9 +20,10 @@ CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
 CPU_NICENESS = 15
 
 
-def kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on_gpu: bool) -> int:
-    if settings.kv_blocks:
-        size = settings.kv_blocks * block_bytes
+def kv_blocks(settings: EngineSettings, layout: Layout, adapter_bytes: int, on_gpu: bool) -> int:
+    block_bytes, spec = layout.block_bytes, layout.spec
+    if settings.kv_blocks:  # each with room for all layers, and one request's state beside them
+        size = (settings.kv_blocks * (1 + spec.window_groups) + 2 * spec.state_blocks) * block_bytes
     elif settings.kv_cache:
         size = settings.kv_cache
     elif on_gpu:
@@ -30,9 +32,9 @@ def kv_blocks(settings: EngineSettings, block_bytes: int, adapter_bytes: int, on
     else:
         spare = min(CPU_KV_CACHE, _spare_host_memory()) // settings.tensor_parallel
         size = min(MAX_BLOCKS["cpu"] * block_bytes, spare)
-    if size < block_bytes:
+    if size < (least := spec.blocks_to_run(1) * block_bytes):
         raise UnsupportedModelError(
-            f"the KV cache has {max(size, 0):,} bytes, and one block takes {block_bytes:,}"
+            f"the KV cache has {max(size, 0):,} bytes, and one block takes {least:,}"
         )
     return size // block_bytes
 

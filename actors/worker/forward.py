@@ -12,6 +12,7 @@ from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.reference import ReferenceKernels
 from actors.kernels.tables import BlockTables
 from actors.models.interface import Model
+from actors.models.layout import Layout
 
 
 class Decoder(Protocol):
@@ -35,14 +36,20 @@ class ForwardPass:
     """Nothing here waits for the device."""
 
     def __init__(
-        self, model: Model, kernels: AnyKernels, pages: Tensor, graphs: Decoder | None = None
+        self,
+        model: Model,
+        kernels: AnyKernels,
+        pages: Tensor,
+        graphs: Decoder | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        self._model, self._graphs, self._block_size = model, graphs, pages.shape[-2]
-        self._layers = [kernels.array(layer) for layer in pages]
+        self.layout = layout = layout or Layout(model, pages.shape[-2], pages.dtype)
+        self._model, self._graphs, self._block_size = model, graphs, layout.block_size
+        self._pages, self._layers = pages, layout.arrays(pages, kernels)
         self.adapters = (graphs and graphs.adapters) or DeviceAdapters(kernels.device)
         self._tables = None  # The CPU's own kernels read the host's arrays.
         if isinstance(kernels, ReferenceKernels):
-            self._tables = graphs.tables if graphs else BlockTables(pages.shape[-2], pages.device)
+            self._tables = graphs.tables if graphs else BlockTables(layout.block_size, pages.device)
 
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk], fed: Fed | None = None) -> Tensor:
@@ -57,6 +64,7 @@ class ForwardPass:
         lora = self.adapters.for_step(chunks, batch)
         if self._graphs and (logits := self._graphs.replay(batch, lora)) is not None:
             return logits
+        self.layout.complete(batch, self._pages)
         return self._model.forward(batch, self._layers, lora).float()
 
     def forget(self, request_ids: Iterable[str]) -> None:

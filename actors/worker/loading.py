@@ -12,10 +12,10 @@ from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels
 from actors.kernels.interface import AnyKernels, Chunk
-from actors.kernels.kv import page_dtype
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
+from actors.models.layout import Layout
 from actors.models.llama import Llama
 from actors.models.shard import Shard
 from actors.models.support import check_settings
@@ -23,7 +23,7 @@ from actors.protocol import SamplingParams
 from actors.worker.capacity import kv_blocks, usable_cores
 from actors.worker.model_runner import ModelRunner
 from actors.worker.preprocessor import RequestPreprocessor
-from cache.pages import PageShape, allocate_pages
+from cache.pages import PageShape
 
 if TYPE_CHECKING:
     from actors.worker.graphs import Graphs
@@ -42,6 +42,7 @@ class Parts(NamedTuple):
     pages: torch.Tensor
     graphs: "Graphs | None"
     settings: EngineSettings  # with nothing left on auto
+    layout: Layout
 
 
 def load(source: Path | Checkpoint, settings: EngineSettings) -> tuple[ModelRunner, ModelInfo]:
@@ -50,8 +51,11 @@ def load(source: Path | Checkpoint, settings: EngineSettings) -> tuple[ModelRunn
     Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
     """
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
-    model, kernels, pages, graphs, settings = parts = load_parts(checkpoint, settings, Shard())
-    return describe(ModelRunner(model, kernels, pages, settings.threads, graphs), checkpoint, parts)
+    model, kernels, pages, graphs, settings, layout = parts = load_parts(
+        checkpoint, settings, Shard()
+    )
+    runner = ModelRunner(model, kernels, pages, settings.threads, graphs, layout)
+    return describe(runner, checkpoint, parts)
 
 
 def load_parts(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Parts:
@@ -69,25 +73,24 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Par
 
     kernels = load_kernels(settings.kernels, device, dtype)
     kernels.use_threads(threads)
-    quantization = None if settings.quantization == "auto" else settings.quantization
-    model = build_model(checkpoint, kernels, shard, quantization)
-    layers, heads, kv_heads, head_dim = model.shape
-    shape = PageShape(
-        layers, kv_heads, settings.block_size, head_dim, page_dtype(settings, head_dim)
-    )
-    if settings.kernels != "reference":
-        check_kernels(kernels, shape, heads, checkpoint.dtype)
+    model = build_model(checkpoint, kernels, shard, settings)
+    layout = Layout.of(model, settings)
+    heads = model.shape.heads
+    for kv_heads, head_dim in {cache[:2] for cache in model.caches if not cache.latent}:
+        shape = PageShape(1, kv_heads, settings.block_size, head_dim, layout.dtype)
+        if settings.kernels != "reference":
+            check_kernels(kernels, shape, heads, checkpoint.dtype)
 
     # Graphs are tied to their pages, so a trial set takes up their memory while the cache is sized.
     graphed = settings.cuda_graphs and on_gpu and settings.kernels == "cuda"
-    trial = _graphs(model, allocate_pages(shape, 1, device), settings) if graphed else None
+    trial = _graphs(model, layout.allocate(1, device), settings) if graphed else None
     # On a GPU the largest step shows how much memory the cache must leave free.
     rows, requests = (settings.max_step_tokens, settings.max_running) if on_gpu else (8, 2)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    scratch = ModelRunner(model, kernels, allocate_pages(shape, 1, device), threads)
+    scratch = ModelRunner(model, kernels, layout.trial_pages(1, device), threads, None, layout)
     for chunks in _warm_up_steps(rows, requests, settings.max_model_len):
-        scratch.step(chunks)
+        scratch.step([*map(layout.furnish, chunks)])
     del scratch
 
     per_rank = (
@@ -96,24 +99,24 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Par
     adapter_bytes = settings.max_adapters * settings.max_adapter_rank * per_rank
     if trial and trial.adapters:  # Their memory is taken already.
         adapter_bytes = 0
-    blocks = kv_blocks(settings, shape.block_bytes, adapter_bytes, on_gpu)
+    blocks = kv_blocks(settings, layout, adapter_bytes, on_gpu)
     blocks = -int(shard.largest(torch.tensor(-blocks, device=device)))  # the least of all ranks
     graphed = trial is not None
     del trial
     if on_gpu:
         torch.cuda.empty_cache()
-    pages = allocate_pages(shape, blocks, device)
+    pages = layout.allocate(blocks, device)
     graphs = _graphs(model, pages, settings) if graphed else None
-    size = blocks * shape.block_bytes
+    size = blocks * layout.block_bytes
     settings = replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs))
-    return Parts(model, kernels, pages, graphs, settings)
+    return Parts(model, kernels, pages, graphs, settings, layout)
 
 
 def describe(
     runner: ModelRunner, checkpoint: Checkpoint, parts: Parts
 ) -> tuple[ModelRunner, ModelInfo]:
     """The whole model, the same for any number of ranks. The runner can then prepare requests."""
-    model, kernels, pages, _, settings = parts
+    model, kernels, pages, _, settings, layout = parts
     heads = (
         checkpoint.config.num_attention_heads if settings.tensor_parallel > 1 else model.shape.heads
     )
@@ -121,7 +124,9 @@ def describe(
     identity = checkpoint.digest(), str(kernels.dtype), settings.block_size, kernels.layout
     # Only what isn't the default, so that stored blocks keep their keys.
     identity += (settings.quantization,) if settings.quantization != "auto" else ()
-    identity += (f"kv {settings.kv_dtype}",) if pages.dtype != kernels.dtype else ()
+    identity += (f"kv {settings.kv_dtype}",) if layout.dtype != kernels.dtype else ()
+    identity += () if layout.is_plain else (layout.places, settings.tensor_parallel)
+    identity += (vision,) if (vision := getattr(model, "vision", "")) else ()
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         vocab_size=checkpoint.config.vocab_size,
@@ -131,6 +136,9 @@ def describe(
         double_cost_context=6 * heads * model.shape.head_dim,  # 24 d^2 beside 4 d x context
         can_shift=model.rope is not None and pages.is_floating_point(),
         linears={name: part.shape for name, part in model.linears.items()},
+        cache=layout.spec,
+        decoder_prefix=getattr(model, "decoder_prefix", ()),
+        vision=vision,
     )
     runner.preprocessor = RequestPreprocessor(info, partial(export_tokenizer, checkpoint.folder))
     return runner, info

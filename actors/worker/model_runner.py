@@ -9,7 +9,6 @@ from functools import partial
 
 import torch
 
-from actors.engine.kv_cache_manager import FullAttention, KVCacheGroup
 from actors.engine.plan import (
     CopyBlock,
     ReadBlocks,
@@ -23,6 +22,7 @@ from actors.engine.plan import (
 from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
 from actors.kernels.transfer import CudaStopwatch, Stopwatch
 from actors.models.interface import Model
+from actors.models.layout import Layout
 from actors.models.rope import shift_kv
 from actors.protocol import EngineError, EngineRequest, SamplingParams
 from actors.worker.batch import PersistentBatch
@@ -49,16 +49,16 @@ class ModelRunner:
         pages: torch.Tensor,
         threads: int,
         graphs: Decoder | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        self.pages = pages  # as `cache.pages.allocate_pages` describes
-        self.kv_cache_groups = [KVCacheGroup(range(len(pages)), FullAttention(pages.shape[-2]))]
+        self.pages = pages  # as `Layout.allocate` describes
         self.batch, self.copier = PersistentBatch(), PageCopier(pages)
         self._model, self._kernels, self._threads = model, kernels, threads
         self.sampler = Sampler(on_host=pages.is_cpu)
         self.stopwatch: Callable[[], Stopwatch] = CudaStopwatch if pages.is_cuda else Stopwatch
         self._last: LaunchedStep | None = None
-        self.forward = ForwardPass(model, kernels, pages, graphs)
-        self._spare_block = [kernels.array(torch.zeros_like(layer[:1])) for layer in pages]
+        self.forward = ForwardPass(model, kernels, pages, graphs, layout)
+        self._spare_pages = self.forward.layout.trial_pages(1, pages.device)
         self._caller: threading.Thread | None = None
 
     def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
@@ -149,5 +149,8 @@ class ModelRunner:
     def check_device(self) -> None:
         """Raise unless a step that is nobody's still runs."""
         probe = [Chunk("probe", [0], 1, 0, 1, [0], SamplingParams())]
-        logits = self._model.forward(ForwardBatch.pack(probe, 1), self._spare_block)
+        layout, pages = self.forward.layout, self._spare_pages
+        batch = ForwardBatch.pack([*map(layout.furnish, probe)], layout.block_size)
+        layout.complete(batch, pages)
+        logits = self._model.forward(batch, layout.arrays(pages, self._kernels))
         self.sampler.sample(logits.float(), probe).tolist()

@@ -4,10 +4,10 @@ import contextlib
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actors.adapters.files import AdapterError, AdapterFiles, fetch
 from actors.adapters.lora import Weights, read_weights
@@ -28,6 +28,7 @@ class Prepared(NamedTuple):
     masks: Masks | None = None
     digest: str = ""  # of its adapter, as are the weights
     weights: Weights = {}  # noqa: RUF012
+    images: Sequence[Any] = ()
 
 
 class RequestPreprocessor:

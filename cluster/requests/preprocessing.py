@@ -82,7 +82,7 @@ def _engine_request(
     context = context_of(model, tenant)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
     tokens = tokenize(model, prompt, options, context, tenant, root)
-    if len(tokens) > (capacity := info.settings.kv_blocks * info.settings.block_size):
+    if len(tokens) > (capacity := info.capacity):
         raise too_long(
             len(tokens), capacity, param_of(prompt), ", which a replica's KV cache holds"
         )

@@ -49,6 +49,9 @@ class CpuKernels:
     def array(self, tensor: torch.Tensor) -> Floats:
         return tensor.contiguous().view(linear.VIEWS.get(tensor.dtype, tensor.dtype)).numpy()
 
+    def pages(self, tensor: torch.Tensor) -> Floats:
+        return tensor.view(linear.VIEWS.get(tensor.dtype, tensor.dtype)).numpy()
+
     def tensor(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
 

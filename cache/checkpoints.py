@@ -1,0 +1,79 @@
+"""What a model keeps beside its chain of blocks, and where in a prefix it can therefore resume.
+
+Layers that attend to everything keep their KV in the chain. The KV of windowed layers, and the
+state of recurrent ones, is in blocks of the same size that branch off it: a *branch* is a short
+chain whose first parent is the block that it belongs to. So the pool, the tiers and the directory
+evict, move, count and list them as they do any leaves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cache.keys import KEY_BYTES, BlockHash
+
+WINDOW, STATE = 1, 2
+_SHARED_BYTES = KEY_BYTES - 4  # of a block's key, with which its branches' keys begin
+
+
+class Branch(NamedTuple):
+    kind: int
+    blocks: int  # in one branch
+    reach: int  # Resuming needs the branch of each of so many blocks before that point.
+
+    def keys(self, key: BlockHash) -> list[BlockHash]:
+        """Of the branch of the block `key`."""
+        own = int.from_bytes(key) ^ self.kind
+        return [(own ^ left << 8).to_bytes(KEY_BYTES) for left in reversed(range(self.blocks))]
+
+    def last(self, key: BlockHash) -> BlockHash:
+        """Whoever has this one has the whole branch. The directory's script repeats the rule."""
+        return key[:-1] + bytes([key[-1] ^ self.kind])
+
+    def needed(self, blocks: int) -> range:
+        """The blocks whose branches it takes to resume after the first `blocks`."""
+        return range(max(0, blocks - self.reach), blocks)
+
+
+class KVCacheSpec(NamedTuple):
+    """The default is a model whose layers all keep every position."""
+
+    window_groups: int = 0  # Each is as many windowed layers as fill a block.
+    window_blocks: int = 0  # that a token at the start of a block sees before its own
+    state_blocks: int = 0  # that the state of all recurrent layers fills
+
+    @property
+    def window(self) -> Branch:
+        return Branch(WINDOW, self.window_groups, self.window_blocks)
+
+    @property
+    def state(self) -> Branch:
+        return Branch(STATE, self.state_blocks, 1)
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [branch for branch in (self.window, self.state) if branch.blocks]
+
+    def resumable(self, keys: Sequence[BlockHash], has: Callable[[BlockHash], bool]) -> int:
+        """After how many of these blocks, which are all there, a request could resume."""
+        blocks, branches = len(keys), self.branches
+        for index in reversed(range(blocks)):
+            if not (wanted := [each for each in branches if index >= blocks - each.reach]):
+                break
+            if not all(has(branch.last(keys[index])) for branch in wanted):
+                blocks = index
+        return blocks
+
+    def blocks_to_run(self, blocks: int) -> int:
+        """The least that a request must hold, once its chain has this many."""
+        window = self.window_groups * min(blocks, self.window_blocks + 1)
+        return blocks + window + 2 * self.state_blocks
+
+    def longest(self, total: int) -> int:
+        """The longest chain that runs in a pool of `total` blocks."""
+        left = max(0, total - 2 * self.state_blocks)
+        within = left // (1 + self.window_groups)
+        return max(within, left - self.window_groups * (self.window_blocks + 1))
+
+
+def is_branch(key: BlockHash, parent: BlockHash) -> bool:
+    return key[:_SHARED_BYTES] == parent[:_SHARED_BYTES]
