@@ -7,7 +7,7 @@ from actors.models.interface import Model
 from actors.models.layers.loader import LayerLoader
 from actors.models.llama import Llama
 from actors.models.shard import Shard
-from actors.models.support import in_llama_family
+from actors.models.support import has_vision, in_llama_family, whole_config
 
 
 def build_model(
@@ -20,9 +20,18 @@ def build_model(
     settings = settings or EngineSettings()
     quantization = None if settings.quantization == "auto" else settings.quantization
     loader = LayerLoader(checkpoint, kernels, shard, quantization)
-    if in_llama_family(checkpoint.config):
+    whole = whole_config(checkpoint.folder)
+    if in_llama_family(whole):
         return Llama(loader)
     # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
+    if whole.is_encoder_decoder:
+        from actors.models.encoder_decoder import EncoderDecoder
+
+        return EncoderDecoder(loader)
+    if has_vision(whole):
+        from actors.models.vision import VisionModel
+
+        return VisionModel(loader)
     from actors.models.modules import ModuleModel
 
     return ModuleModel(loader)

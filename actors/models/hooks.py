@@ -1,16 +1,22 @@
 """Finds transformers' class for a model, and hooks into its attention. It needs no weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AttentionInterface,
+    AutoConfig,
+)
 
 from actors.models.interface import AttentionShape
-from actors.models.support import MULTIMODAL, NOT_A_DECODER, unsupported
+from actors.models.support import MULTIMODAL, NOT_A_DECODER, has_vision, unsupported
 
 NO_INTERFACE = "it doesn't go through transformers' AttentionInterface"
 IMPLEMENTATION = "warmfront"
@@ -33,29 +39,31 @@ def model_class(folder: Path) -> tuple[Any, Any]:
     given = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     text = given.get_text_config()
     if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise unsupported(given, NOT_A_DECODER if text is given else MULTIMODAL)
+        if type(given) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise unsupported(given, NOT_A_DECODER if text is given else MULTIMODAL)
     for each in given, text:  # or transformers would want its own kernels
         vars(each).pop("quantization_config", None)
+    if has_vision(given) and type(given) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(given)], given
     theirs: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(
         type(given), MODEL_FOR_CAUSAL_LM_MAPPING[type(text)]
     )
     return theirs, text if theirs.config_class is type(text) else given
 
 
-def run(
-    modules: Any, attend: Callable[..., Tensor], tokens: Tensor, positions: Tensor, outputs: Tensor
-) -> Tensor:
-    """The logits of the rows `outputs`, with `attend` in the place of each layer's attention."""
+@contextmanager
+def attending(attend: Callable[..., Tensor]) -> Iterator[None]:
+    """Put `attend` in the place of each layer's attention."""
     previous = _attention.set(attend)
     try:
-        logits: Tensor = modules(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            logits_to_keep=outputs,
-            use_cache=False,
-        ).logits[0]
+        yield
     finally:
         _attention.reset(previous)
+
+
+def run(modules: Any, outputs: Tensor, **inputs: Any) -> Tensor:
+    """The logits of the rows `outputs`."""
+    logits: Tensor = modules(**inputs, logits_to_keep=outputs, use_cache=False).logits[0]
     return logits if len(logits) == len(outputs) else logits[outputs]
 
 
@@ -77,9 +85,12 @@ def take_over_attention(modules: Any, tokens: Tensor) -> AttentionShape:
         shapes.append((query.shape[1], key.shape[1], key.shape[3]))
         return torch.zeros_like(query).transpose(1, 2).contiguous()
 
-    modules.set_attn_implementation(IMPLEMENTATION)
+    # A vision tower keeps its own attention.
+    parts = [key for key in modules.config.sub_configs if getattr(modules.config, key) is config]
+    modules.set_attn_implementation(dict.fromkeys(parts or [""], IMPLEMENTATION))
     rows = torch.arange(len(tokens), device=tokens.device)
-    run(modules, watch, tokens, rows, rows)
+    with attending(watch):
+        run(modules, rows, input_ids=tokens[None], position_ids=rows[None])
     if not shapes:
         raise unsupported(config, NO_INTERFACE)
     if len(set(shapes)) > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +15,15 @@ from actors.config import UnsupportedModelError
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
-from actors.models.hooks import model_class, run, take_over_attention
+from actors.models.hooks import attending, model_class, run, take_over_attention
 from actors.models.interface import LayerCache
 from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted
 from actors.models.layers.loader import LayerLoader
+from actors.models.layout import Layout
 from actors.models.quantization.parts import Part
+from actors.models.recurrent import Recurrence
 from actors.models.support import kv_head_count, layer_window, unsupported
 from actors.protocol import SamplingParams
-from cache.pages import PageShape, allocate_pages
 
 PROBE_TOKENS = 8
 
@@ -35,7 +37,7 @@ class ModuleModel:
         self._config, self._kernels = loader.checkpoint.config, loader.kernels
         self._lora: Lora | None = None
         try:
-            self._modules = _load_modules(loader)
+            self._modules = _load_modules(loader, *self._model_class(loader.checkpoint.folder))
             self._grafts = [m for m in self._modules.modules() if isinstance(m, GraftedLinear)]
             self.linears = self._open_to_adapters(loader)
             self._switch_attention()
@@ -52,7 +54,8 @@ class ModuleModel:
         self, batch: ForwardBatch, pages: Sequence[Any], lora: Lora | None = None
     ) -> Tensor:
         kernels, layers, self._lora = self._kernels, count(), lora
-        step = kernels.prepare(batch)
+        batches = self._layer_batches(batch)
+        steps = {key: kernels.prepare(each) for key, each in {id(b): b for b in batches}.items()}
         for each in self._grafts:
             each.lora = lora if each.part.name in self.linears else None
 
@@ -61,6 +64,7 @@ class ModuleModel:
         ) -> Tensor:
             """From `[1, heads, rows, head_dim]` to `[1, rows, heads, head_dim]`."""
             layer, (heads, rows, head_dim) = next(layers), query.shape[1:]
+            step = steps[id(batches[layer])]
             qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
             qkv = qkv.flatten(1).to(kernels.dtype)
             queries = kernels.rope_store(kernels.array(qkv), None, pages[layer], step)
@@ -71,7 +75,22 @@ class ModuleModel:
 
         arrays = batch.tokens, batch.positions, batch.outputs
         tokens, positions, outputs = (send(torch.from_numpy(a), kernels.device) for a in arrays)
-        return run(self._modules, attend, batch.feed(tokens), positions, outputs)
+        with attending(attend), self._recurrence.stepping(batch):
+            return self._logits(batch, batch.feed(tokens), positions, outputs)
+
+    def _model_class(self, folder: Path) -> tuple[Any, Any]:
+        """Transformers' class, and the config to build it from."""
+        return model_class(folder)
+
+    def _layer_batches(self, batch: ForwardBatch) -> Sequence[ForwardBatch]:
+        """What the layers that use each of the `caches` see. Each object is prepared once."""
+        return batch.layers or [batch] * len(self.caches)
+
+    def _logits(
+        self, batch: ForwardBatch, tokens: Tensor, positions: Tensor, outputs: Tensor
+    ) -> Tensor:
+        """Call the modules, with the batch's arrays on the device."""
+        return run(self._modules, outputs, input_ids=tokens[None], position_ids=positions[None])
 
     def _open_to_adapters(self, loader: LayerLoader) -> dict[str, Part]:
         def adapt(name: str, _: Any, inputs: tuple[Tensor, ...], result: Tensor) -> None:
@@ -98,28 +117,28 @@ class ModuleModel:
             torch.arange(3, 3 + PROBE_TOKENS).to(self._kernels.device) % self._config.vocab_size
         )
         expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
+        self._recurrence = Recurrence(self._modules)
         self.shape = take_over_attention(self._modules, tokens)
         self.caches: Sequence[LayerCache] = [LayerCache(*self.shape[2:])] * self.shape.layers
-        self.state_bytes: Sequence[int] = ()
+        self.state_bytes: Sequence[int] = self._recurrence.state_bytes
         self._check(tokens.tolist(), expected)
 
     def _check(self, tokens: list[int], expected: Tensor) -> None:
         """Catch state or positions kept outside attention, which packing would silently corrupt."""
-        kernels, (layers, _, kv_heads, head_dim) = self._kernels, self.shape
-        length = len(tokens)
-        shape = PageShape(layers, kv_heads, length, head_dim, kernels.dtype)
-        pages = [kernels.array(layer) for layer in allocate_pages(shape, 1, kernels.device)]
+        kernels, length = self._kernels, len(tokens)
+        layout = Layout(self, length, kernels.dtype)
+        pages = layout.trial_pages(1, kernels.device)
         for start, stop in (0, length - 1), (length - 1, length):
             chunk = Chunk("check", tokens, length, start, stop, [0], SamplingParams())
-            logits = self.forward(ForwardBatch.pack([chunk], length), pages)
+            layout.complete(batch := ForwardBatch.pack([layout.furnish(chunk)], length), pages)
+            logits = self.forward(batch, layout.arrays(pages, kernels))
         tolerance = 1e-4 if kernels.dtype == torch.float32 else 0.25
         if not relative_error(logits[0], expected) <= tolerance:
             raise unsupported(self._config, "over paged attention its logits are not its own")
 
 
-def _load_modules(loader: LayerLoader) -> Any:
+def _load_modules(loader: LayerLoader, theirs: Any, given: Any) -> Any:
     checkpoint, kernels, config = loader.checkpoint, loader.kernels, loader.checkpoint.config
-    theirs, given = model_class(checkpoint.folder)
     loaded = grafted(theirs, loader).from_pretrained(
         checkpoint.folder,
         config=given,

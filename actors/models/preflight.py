@@ -11,14 +11,15 @@ from typing import Any
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.checkpoint import read_config, read_json
 from actors.models.schemes import is_reordered, quantization_of
-from actors.models.support import check_settings, in_llama_family
+from actors.models.support import check_settings, in_llama_family, whole_config
 
 
 def check_model(folder: Path, settings: EngineSettings) -> None:
     """Raises `UnsupportedModelError` if the model, or the settings for it, can't be served."""
     config, quantization = read_config(folder), quantization_of(read_json(folder / "config.json"))
     # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
-    if not in_llama_family(config) or is_reordered(quantization):
+    whole = whole_config(folder)
+    if not whole.is_encoder_decoder and (not in_llama_family(whole) or is_reordered(quantization)):
         from actors.models.skeleton import Skeleton
 
         Skeleton(folder, quantization).check(settings)

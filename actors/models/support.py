@@ -1,6 +1,9 @@
 """What a config alone shows that we can't serve."""
 
+from pathlib import Path
 from typing import Any
+
+from transformers import AutoConfig
 
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.schemes import is_reordered, quantization_of, quantization_problem
@@ -11,19 +14,20 @@ ROPE_SCALINGS = ("default", "linear", "llama3", "yarn")
 NOT_A_DECODER = "it is an encoder, or has no head that predicts the next token"
 MULTIMODAL = "its language model is part of a multimodal one, and can't be loaded alone"
 OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "Classification")
-LAYER_TYPES = {"full_attention", "sliding_attention"}
-RECURRENT_FIELDS = ("state_size", "mamba_d_state", "ssm_state_size", "lru_width")
-ATTENTION_FEATURES = {
-    "alibi": "ALiBi",
-    "attn_logit_softcapping": "attention soft-capping",
-    "attention_chunk_size": "chunked attention",
-    "kv_lora_rank": "latent attention",
-    "use_bidirectional_attention": "bidirectional attention",
-}
 
 
 def unsupported(config: Any, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"this {config.model_type} model can't be served: {cause}")
+
+
+def whole_config(folder: Path) -> Any:
+    """Of which a multimodal checkpoint's text config is a part."""
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def has_vision(config: Any) -> bool:
+    """Of a checkpoint's whole config."""
+    return getattr(config, "vision_config", None) is not None
 
 
 def in_llama_family(config: Any) -> bool:
@@ -76,26 +80,19 @@ def tensor_parallel_sizes(config: Any) -> list[int]:
 
 
 def check_config(config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise unsupported(config, "it is an encoder-decoder, and only decoders are supported")
     if any(name.endswith(OTHER_TASKS) for name in config.architectures or ()):
         raise unsupported(config, NOT_A_DECODER)
     if problem := quantization_problem(quantization_of(config.to_dict())):
         raise unsupported(config, f"its checkpoint is quantized {problem}, which is not supported")
     text = config.get_text_config()
-    if text.model_type in LLAMA_FAMILY:  # Their tensors would have other names than we read.
-        if text is not config:
-            raise unsupported(config, MULTIMODAL)
-        if any(name.endswith("Model") for name in config.architectures or ()):
-            raise unsupported(config, NOT_A_DECODER)
-    for field, feature in ATTENTION_FEATURES.items():
-        if getattr(text, field, None):
-            raise unsupported(config, f"it uses {feature}")
-    if others := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES:
-        kinds = ", ".join(sorted(others))
-        raise unsupported(config, f"it is a state-space or hybrid model, with {kinds} layers")
-    if any(hasattr(text, field) for field in RECURRENT_FIELDS):
-        raise unsupported(config, "it is a state-space or hybrid model")
+    headless = any(name.endswith("Model") for name in config.architectures or ())
+    if headless and config.model_type in LLAMA_FAMILY:
+        raise unsupported(config, NOT_A_DECODER)
+    if getattr(text, "alibi", None):
+        raise unsupported(config, "it uses ALiBi")
+    # Gemma 4's "vision" means only that an image's tokens see each other.
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise unsupported(config, "it uses bidirectional attention")
     for rope in rope_settings(text):
         if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
             raise unsupported(config, f"with {kind} RoPE, KV depends on the sequence's length")
