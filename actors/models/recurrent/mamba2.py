@@ -35,8 +35,8 @@ def scan(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) 
     """At each token, `state = exp(dt * a) * state + dt * outer(x, b)` and `y = state @ c`.
 
     All are float32. `state` is `[requests, heads, head_dim, size]`, and advances in place. `x` and
-    the result are `[requests, tokens, heads, head_dim]`, `dt` is `[requests, tokens, heads]`, `a` is
-    `[heads]`, and `b` and `c` are `[requests, tokens, groups, size]`.
+    the result are `[requests, tokens, heads, head_dim]`, `dt` is `[requests, tokens, heads]`,
+    `a` is `[heads]`, and `b` and `c` are `[requests, tokens, groups, size]`.
     """
     groups, head_dim = b.shape[2], x.shape[3]
     # A group's heads share `b` and `c`, so they are multiplied as one matrix.
@@ -57,25 +57,23 @@ def scan(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) 
     return torch.cat(results, dim=2).transpose(1, 2)
 
 
-def _mix(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    mixer, x = _mixer.get(), x.float()
-    dt = functional.softplus(dt.float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
-    y = scan(state, x, dt, a.float(), b.float(), c.float())
-    return (y + x * mixer.D[:, None]).contiguous()
-
-
-def _chunk_scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **options: Any) -> Any:
+def _chunk_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Takes transformers' arguments, as `_update` does."""
     if (state := options["initial_states"]) is None:
         state = a.new_zeros(len(x), *x.shape[2:], b.shape[-1])
-    return _mix(state, x, dt, a, b, c), state
+    dt = functional.softplus(dt.float() + options["dt_bias"]).clamp(*_mixer.get().time_step_limit)
+    y = scan(state, x.float(), dt, a, b.float(), c.float()) + x.float() * options["D"][:, None]
+    return y.contiguous(), state
 
 
-def _update(
-    state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, *_: Any, **__: Any
-) -> Tensor:
-    """For one token. Each head's `dt` and `a` come repeated to the state's shape."""
-    y = _mix(state, x[:, None], dt[:, None, :, 0], a[:, 0, 0], b[:, None], c[:, None])
-    return y[:, 0].to(x.dtype)
+def _update(state: Tensor, *inputs: Tensor, dt_bias: Tensor, z: Any = None, **_: Any) -> Tensor:
+    """For one token. What a head has one of comes repeated to the state's shape."""
+    x, dt, a, b, c, d = inputs
+    token = x[:, None], dt[:, None, :, 0], a[:, 0, 0], b[:, None], c[:, None]
+    y = _chunk_scan(*token, D=d[:, 0], dt_bias=dt_bias[:, 0], initial_states=state)[0][:, 0]
+    return (y if z is None else y * functional.silu(z)).to(x.dtype)
 
 
 @cache
@@ -86,9 +84,7 @@ def _hook(kind: type) -> None:
         return (theirs if _mixer.get() is None else ours)(*args, **options)
 
     names = vars(sys.modules[kind.__module__])
-    for name, ours in (
-        ("mamba2_chunk_scan", _chunk_scan),
-        ("mamba2_selective_state_update", _update),
-    ):
-        if name in names:
-            names[name] = partial(either, ours, names[name])
+    ours: dict[str, Callable[..., Any]]
+    ours = {"mamba2_chunk_scan": _chunk_scan, "mamba2_selective_state_update": _update}
+    for name in ours.keys() & names:
+        names[name] = partial(either, ours[name], names[name])

@@ -35,12 +35,10 @@ class Step:
     def __init__(self, batch: ForwardBatch, lora: Lora | None, device: torch.device) -> None:
         self.states, self.lora = batch.states, lora
         self.done: set[Mixer] = set()
-        self.calls = [
-            Call(
-                _index(chunks, device), _index(rows, device), len(chunks), lora and lora.only(rows)
-            )
-            for chunks, rows in _split(batch.query_start_loc)
-        ]
+        self.calls: list[Call] = []
+        for chunks, rows in _split(batch.query_start_loc):
+            places = _index(chunks, device), _index(rows, device)
+            self.calls.append(Call(*places, len(chunks), lora and lora.only(rows)))
 
     def only(self, kept: Rows) -> Lora:
         assert self.lora
@@ -58,15 +56,18 @@ class Recurrence:
         self._config = modules.config.get_text_config()
         self._step: Step | None = None
         self.state_bytes: list[int] = []
+        kinds: dict[type, Mixer] = {}
         for module in filter(is_mixer, modules.get_decoder().modules()):
-            mixer = Mixer(module, self._config, modules.dtype)
+            mixer = kinds[type(module)] = Mixer(module, self._config, modules.dtype)
             module.forward = partial(self._forward, mixer, len(self.state_bytes))
             self.state_bytes += [state.bytes for state in mixer.states]
             self._device = next(module.parameters()).device
+        for mixer in kinds.values():
+            mixer.check_resuming()
 
     @contextmanager
     def stepping(self, batch: ForwardBatch, lora: Lora | None = None) -> Iterator[Lora | None]:
-        """Goes around a call of the modules. Their projections must use the `Lora` that it gives."""
+        """Goes around a call of the modules. Their projections must use the `Lora` it gives."""
         self._step = Step(batch, lora, self._device) if self.state_bytes else None
         try:
             yield lora and (self._step or lora)
