@@ -1,8 +1,9 @@
 """Tiny configs of today's text families, for `save_tiny_model`: `name: (model_type, overrides)`."""
 
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+from tests.hybrids import HYBRIDS
+
+SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOWED = {"head_dim": 16, "sliding_window": 24}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 
 
 def layers(*types):
@@ -18,9 +19,6 @@ LONGROPE = {
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "v_head_dim": 10}
 LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "first_k_dense_replace": 1}
 LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
-DELTA_NET = layers(LINEAR, LINEAR, FULL) | {"head_dim": 16}
-DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 
 ARCHITECTURES = {
     "gemma2": (
@@ -70,19 +68,8 @@ ARCHITECTURES = {
     "phi3": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 8}),
     "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None}),
     "deepseek-v3": ("deepseek_v3", LATENT | {"q_lora_rank": 24, "n_group": 2, "topk_group": 1}),
-    "qwen3.5": ("qwen3_5_text", DELTA_NET),
-    "qwen3-next": ("qwen3_next", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 24}),
-    "granite4": (
-        "granitemoehybrid",
-        layers(LINEAR, FULL, LINEAR)
-        | {"mamba_n_heads": 8, "mamba_d_head": 12, "mamba_d_state": 8, "mamba_chunk_size": 16}
-        | {"num_local_experts": 4, "shared_intermediate_size": 24, "attention_multiplier": 0.3},
-    ),
-    "nemotron-h": (
-        "nemotron_h",
-        {"num_hidden_layers": 4, "layers_block_type": [LINEAR, "moe", FULL, "mlp"], "head_dim": 16}
-        | {"mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 8, "n_groups": 2}
-        | {"chunk_size": 16, "n_routed_experts": 4, "moe_intermediate_size": 20}
-        | {"moe_shared_expert_intermediate_size": 24},
-    ),
+    "qwen3.5": HYBRIDS["qwen3_5"],
+    "qwen3-next": HYBRIDS["qwen3_next"],
+    "granite4": HYBRIDS["granite4"],
+    "nemotron-h": HYBRIDS["nemotron_h"],
 }

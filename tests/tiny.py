@@ -36,6 +36,8 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
             noise *= 1.5 * parameter.shape[-1] ** -0.5
         else:
             noise = 0.2 * noise + (0 if name.endswith("bias") else 1)
+        if name.endswith("A_log"):  # or a recurrent state would be forgotten within a few tokens
+            noise -= 5
         parameter.data.copy_(noise)
     model.save_pretrained(folder)
     return Path(folder)

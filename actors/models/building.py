@@ -7,7 +7,7 @@ from actors.models.interface import Model
 from actors.models.layers.loader import LayerLoader
 from actors.models.llama import Llama
 from actors.models.shard import Shard
-from actors.models.support import has_vision, in_llama_family, whole_config
+from actors.models.support import has_vision, takes_own_pass, whole_config
 
 
 def build_model(
@@ -19,9 +19,9 @@ def build_model(
     """Or raise `UnsupportedModelError`. With several ranks, all must call it at once."""
     settings = settings or EngineSettings()
     quantization = None if settings.quantization == "auto" else settings.quantization
-    loader = LayerLoader(checkpoint, kernels, shard, quantization)
+    loader = LayerLoader(checkpoint, kernels, shard, quantization, settings.max_model_len)
     whole = whole_config(checkpoint.folder)
-    if in_llama_family(whole):
+    if takes_own_pass(whole, settings):
         return Llama(loader)
     # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
     if whole.is_encoder_decoder:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,23 @@ from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
 from actors.models.hooks import attending, model_class, run, take_over_attention
-from actors.models.interface import LayerCache
-from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted
+from actors.models.interface import AttentionShape, LayerCache
+from actors.models.layers.grafts import GraftedExperts, GraftedLinear, grafted, split_sinks
 from actors.models.layers.loader import LayerLoader
 from actors.models.layout import Layout
 from actors.models.quantization.parts import Part
 from actors.models.recurrent import Recurrence
-from actors.models.support import kv_head_count, layer_window, unsupported
+from actors.models.support import (
+    all_head_counts,
+    context_length,
+    fix_longrope,
+    layer_windows,
+    unsupported,
+)
 from actors.protocol import SamplingParams
 
 PROBE_TOKENS = 8
+MOST_CHECKED_WINDOW = 128  # The check at the start goes past windows up to this size.
 
 
 class ModuleModel:
@@ -37,14 +44,11 @@ class ModuleModel:
         self._config, self._kernels = loader.checkpoint.config, loader.kernels
         self._lora: Lora | None = None
         try:
-            self._modules = _load_modules(loader, *self._model_class(loader.checkpoint.folder))
-            self._grafts = [m for m in self._modules.modules() if isinstance(m, GraftedLinear)]
-            self.linears = self._open_to_adapters(loader)
-            self._switch_attention()
-            self.kv_heads = range(self.shape.kv_heads), self.shape.kv_heads
-            if self.shape.heads < self._config.num_attention_heads and loader.shard.size > 1:
-                count = kv_head_count(self._config)
-                self.kv_heads = loader.shard.heads(count), count
+            theirs, given = self._model_class(loader.checkpoint.folder)
+            # What changes its KV, though the checkpoint and the KV's type are the same.
+            self.identity = fix_longrope(given.get_text_config(), loader.max_model_len)
+            self._modules = _load_modules(loader, theirs, given)
+            self._switch_attention(loader)
         except UnsupportedModelError:
             raise
         except Exception as error:  # hundreds of architectures, each failing in its own way
@@ -53,29 +57,25 @@ class ModuleModel:
     def forward(
         self, batch: ForwardBatch, pages: Sequence[Any], lora: Lora | None = None
     ) -> Tensor:
-        kernels, layers, self._lora = self._kernels, count(), lora
-        batches = self._layer_batches(batch)
+        kernels, layers, batches = self._kernels, iter(self._layers), self._layer_batches(batch)
         steps = {key: kernels.prepare(each) for key, each in {id(b): b for b in batches}.items()}
-        for each in self._grafts:
-            each.lora = lora if each.part.name in self.linears else None
-
-        def attend(
-            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
-        ) -> Tensor:
-            """From `[1, heads, rows, head_dim]` to `[1, rows, heads, head_dim]`."""
-            layer, (heads, rows, head_dim) = next(layers), query.shape[1:]
-            step = steps[id(batches[layer])]
-            qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
-            qkv = qkv.flatten(1).to(kernels.dtype)
-            queries = kernels.rope_store(kernels.array(qkv), None, pages[layer], step)
-            scale = float(options.get("scaling") or head_dim**-0.5)
-            window = options.get("sliding_window", layer_window(self._config, layer))
-            result = kernels.attend(queries, pages[layer], step, scale, window)
-            return kernels.tensor(result).view(1, rows, heads, head_dim)
-
         arrays = batch.tokens, batch.positions, batch.outputs
         tokens, positions, outputs = (send(torch.from_numpy(a), kernels.device) for a in arrays)
-        with attending(attend), self._recurrence.stepping(batch):
+
+        def attend(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+        ) -> Tensor:
+            """From `[1, heads, rows, head_dim]` to `[1, rows, heads, head_dim]`."""
+            layer = next(layers)
+            if layer.temperature:
+                query = (query * layer.temperature(positions)[:, None]).to(query.dtype)
+            q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
+            step = steps[id(batches[layer.index])]
+            return layer.attend(kernels, (q, k, v), pages[layer.index], step)[None].contiguous()
+
+        with attending(attend), self._recurrence.stepping(batch, lora) as self._lora:
+            for each in self._grafts:
+                each.lora = self._lora if each.part.name in self.linears else None
             return self._logits(batch, batch.feed(tokens), positions, outputs)
 
     def _model_class(self, folder: Path) -> tuple[Any, Any]:
@@ -112,25 +112,42 @@ class ModuleModel:
         return linears
 
     @torch.inference_mode()
-    def _switch_attention(self) -> None:
-        tokens = (
-            torch.arange(3, 3 + PROBE_TOKENS).to(self._kernels.device) % self._config.vocab_size
-        )
+    def _switch_attention(self, loader: LayerLoader) -> None:
+        config, kernels = self._config, self._kernels
+        short = (n for n in layer_windows(config) if n and n <= MOST_CHECKED_WINDOW)
+        length = PROBE_TOKENS + max(short, default=0)
+        length = min(length, context_length(config) or length)
+        tokens = torch.arange(3, 3 + length, device=kernels.device) % config.vocab_size
         expected = self._modules(input_ids=tokens[None], use_cache=False).logits[0, -1]
         self._recurrence = Recurrence(self._modules)
-        self.shape = take_over_attention(self._modules, tokens)
-        self.caches: Sequence[LayerCache] = [LayerCache(*self.shape[2:])] * self.shape.layers
+        self._layers = take_over_attention(self._modules, tokens[:PROBE_TOKENS])
+        for layer in self._layers:
+            layer.load(kernels)
+        self.caches: Sequence[LayerCache] = [each.cache for each in self._layers if each.stores]
         self.state_bytes: Sequence[int] = self._recurrence.state_bytes
+        heads = max(layer.heads for layer in self._layers)
+        self.shape = AttentionShape(
+            len(self.caches), heads, *max(self.caches, key=itemgetter(1))[:2]
+        )
+        self.kv_heads = range(self.shape.kv_heads), self.shape.kv_heads
+        if loader.shard.size > 1 and heads < max(counts := all_head_counts(config))[0]:
+            count = max(kv_heads for _, kv_heads in counts)
+            self.kv_heads = loader.shard.heads(count), count
+        self._grafts = [m for m in self._modules.modules() if isinstance(m, GraftedLinear)]
+        self.linears = self._open_to_adapters(loader)
         self._check(tokens.tolist(), expected)
 
     def _check(self, tokens: list[int], expected: Tensor) -> None:
         """Catch state or positions kept outside attention, which packing would silently corrupt."""
         kernels, length = self._kernels, len(tokens)
-        layout = Layout(self, length, kernels.dtype)
-        pages = layout.trial_pages(1, kernels.device)
+        layout = Layout(self, PROBE_TOKENS, kernels.dtype)
+        blocks = [*range(-(-length // PROBE_TOKENS))]
+        pages = layout.trial_pages(len(blocks), kernels.device)
         for start, stop in (0, length - 1), (length - 1, length):
-            chunk = Chunk("check", tokens, length, start, stop, [0], SamplingParams())
-            layout.complete(batch := ForwardBatch.pack([layout.furnish(chunk)], length), pages)
+            chunk = layout.furnish(
+                Chunk("check", tokens, length, start, stop, blocks, SamplingParams())
+            )
+            layout.complete(batch := ForwardBatch.pack([chunk], PROBE_TOKENS), pages)
             logits = self.forward(batch, layout.arrays(pages, kernels))
         tolerance = 1e-4 if kernels.dtype == torch.float32 else 0.25
         if not relative_error(logits[0], expected) <= tolerance:
@@ -158,4 +175,5 @@ def _load_modules(loader: LayerLoader, theirs: Any, given: Any) -> Any:
     for module in modules.modules():
         if isinstance(module, GraftedLinear | GraftedExperts):
             module.load()
+    split_sinks(modules, loader)
     return modules.to(kernels.device).eval()

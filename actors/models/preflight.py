@@ -11,7 +11,7 @@ from typing import Any
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.checkpoint import read_config, read_json
 from actors.models.schemes import is_reordered, quantization_of
-from actors.models.support import check_settings, in_llama_family, whole_config
+from actors.models.support import check_settings, takes_own_pass, whole_config
 
 
 def check_model(folder: Path, settings: EngineSettings) -> None:
@@ -19,7 +19,11 @@ def check_model(folder: Path, settings: EngineSettings) -> None:
     config, quantization = read_config(folder), quantization_of(read_json(folder / "config.json"))
     # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
     whole = whole_config(folder)
-    if not whole.is_encoder_decoder and (not in_llama_family(whole) or is_reordered(quantization)):
+    if whole.is_encoder_decoder:
+        from actors.models.cross_attention import seq2seq_skeleton
+
+        seq2seq_skeleton(folder, None if settings.quantization == "auto" else settings.quantization)
+    elif not takes_own_pass(whole, settings) or is_reordered(quantization):
         from actors.models.skeleton import Skeleton
 
         Skeleton(folder, quantization).check(settings)

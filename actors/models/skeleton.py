@@ -9,17 +9,20 @@ from transformers.pytorch_utils import Conv1D
 
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.hooks import NO_INTERFACE, model_class, take_over_attention
-from actors.models.interface import AttentionShape
-from actors.models.layers.grafts import split_styles
+from actors.models.interface import LayerCache
+from actors.models.layers.grafts import experts_of, split_styles
+from actors.models.recurrent import Recurrence
 from actors.models.schemes import is_reordered
-from actors.models.support import unsupported
+from actors.models.support import has_vision, unsupported, whole_config
+from actors.models.towers import multimodal_class
 
 
 class Skeleton:
     """Raises `UnsupportedModelError` if the model's attention can't be ours."""
 
     def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
-        theirs, given = model_class(folder)
+        multimodal = has_vision(whole_config(folder))
+        theirs, given = multimodal_class(folder, images=True) if multimodal else model_class(folder)
         self.config, self._quantization = given.get_text_config(), quantization
         if not theirs._can_set_attn_implementation():
             raise unsupported(self.config, NO_INTERFACE)
@@ -28,12 +31,9 @@ class Skeleton:
                 self.modules = theirs._from_config(given, attn_implementation="eager").eval()
         except Exception as error:  # hundreds of architectures, each failing in its own way
             raise unsupported(self.config, f"building it raised {error!r}") from error
-        self.experts = {
-            name: module
-            for name, module in self.modules.named_modules()
-            if hasattr(module, "has_gate")  # transformers' common interface
-        }
-        self.shape = self._attention()
+        self.experts = experts_of(self.modules)
+        self.state_bytes = Recurrence(self.modules).state_bytes
+        self.caches = self._attention()
 
     def check(self, settings: EngineSettings) -> None:
         """Raises if its layers can't be split or quantized as they would have to be."""
@@ -48,13 +48,15 @@ class Skeleton:
             split_styles(self.modules)
 
     @torch.inference_mode()
-    def _attention(self) -> AttentionShape | None:
+    def _attention(self) -> list[LayerCache] | None:
         """None if the model looks at values on its way, so that only its weights can tell."""
-        for module in self.experts.values():  # which do look, and keep the shape
-            module.forward = lambda hidden_states, *_, **__: hidden_states
+        for module in self.modules.modules():
+            if hasattr(module, "has_gate"):  # Experts do look, and keep the shape.
+                module.forward = lambda hidden_states, *_, **__: hidden_states
         try:
-            return take_over_attention(self.modules, torch.arange(8, device="meta"))
+            layers = take_over_attention(self.modules, torch.arange(8, device="meta"))
         except UnsupportedModelError:
             raise
         except Exception:
             return None
+        return [layer.cache for layer in layers if layer.stores]

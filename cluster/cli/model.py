@@ -37,18 +37,22 @@ def report(
 ) -> str:
     """`facts` are those of `actors.models.footprint`."""
     path = "Warmfront's own forward pass" if facts["own"] else "transformers' modules"
-    (_, weights, token), length = facts["ranks"][0], facts["length"]
+    (_, weights, token, fixed), length = facts["ranks"][0], facts["length"]
+    each = f"{decimal(fixed)} a request for windows and recurrent state, " if fixed else ""
     lines = [
         f"{model} can {'' if facts['probed'] else 'probably '}be served, by {path}.",
         f"Weights: {decimal(weights)} on {'a CPU' if settings.device == 'cpu' else 'a GPU'}, "
         f"for {facts['parameters']:,} parameters in {facts['format']}.",
-        f"KV: {decimal(token)} a token in {facts['kv_dtype']}, "
-        f"and {decimal(token * length)} for a request of {length:,} tokens.",
+        f"KV: {decimal(token)} a token in {facts['kv_dtype']}, {each}"
+        f"and {decimal(token * length + fixed)} for a request of {length:,} tokens.",
         f"tensor_parallel can be {', '.join(str(size) for size, *_ in facts['ranks'])}.",
     ]
     for device, memory in memories.items():
         usable = memory * settings.gpu_fraction - RESERVE
-        room = {n: max(0, int((usable - held) * KV_SHARE / kv)) for n, held, kv in facts["ranks"]}
+        room = {
+            size: max(0, int(((usable - held) * KV_SHARE - request) / kv))
+            for size, held, kv, request in facts["ranks"]
+        }
         lines.append(f"Devices of {device}: {_needs(room, length, settings.tensor_parallel)}")
     return "\n".join(lines)
 

@@ -41,10 +41,12 @@ class LayerLoader:
         kernels: AnyKernels,
         shard: Shard | None = None,
         quantization: Format | None = None,
+        max_model_len: int = 0,
     ) -> None:
         """With `quantization`, float matrices are quantized as they are read."""
         self.checkpoint, self.kernels, self.shard = checkpoint, kernels, shard or Shard()
         self.quantization = quantization
+        self.max_model_len = max_model_len or checkpoint.context_length or 0
         self.adaptable: dict[str, Part] = {}
         self._checked: set[tuple[object, ...]] = set()
 
@@ -95,21 +97,27 @@ class LayerLoader:
         biased: bool = False,
         transposed: bool = False,
         interleaved: bool = False,
+        gated: bool = True,
     ) -> Experts:
         """`shape` is their count, the hidden size and their width. Flags are for stacked ones."""
         count, hidden, wide = shape
         own, packed = self.shard.features(wide), (list[Any](), list[Any]())
         each = next((names for names in _EACH if self._has(f"{block}.experts.0.{names[2]}")), None)
         stacked = next((names for names in _ALL if self._has(f"{block}.{names[1]}")), _ALL[0])
-        halves = [own, range(wide + own.start, wide + own.stop)]
+        if not gated:
+            stacked = "experts.up_proj", stacked[1]
+        up, widths = f"{block}.{stacked[0]}", wide * (1 + gated)
+        if not each and up in self.checkpoint and hidden != widths:
+            transposed = self.checkpoint.shape(up)[1] == hidden  # which the module may not be
+        halves = [own, range(wide + own.start, wide + own.stop)][: 1 + gated]
         halves = [range(2 * own.start, 2 * own.stop)] if interleaved else halves
         for number in range(count):
             if each:
                 *ups, down = (f"{block}.experts.{number}.{name}" for name in each)
-                parts = [self.part(name, wide, hidden, own) for name in ups]
+                parts = [self.part(name, wide, hidden, own) for name in ups[not gated :]]
             else:
-                up, down = (f"{block}.{name}" for name in stacked)
-                parts = [self.part(up, 2 * wide, hidden, rows) for rows in halves]
+                down = f"{block}.{stacked[1]}"
+                parts = [self.part(up, widths, hidden, rows) for rows in halves]
             parts.append(self.part(down, hidden, wide, columns=own))
             if not each:
                 parts = [p._replace(expert=(number, count), transposed=transposed) for p in parts]

@@ -12,6 +12,7 @@ from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
+from tests.architectures import ARCHITECTURES
 from tests.tiny import save_tiny_model
 
 # The largest difference, as a share of the largest logit of transformers in float32.
@@ -55,18 +56,12 @@ MODELS = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt-neox": ("gpt_neox", {}),
     "opt": ("opt", {"ffn_dim": 37, "word_embed_proj_dim": 48}),
-    "phi3": ("phi3", {"sliding_window": 9}),
+    "phi3-window": ("phi3", {"sliding_window": 9}),
     "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2}),
     "shared-granite": ("granitemoeshared", {"shared_intermediate_size": 24} | GRANITE),
-    "gemma3": (
-        "gemma3_text",
-        {
-            "head_dim": 8,
-            "sliding_window": 7,
-            "layer_types": ["sliding_attention", "full_attention"],
-        },
-    ),
+    "freed-windows": ("qwen2", SECOND_LAYER_SLIDES),
 }
+KEEP = {"sliding_windows": "keep"}
 PROMPTS = [random.Random(length).choices(range(257), k=length) for length in (70, 33, 16, 1)]
 
 
@@ -76,7 +71,7 @@ def saved(tmp_path_factory):
 
     @cache
     def save(name):
-        family, overrides = MODELS[name]
+        family, overrides = (MODELS | ARCHITECTURES)[name]
         folder = save_tiny_model(tmp_path_factory.mktemp(name), family, **overrides)
         oracle = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
@@ -87,8 +82,8 @@ def saved(tmp_path_factory):
     return save
 
 
-def start(folder, backend, dtype="float32", block_size=16):
-    blocks = sum(-(-len(prompt) // block_size) for prompt in PROMPTS)
+def start(folder, backend, dtype="float32", block_size=16, **settings):
+    blocks = 8 * sum(-(-len(prompt) // block_size) for prompt in PROMPTS)
     device = "cuda" if backend == "cuda" else "cpu"
     return load(
         folder,
@@ -99,6 +94,7 @@ def start(folder, backend, dtype="float32", block_size=16):
             threads=1,
             block_size=block_size,
             kv_blocks=blocks,
+            **settings,
         ),
     )
 
@@ -106,9 +102,14 @@ def start(folder, backend, dtype="float32", block_size=16):
 def worst_error(runner, info, expected, sizes, batched):
     """Feed the prompts in chunks of random `sizes`, through scattered blocks that hold NaN."""
     rng = random.Random(0)
-    runner.pages.fill_(torch.nan)
-    free = rng.sample(range(info.settings.kv_blocks), info.settings.kv_blocks)
-    tables = [[free.pop() for _ in prompt[:: info.settings.block_size]] for prompt in PROMPTS]
+    runner.pages.view(torch.uint8).fill_(255)
+    spec, size = info.cache, info.settings.block_size
+    unused, *free = rng.sample(range(info.settings.kv_blocks), info.settings.kv_blocks)
+    tables, *windows = (
+        [[free.pop() for _ in prompt[::size]] for prompt in PROMPTS]
+        for _ in range(1 + spec.window_groups)
+    )
+    states = [[free.pop() for _ in range(spec.state_blocks)] for _ in PROMPTS]
     done, errors = [0] * len(PROMPTS), []
     while waiting := [i for i, prompt in enumerate(PROMPTS) if done[i] < len(prompt)]:
         chunks, wanted = [], []
@@ -116,6 +117,9 @@ def worst_error(runner, info, expected, sizes, batched):
             stop = min(len(PROMPTS[i]), done[i] + rng.choice(sizes))
             tokens = PROMPTS[i][:stop] if rng.random() < 0.7 else PROMPTS[i]
             chunks.append(Chunk(str(i), tokens, 1, done[i], stop, tables[i], SamplingParams()))
+            passed = max(0, done[i] // size - spec.window_blocks)
+            chunks[-1].window_tables = [[unused] * passed + each[i][passed:] for each in windows]
+            chunks[-1].state_blocks = states[i], states[i]
             wanted += [expected[i][stop - 1]] if chunks[-1].samples else []
             done[i] = stop
         logits = runner.logits(chunks)
@@ -128,26 +132,63 @@ def worst_error(runner, info, expected, sizes, batched):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_equal_transformers_whole_chunked_and_batched(saved, name, backend):
     folder, expected = saved(name)
-    runner, info = start(folder, backend)
+    runner, info = start(folder, backend, **KEEP if name in ("qwen2", "qwen3") else {})
+    assert bool(info.cache.window_groups) == (name in ("freed-windows", "phi3-window"))
     for sizes in [100], [1, 1, 2, 5, 19]:
         for batched in False, True:
             assert worst_error(runner, info, expected, sizes, batched) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", CUDA])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_equals_transformers_past_its_windows(saved, name, backend):
+    folder, expected = saved(name)
+    runner, info = start(folder, backend)
+    for sizes in [100], [1, 1, 2, 5, 19]:
+        assert worst_error(runner, info, expected, sizes, True) < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize(
+    ("name", "caches"),
+    [
+        ("gemma4", [(2, 16, 24, False), (2, 16, 24, False), (2, 32, None, False)]),
+        ("gemma4-moe", [(2, 16, 24, False), (1, 512, None, False)]),
+        ("llama4", [(2, 16, 24, False), (2, 16, 24, False), (2, 16, None, False)]),
+        ("deepseek-v3", [(1, 32 + 8, None, True)] * 2),
+    ],
+)
+def test_shared_kv_is_stored_once_and_a_latent_is_not_expanded(saved, name, caches):
+    assert start(saved(name)[0], "reference")[0]._model.caches == caches
+
+
+def test_max_model_len_fixes_longropes_factors_and_so_the_fingerprint(tmp_path):
+    overrides = ARCHITECTURES["phi3"][1] | {"original_max_position_embeddings": 70}
+    folder = save_tiny_model(tmp_path, "phi3", **overrides)
+    oracle = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    fingerprints = set()
+    for length in 70, 71:  # Transformers chooses by the whole sequence's length.
+        padded = [prompt + [0] * (length - len(prompt)) for prompt in PROMPTS]
+        runner, info = start(folder, "reference", max_model_len=length)
+        expected = oracle(torch.tensor(padded)).logits
+        assert worst_error(runner, info, expected, [1, 19], True) < TOLERANCES["float32"]
+        fingerprints.add(info.fingerprint)
+    assert len(fingerprints) == 2
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("block_size", [1, 3, 24, 128])
 def test_any_block_size_gives_the_same_logits(saved, block_size, backend):
     folder, expected = saved("qwen3")
-    runner, info = start(folder, backend, block_size=block_size)
+    runner, info = start(folder, backend, block_size=block_size, **KEEP)
     assert worst_error(runner, info, expected, [1, 4, 30], True) < TOLERANCES["float32"]
 
 
 @pytest.mark.parametrize("backend", ["reference", CUDA])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gemma2", "deepseek-v2"])
 def test_sixteen_bit_arithmetic_stays_close(saved, name, dtype, backend):
     folder, expected = saved(name)
-    runner, info = start(folder, backend, dtype)
+    runner, info = start(folder, backend, dtype, **KEEP)
     assert worst_error(runner, info, expected, [1, 4, 30], True) < TOLERANCES[dtype]
 
 

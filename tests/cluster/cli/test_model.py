@@ -81,7 +81,8 @@ def test_a_device_size_needs_its_unit_and_check_needs_something_to_check():
 
 def test_too_few_devices_and_too_small_ones_are_told():
     facts = {"own": False, "probed": True, "parameters": 1, "format": "awq", "kv_dtype": "int8"}
-    facts |= {"length": 100, "ranks": [(1, 40e9, 1e5), (2, 20e9, 5e4), (4, 10e9, 2.5e4)]}
+    facts |= {"length": 100, "ranks": [(1, 40e9, 1e5, 3e6), (2, 20e9, 5e4, 0), (4, 10e9, 2.5e4, 0)]}
     text = model.report("a", facts, EngineSettings(tensor_parallel=2), {"S": 8e9, "M": 16e9})
+    assert "3.0 MB a request for windows and recurrent state, and 13.0 MB for a request" in text
     assert "S: no tensor_parallel makes the weights fit." in text
     assert "M: it needs 4," in text and "The config's 2 are too few." in text
