@@ -16,6 +16,14 @@ from actors.models.support import check_config, context_length
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|visual)\.")
+# Multimodal checkpoints are mostly stored under older names than their modules have. Both work.
+_RENAMED = (
+    (r"^(language_model\.)?model\.(?=layers\.|embed_tokens|norm\.)", "model.language_model."),
+    (r"^language_model\.(?=lm_head\.)", ""),
+    (r"^(?=vision_tower\.|visual\.|multi_modal_projector\.)", "model."),
+    (r"^model\.vision_tower\.vision_model\.", "model.vision_tower."),
+)
 
 
 class Checkpoint:
@@ -33,9 +41,9 @@ class Checkpoint:
         for file in _weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
-                    names = {_as_loaded(name): name for name in tensors.offset_keys()}
-                    slices = {name: tensors.get_slice(stored) for name, stored in names.items()}
-                    self._files |= {name: (file, stored) for name, stored in names.items()}
+                    names = tensors.offset_keys()
+                    slices = {name: tensors.get_slice(name) for name in names}
+                    self._files |= {name: (file, name) for name in names}
                     self._shapes |= {name: tuple(each.get_shape()) for name, each in slices.items()}
                     matrix_types += [
                         each.get_dtype()
@@ -45,6 +53,14 @@ class Checkpoint:
                     ]
             except (OSError, SafetensorError) as error:
                 raise UnsupportedModelError(f"can't read {file}: {error}") from error
+        self.multimodal = "vision_config" in read_json(folder / "config.json")
+        self.has_tower = any(map(_TOWER.match, self._files))
+        for pattern, replacement in _RENAMED if self.multimodal else ():
+            for name in [*self._files]:
+                self._files.setdefault(
+                    other := re.sub(pattern, replacement, name), self._files[name]
+                )
+                self._shapes.setdefault(other, self._shapes[name])
         if self.quantization:  # Its type is that of the embedding, which is left in floats.
             matrix_types = [kind for kind in matrix_types if kind in DTYPES][:1] or ["BF16"]
         commonest = max(sorted(set(matrix_types)), key=matrix_types.count, default="absent")
@@ -109,11 +125,6 @@ class Checkpoint:
     def sampling_defaults(self) -> dict[str, float]:
         values = {field: self._generation.get(field) for field in SAMPLING_FIELDS}
         return {field: value for field, value in values.items() if value is not None}
-
-
-def _as_loaded(name: str) -> str:
-    """A multimodal checkpoint's text model has another name among transformers' modules."""
-    return re.sub(r"^language_model\.model\.", "model.language_model.", name)
 
 
 def _tokenizers_eos(folder: Path) -> list[int]:

@@ -70,11 +70,13 @@ class LeadingRunner(RankRunner):
             for each in plan.kv_operations
         ]
         with self._rank.together():
-            digests = {n.id: self.batch.prepared.get(n.id, Prepared()).digest for n in plan.new}
-            self._rank.share(("follow_plan", replace(plan, kv_operations=operations), digests))
+            prepared = {n.id: _outline(self.batch.prepared.get(n.id, Prepared())) for n in plan.new}
+            self._rank.share(("follow_plan", replace(plan, kv_operations=operations), prepared))
             return super().apply(plan)
 
     def logits(self, chunks: Sequence[Chunk], fed: Fed | None = None) -> Tensor:
+        if encode := getattr(self._model, "encode_images", None):  # alone, so that it may fail
+            encode(chunks)
         with self._rank.together():
             tokens = {chunk.request_id: chunk.tokens[chunk.start : chunk.stop] for chunk in chunks}
             self._rank.share(("follow_step", tokens, fed.chunks if fed else ()))
@@ -88,9 +90,13 @@ class LeadingRunner(RankRunner):
             super().check_device()
 
 
+def _outline(prepared: Prepared) -> Prepared:
+    return Prepared(digest=prepared.digest, images=[each.outline() for each in prepared.images])
+
+
 class FollowingRunner(RankRunner):
-    def follow_plan(self, plan: StepPlan, digests: Mapping[str, str]) -> None:
-        self.batch.prepared = {id: Prepared(digest=digest) for id, digest in digests.items()}
+    def follow_plan(self, plan: StepPlan, prepared: dict[str, Prepared]) -> None:
+        self.batch.prepared = prepared
         self.apply(plan)
 
     def follow_step(self, tokens: Mapping[str, list[int]], places: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""Builds what a request needs beside its tokens, off the step loop: its grammar and its adapter."""
+"""Builds what a request needs beside its tokens, off the step loop: grammar, adapter, images."""
 
 import contextlib
 import logging
@@ -7,12 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from actors.adapters.files import AdapterError, AdapterFiles, fetch
 from actors.adapters.lora import Weights, read_weights
 from actors.config import ModelInfo
+from actors.models.images import PromptImage
 from actors.protocol import Adapter, EngineError, EngineRequest
+from actors.worker.images import ImageError, ImagePreparer
 from actors.worker.lanes import Lanes
 from actors.worker.masks import Masks
 
@@ -28,7 +30,7 @@ class Prepared(NamedTuple):
     masks: Masks | None = None
     digest: str = ""  # of its adapter, as are the weights
     weights: Weights = {}  # noqa: RUF012
-    images: Sequence[Any] = ()
+    images: Sequence[PromptImage] = ()
 
 
 class RequestPreprocessor:
@@ -37,12 +39,17 @@ class RequestPreprocessor:
         self._on_host = OrderedDict[str, Weights]()  # least recently used first
         self._lock = threading.Lock()  # for changing that
         self._preparing, self._masking = Lanes(NICENESS), Lanes()
+        self._images = ImagePreparer(model) if model.vision else None
+        self._decoding = Lanes(NICENESS)  # which wait while too many pixels do
 
     def prepare(
-        self, request: EngineRequest, keep: Callable[[Prepared], None]
+        self, request: EngineRequest, keep: Callable[[Prepared], None], cached: int = 0
     ) -> Future[EngineError | None]:
+        """Images among the first `cached` tokens are decoded only if a step comes to need them."""
         known = self._on_host.get(request.adapter.digest) if request.adapter else None
-        work = partial(self._prepare, request, known, keep)
+        work = partial(self._prepare, request, known, keep, cached)
+        if request.images:
+            return self._decoding.submit(request.tenant, work)
         if request.grammar or not known:
             return self._preparing.submit(request.tenant, work)
         (done := Future[EngineError | None]()).set_result(work())
@@ -61,7 +68,11 @@ class RequestPreprocessor:
         return Grammars(self._tokenizer()["tokenizer.json"], model.vocab_size, model.eos_ids)
 
     def _prepare(
-        self, request: EngineRequest, known: Weights | None, keep: Callable[[Prepared], None]
+        self,
+        request: EngineRequest,
+        known: Weights | None,
+        keep: Callable[[Prepared], None],
+        cached: int,
     ) -> EngineError | None:
         adapter, digest, weights, masks = request.adapter, "", known or {}, None
         try:
@@ -71,9 +82,14 @@ class RequestPreprocessor:
             if request.grammar:
                 matcher = self._grammars.matcher(request.grammar, request.tenant)
                 masks = Masks(matcher, request.tenant, self._masking)
+            if request.images and not self._images:
+                raise ImageError("this model takes no images")
+            images = (
+                self._images.prepare(request, cached) if self._images and request.images else ()
+            )
         except BaseException as error:  # A panic in llguidance is no `Exception`.
             return _failure(request, error, of_adapter=bool(adapter and not digest))
-        keep(Prepared(masks, digest, weights))
+        keep(Prepared(masks, digest, weights, images))
         return None
 
     def _load(self, adapter: Adapter) -> Weights:
@@ -100,6 +116,8 @@ class RequestPreprocessor:
 def _failure(request: EngineRequest, error: BaseException, *, of_adapter: bool) -> EngineError:
     if isinstance(error, ValueError):
         text = str(error).encode(errors="replace").decode()  # A path needn't be valid UTF-8.
+        if isinstance(error, ImageError):
+            return EngineError("request", "image", text)
         return EngineError("request", "adapter" if of_adapter else "grammar", text)
     logger.error("Request %s can't be prepared.", request.id, exc_info=error)
     return EngineError("request", "failed", type(error).__name__)

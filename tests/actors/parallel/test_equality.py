@@ -25,8 +25,10 @@ from actors.worker.masks import Masks
 from actors.worker.preprocessor import Prepared
 from cache.tiers import DISK, HOST
 from tests.actors.kv_transfer.test_moves import SHARES, Replica, document, push_down
+from tests.actors.models.test_vision import assert_greedy, oracle_of
 from tests.actors.parallel import graphed
 from tests.fakes import Alternating, Overlap, make_request, make_scheduler, output_of, run_all, step
+from tests.multimodal import make_chat, picture, save_tiny_multimodal
 from tests.quantized import SIZES, save_quantized
 from tests.tiny import save_tiny_adapter, save_tiny_model
 
@@ -134,6 +136,23 @@ def test_two_ranks_equal_one_and_transformers_cold_warm_preempted_and_with_adapt
     one, two = (generate(runner, adapters) for runner in both(leader, folder))
     assert_same(two, one)
     assert_same(two, as_transformers(two, oracles))
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl"])
+def test_two_ranks_see_images_as_transformers_does_and_outlive_a_failed_tower(
+    leader, tmp_path, family
+):
+    folder = save_tiny_multimodal(tmp_path, family)
+    runner, _ = load_on_ranks(leader, folder, replace(TWO, kv_blocks=32, sliding_windows="keep"))
+    chats = [make_chat(family, [5, 6], picture(seed=seed), [7, 8, 9]) for seed in range(3)]
+    asked = [chat.request(str(n), 6, sampling=SCORED) for n, chat in enumerate(chats)]
+    assert not any(runner.prepare(each).result() for each in asked)
+    spoiled = runner.batch.prepared["2"].images[0]
+    spoiled.pixels = spoiled.pixels[..., :1]
+    *states, failed = run_all(make_scheduler(32, budget=24), runner, *asked, step=Overlap())
+    assert failed.finish_reason == "error"
+    for chat, state in zip(chats, states, strict=False):
+        assert_greedy(oracle_of(folder), chat, state)
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "awq", "gptq"])
