@@ -59,6 +59,19 @@ class Resident(NamedTuple):
     rows: NDArray[np.int64]  # [chunks]: the one that each chunk has
 
 
+class Variant(NamedTuple):
+    """How a layer's attention departs from the usual. Its arrays are the back end's, of float32."""
+
+    chunk: int | None = None  # a position `p` sees only those with the same `p // chunk`
+    softcap: float | None = None  # a scaled score becomes `softcap * tanh(score / softcap)`
+    sinks: Any = None  # [heads]: one more score in the softmax, which has no value
+    # [heads, distances]: added last, by how far back the key is. The end columns serve beyond them.
+    bias: Any = None
+
+
+PLAIN = Variant()
+
+
 @dataclass(slots=True)
 class ForwardBatch:
     """A step's chunks laid end to end without padding, one row per token. Lives on the host.
@@ -69,7 +82,7 @@ class ForwardBatch:
 
     tokens: NDArray[np.int64]  # [rows]
     positions: NDArray[np.int64]  # [rows]
-    slot_mapping: NDArray[np.int64]  # [rows]: block * block_size + offset, of the row's KV
+    slot_mapping: NDArray[np.int64]  # [rows]: its KV's block * block_size + offset, or below 0
     query_start_loc: NDArray[np.int64]  # [chunks + 1]
     seq_lens: NDArray[np.int64]  # [chunks]: cached tokens plus the chunk's own
     block_table: NDArray[Any]  # int64 [chunks, most blocks] padded with 0, or `resident.mirror`
@@ -81,6 +94,9 @@ class ForwardBatch:
     chunks: Sequence[Chunk] = ()
     layers: Sequence["ForwardBatch"] = ()  # the same rows with each layer's tables, if those differ
     states: Any = None  # the chunks' `States`, if the model has recurrent layers
+    # [rows]: the last position that each row sees, in place of its own. It is below the chunk's
+    # `seq_lens`, and not before the row's window, which is still counted from its own position.
+    visible: NDArray[np.int64] | None = None
 
     @classmethod
     def pack(
@@ -115,6 +131,10 @@ class ForwardBatch:
         """Each chunk's row of `block_table`."""
         return self.resident.rows if self.resident else np.arange(len(self.seq_lens))
 
+    @property
+    def last_seen(self) -> NDArray[np.int64]:
+        return self.positions if self.visible is None else self.visible
+
     def feed(self, tokens: torch.Tensor) -> torch.Tensor:
         """Put the `fed` tokens into `tokens`, a copy of the batch's on the device."""
         if self.fed:
@@ -132,7 +152,8 @@ class Kernels(Protocol[Array, Weight, Step]):
 
     `pages` is a layer of `cache.pages.allocate_pages`: `[blocks, 2, kv_heads, block_size, width]`,
     of any type that `kv.page_dtype` gives. Slots that no token of the request has written may hold
-    anything, NaN included, and must not reach a result.
+    anything, NaN included, and must not reach a result. So may the blocks that are wholly before a
+    row's window. Pages need be contiguous only within a block, if they came from `pages`.
     """
 
     device: torch.device
@@ -190,16 +211,33 @@ class Kernels(Protocol[Array, Weight, Step]):
         `qkv` is `[rows, (heads + 2 * kv_heads) * head_dim]`, and may be overwritten. `rotation` is
         float32 `[rows, head_dim]`: cosines, then sines, of the angles that turn element `i` of a
         head with element `i + head_dim // 2`. None leaves the heads as they are. The result is
-        `[rows, heads, head_dim]`.
+        `[rows, heads, head_dim]`. A row whose slot is negative stores nothing.
         """
 
     def attend(
-        self, queries: Array, pages: Array, step: Step, scale: float, window: int | None
+        self,
+        queries: Array,
+        pages: Array,
+        step: Step,
+        scale: float,
+        window: int | None,
+        variant: Variant = PLAIN,
     ) -> Array:
         """Causal attention over stored KV: `[rows, heads, head_dim]` to `[rows, heads * head_dim]`.
 
         Query head `h` reads KV head `h // (heads // kv_heads)`. Position `p` sees the positions up
-        to and including `p`, or only the last `window` of them.
+        to and including `p`, or only the last `window` of them. `visible` may move the end.
+        """
+
+    def store_latent(self, latents: Array, pages: Array, step: Step) -> None:
+        """Write `[rows, dim]` to pages of a vector a token: `[blocks, 1, 1, block_size, width]`."""
+
+    def attend_latent(
+        self, queries: Array, pages: Array, step: Step, scale: float, value_dim: int
+    ) -> Array:
+        """`attend`, where each latent is every head's key, and its first `value_dim` their value.
+
+        From `[rows, heads, dim]` to `[rows, heads * value_dim]`.
         """
 
 

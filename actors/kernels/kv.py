@@ -59,6 +59,13 @@ def decode(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     return (values.float() * scales).to(dtype)
 
 
+def store(heads: Tensor, pages: Tensor, slots: Tensor) -> None:
+    """Write `[rows, 2, kv_heads, head_dim]` to token-major pages. No slot may be negative."""
+    block_size = pages.shape[3]
+    for part, stored in zip(split_tiles(pages), encode(heads, pages.dtype), strict=True):
+        part[slots // block_size, :, :, slots % block_size] = stored
+
+
 def fill_with_noise(pages: Tensor) -> None:
     """Make every slot of token-major pages a normal random key or value."""
     for layer in pages:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actors.kernels.interface import ForwardBatch
-from actors.kernels.kv import decode, encode, split_tiles
+from actors.kernels.interface import PLAIN, ForwardBatch, Variant
+from actors.kernels.kv import decode, head_size, split_tiles, store
+from actors.kernels.latent import attend_latent
 from actors.kernels.transfer import send
 from actors.kernels.weights import Matrix, Quantized, floats_of, stack_rows
 
@@ -102,40 +104,83 @@ class ReferenceKernels:
     def rope_store(
         self, qkv: Tensor, rotation: Tensor | None, pages: Tensor, step: TorchStep
     ) -> Tensor:
-        parts = split_tiles(pages)
-        _, _, kv_heads, block_size, head_dim = parts[0].shape
+        kv_heads, head_dim = pages.shape[2], head_size(pages.shape, pages.itemsize)
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotation is not None:
             cos, sin = rotation[:, None].chunk(2, dim=2)
             low, high = heads[:, :-kv_heads].chunk(2, dim=2)
             heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
-        kv = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        for part, stored in zip(parts, encode(kv, pages.dtype), strict=True):
-            part[step.slot_mapping // block_size, :, :, step.slot_mapping % block_size] = stored
+        self._store(heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), pages, step)
         return heads[:, : -2 * kv_heads].contiguous()
 
+    def store_latent(self, latents: Tensor, pages: Tensor, step: TorchStep) -> None:
+        self._store(latents[:, None, None], pages, step)
+
+    def _store(self, kv: Tensor, pages: Tensor, step: TorchStep) -> None:
+        slots = step.slot_mapping
+        if not (kept := step.batch.slot_mapping >= 0).all():
+            rows = self.array(torch.from_numpy(np.flatnonzero(kept)))
+            kv, slots = kv[rows], slots[rows]
+        store(kv, pages, slots)
+
     def attend(
-        self, queries: Tensor, pages: Tensor, step: TorchStep, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        step: TorchStep,
+        scale: float,
+        window: int | None,
+        variant: Variant = PLAIN,
     ) -> Tensor:
         batch, block_size, parts = step.batch, pages.shape[3], split_tiles(pages)
-        result = torch.empty_like(queries)
+        result, own = torch.empty_like(queries), batch.positions
+        first = (own + 1 - window).clip(0) if window else np.zeros_like(own)
+        first = np.maximum(first, own - own % variant.chunk) if variant.chunk else first
+        bounds = self.array(torch.from_numpy(np.stack([first, own, batch.last_seen])))
         for chunk, row in enumerate(batch.table_rows.tolist()):
-            length = int(batch.seq_lens[chunk])
-            start, stop = batch.query_start_loc[chunk : chunk + 2].tolist()
-            positions = torch.arange(length, device=self.device)
+            rows = slice(*batch.query_start_loc[chunk : chunk + 2].tolist())
+            start, stop = int(first[rows].min()), int(batch.last_seen[rows].max()) + 1
+            positions = torch.arange(start, stop, device=self.device)
             blocks = step.block_table[row, positions // block_size].long()
             stored = [part[blocks, :, :, positions % block_size] for part in parts]
             keys, values = decode(stored, self.dtype).permute(1, 2, 0, 3)
-            distance = positions[start - stop :, None] - positions
-            result[start:stop] = functional.scaled_dot_product_attention(
-                queries[start:stop].transpose(0, 1)[None],
-                keys[None],
-                values[None],
-                attn_mask=(distance >= 0) & (distance < (window or length)),
-                scale=scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            lowest, at, highest = bounds[:, rows, None]
+            seen, heads = (
+                (positions >= lowest) & (positions <= highest),
+                queries[rows].transpose(0, 1),
+            )
+            if variant.softcap or variant.sinks is not None or variant.bias is not None:
+                scores = _by_group(heads, keys.mT) * scale
+                mixed = _by_group(_weights(scores, seen, at - positions, variant), values)
+            else:
+                mixed = functional.scaled_dot_product_attention(
+                    heads[None], keys[None], values[None], seen, scale=scale, enable_gqa=True
+                )[0]
+            result[rows] = mixed.transpose(0, 1)
         return result.flatten(1)
+
+    def attend_latent(
+        self, queries: Tensor, pages: Tensor, step: TorchStep, scale: float, value_dim: int
+    ) -> Tensor:
+        return attend_latent(queries, pages, step.batch, scale, value_dim)
+
+
+def _by_group(left: Tensor, right: Tensor) -> Tensor:
+    """Each head's `[rows, n]` times its KV head's `[n, m]`, in float32."""
+    product = left.reshape(len(right), -1, left.shape[2]).float() @ right.float()
+    return product.view(*left.shape[:2], -1)
+
+
+def _weights(scores: Tensor, seen: Tensor, distances: Tensor, variant: Variant) -> Tensor:
+    if variant.softcap:
+        scores = variant.softcap * torch.tanh(scores / variant.softcap)
+    if variant.bias is not None:
+        scores += variant.bias[:, distances.clamp(0, variant.bias.shape[1] - 1)]
+    scores.masked_fill_(~seen, -torch.inf)
+    if variant.sinks is None:
+        return scores.softmax(2)
+    sinks = variant.sinks[:, None, None].expand(*scores.shape[:2], 1)
+    return torch.cat([scores, sinks], 2).softmax(2)[..., :-1]
 
 
 def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

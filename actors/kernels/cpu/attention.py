@@ -5,11 +5,14 @@ requests with a common prefix. For each KV head, the tokens' query heads form th
 that meets the shared context one span at a time, under a running softmax. Each token then goes on
 through its own blocks. Spans start at fixed positions, so neither chunking nor sharing changes the
 order of the sums. The scales of 8-bit KV are applied to the scores and to their weights.
+
+A task reads only blocks that one of its tokens sees, so stale entries that are equal by accident
+do no harm.
 """
 
 from itertools import takewhile
 from operator import eq
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numba import prange
@@ -18,7 +21,7 @@ from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.kv import as_floats, largest_code, read
 from actors.kernels.cpu.rowwise import Floats, Indices, Pages, exp
 from actors.kernels.cpu.tile import ROWS, larger, page_tile, pointer
-from actors.kernels.interface import ForwardBatch
+from actors.kernels.interface import ForwardBatch, Variant
 
 TASK_TOKENS = 18
 SHARING_TOKENS = 8  # few, so that the threads have enough tasks between them
@@ -26,19 +29,43 @@ SPAN_TOKENS = 256
 COLUMNS = 16  # in a tile; other block and head sizes leave a remainder to a plain loop
 LOWEST = np.float32(-1e30)
 EVERY_BLOCK = NO_WINDOW = 1 << 40
+NOTHING = np.empty((1, 0), np.float32)
 
 
 class Tasks(NamedTuple):
     bounds: Indices  # [tasks, 3]: the first and the stop of its `tokens`, and its shared blocks
-    tokens: Indices  # [rows, 3]: the row, its position and its chunk
+    tokens: Indices  # [rows, 4]: the row, its position, its chunk and the last that it sees
     tables: Indices
+
+
+class Scoring(NamedTuple):
+    """`Kernels.attend`'s options, always of the same types so that they compile once."""
+
+    scale: float
+    window: int
+    chunk: int
+    softcap: float  # or 0
+    sinks: Floats  # or empty
+    bias: Floats  # or empty
+
+    @classmethod
+    def of(cls, scale: float, window: int | None, variant: Variant) -> Self:
+        chunk, softcap, sinks, bias = variant
+        return cls(
+            float(scale),
+            window or NO_WINDOW,
+            chunk or NO_WINDOW,
+            float(softcap or 0),
+            NOTHING[0] if sinks is None else sinks,
+            NOTHING if bias is None else bias,
+        )
 
 
 def plan_tasks(batch: ForwardBatch, block_size: int) -> Tasks:
     starts, span = batch.query_start_loc.tolist(), max(1, SPAN_TOKENS // block_size)
     groups: list[tuple[list[int], int]] = []
     decodes: list[tuple[list[bytes], int]] = []
-    for chunk, length in enumerate(batch.seq_lens.tolist()):
+    for chunk, length in enumerate((batch.last_seen[starts[:-1]] + 1).tolist()):
         rows, whole = range(starts[chunk], starts[chunk + 1]), length // block_size // span * span
         if len(rows) == 1:
             spans = [
@@ -64,7 +91,7 @@ def plan_tasks(batch: ForwardBatch, block_size: int) -> Tasks:
     chunks = np.repeat(np.arange(len(batch.seq_lens)), np.diff(batch.query_start_loc))
     return Tasks(
         np.stack([stops[:-1], stops[1:], [shared for _, shared in groups]], axis=1),
-        np.stack([order, batch.positions[order], chunks[order]], axis=1),
+        np.stack([order, batch.positions[order], chunks[order], batch.last_seen[order]], axis=1),
         batch.block_table,
     )
 
@@ -118,6 +145,18 @@ def _scale(
 
 
 @kernel
+def _earliest(position: int, window: int, chunk: int) -> int:
+    return max(position + 1 - window, position - position % chunk)
+
+
+@kernel
+def _cap(scores: Any, count: int, softcap: Any) -> None:
+    for i in range(count):
+        grown = exp(np.float32(2) * scores[i] / softcap)
+        scores[i] = softcap * ((grown - np.float32(1)) / (grown + np.float32(1)))
+
+
+@kernel
 def _soften(scores: Floats, row: int, first: int, stop: int, used: int, peak: Any) -> Any:
     """Turn a row's scores `first:stop` into weights, and zero the rest of its `used` ones.
 
@@ -140,14 +179,15 @@ def _soften(scores: Floats, row: int, first: int, stop: int, used: int, peak: An
 def attend(
     queries: Floats,
     pages: Pages,
+    stride: int,
     tasks: Tasks,
-    scale: float,
-    window: int,
+    scoring: Scoring,
     out: Floats,
     part: int,
     parts: int,
 ) -> None:
-    """Fill one part of `out`, which is shaped as `queries`."""
+    """Fill one part of `out`, which is shaped as `queries`. For `stride`, see `first_block`."""
+    scale, window, local, softcap, sinks, bias = scoring
     (_, heads, head_dim), (_, _, kv_heads, block_size, width) = queries.shape, pages.shape
     group, page = heads // kv_heads, block_size * width
     span = max(1, SPAN_TOKENS // block_size)  # in blocks
@@ -168,6 +208,8 @@ def attend(
                 queries, _place(queries, tokens[first + row // group, 0], head, group, row)
             )
             peaks[row], totals[row] = LOWEST, 0
+            if sinks.size:
+                peaks[row], totals[row] = sinks[head * group + row % group], 1
             for i in range(head_dim):
                 scaled[row, i], sums[row, i] = query[i] * np.float32(scale), 0
 
@@ -176,11 +218,9 @@ def attend(
             top, bottom, chunk = (low - first) * group, (high - first) * group, tokens[low, 2]
             earliest, length = tokens[low, 1], 0
             for token in range(low, high):
-                earliest, length = (
-                    min(earliest, tokens[token, 1]),
-                    max(length, tokens[token, 1] + 1),
-                )
-            block, end = max(0, earliest + 1 - window) // block_size, -(-length // block_size)
+                earliest = min(earliest, _earliest(tokens[token, 1], window, local))
+                length = max(length, tokens[token, 3] + 1)
+            block, end = earliest // block_size, -(-length // block_size)
             block, end = (block, min(end, shared)) if turn < first else (max(block, shared), end)
             own_queries = pointer(scaled, top * head_dim), head_dim
             own_sums = pointer(sums, top * head_dim), head_dim
@@ -189,11 +229,11 @@ def attend(
                 count, origin = min(span - block % span, end - block), block * block_size
                 used = min(count * block_size, length - origin)
                 for i in range(count):
-                    at[i] = tables[chunk, block + i] * 2 * values + head * page
+                    at[i] = tables[chunk, block + i] * stride + head * page
                     at[count + i] = at[i] + values
                 for i in range(4):
                     following = tables[chunk, min(block + count + i, end - 1)]
-                    at[2 * count + i] = following * 2 * values + head * page
+                    at[2 * count + i] = following * stride + head * page
                 for row in range(top, bottom):
                     for i in range(count * block_size):
                         scores[row, i] = 0
@@ -206,9 +246,17 @@ def attend(
                         own_scores, bottom - top, scales, pointer(at, 0), count, block_size, spare
                     )
                 for row in range(top, bottom):
-                    seen = tokens[first + row // group, 1] + 1 - origin
-                    hidden = max(0, seen - window)
-                    peak, total = _soften(scores, row, hidden, min(seen, used), used, peaks[row])
+                    position = tokens[first + row // group, 1]
+                    seen = min(tokens[first + row // group, 3] + 1 - origin, used)
+                    hidden = max(0, _earliest(position, window, local) - origin)
+                    if softcap:
+                        _cap(
+                            pointer(scores, row * wide + hidden), seen - hidden, np.float32(softcap)
+                        )
+                    for i in range(hidden, seen if bias.size else 0):
+                        distance = min(max(position - origin - i, 0), bias.shape[1] - 1)
+                        scores[row, i] += bias[head * group + row % group, distance]
+                    peak, total = _soften(scores, row, hidden, seen, used, peaks[row])
                     fade = exp(peaks[row] - peak) if peak > peaks[row] else np.float32(1)
                     peaks[row], totals[row] = peak, totals[row] * fade + total
                     for i in range(head_dim):
@@ -244,9 +292,18 @@ def _place(queries: Floats, token: int, head: int, group: int, row: int) -> int:
 
 @parallel_kernel
 def attend_in_parts(
-    queries: Floats, pages: Pages, tasks: Tasks, scale: float, window: int, out: Floats, parts: int
+    queries: Floats,
+    pages: Pages,
+    stride: int,
+    tasks: Tasks,
+    scoring: Scoring,
+    out: Floats,
+    parts: int,
 ) -> None:
-    bounds, tokens, tables = tasks
-    for part in prange(parts):
-        own = Tasks(bounds, tokens, tables)  # `prange` can't take a tuple of arrays in.
-        attend(queries, pages, own, scale, window, out, np.int64(part), parts)  # type: ignore[arg-type]
+    (bounds, tokens, tables), (scale, window, chunk, softcap, sinks, bias) = tasks, scoring
+    for part in prange(parts):  # It can't take a named tuple of arrays in.
+        own, options = (
+            Tasks(bounds, tokens, tables),
+            Scoring(scale, window, chunk, softcap, sinks, bias),
+        )
+        attend(queries, pages, stride, own, options, out, np.int64(part), parts)  # type: ignore[arg-type]

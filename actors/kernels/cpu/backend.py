@@ -11,11 +11,12 @@ import torch
 from actors.config import UnsupportedModelError
 from actors.kernels.cpu import attention, linear, rowwise
 from actors.kernels.cpu.linear import PackedExperts, PackedWeight
-from actors.kernels.cpu.rowwise import Floats, Pages
+from actors.kernels.cpu.rowwise import Floats, Pages, first_block
 from actors.kernels.cpu.stack import CpuLayer, Stack
 from actors.kernels.cpu.tile import WIDENS_FLOAT16
-from actors.kernels.interface import ForwardBatch
-from actors.kernels.kv import head_size
+from actors.kernels.interface import PLAIN, ForwardBatch, Variant
+from actors.kernels.kv import head_size, store
+from actors.kernels.latent import attend_latent
 from actors.kernels.weights import Matrix
 
 
@@ -106,26 +107,39 @@ class CpuKernels:
         kv_heads, head_dim = pages.shape[2], head_size(pages.shape, pages.itemsize)
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         queries = np.empty((len(qkv), heads, head_dim), np.float32)
-        rowwise.rope_store(qkv, rotation, pages, step.batch.slot_mapping, queries)
+        rowwise.rope_store(qkv, rotation, *first_block(pages), step.batch.slot_mapping, queries)
         return queries
 
     def attend(
-        self, queries: Floats, pages: Pages, step: CpuStep, scale: float, window: int | None
+        self,
+        queries: Floats,
+        pages: Pages,
+        step: CpuStep,
+        scale: float,
+        window: int | None,
+        variant: Variant = PLAIN,
     ) -> Floats:
         out = np.empty_like(queries)
-        arguments = (
-            queries,
-            pages,
-            step.tasks(pages.shape[3]),
-            scale,
-            window or attention.NO_WINDOW,
-            out,
-        )
+        scoring = attention.Scoring.of(scale, window, variant)
+        arguments = queries, *first_block(pages), step.tasks(pages.shape[3]), scoring, out
         if self._threads == 1:
             attention.attend(*arguments, 0, 1)
         else:
             attention.attend_in_parts(*arguments, self._threads)
         return out.reshape(len(out), -1)
+
+    def store_latent(self, latents: Floats, pages: Pages, step: CpuStep) -> None:
+        kept = step.batch.slot_mapping >= 0
+        slots = torch.from_numpy(step.batch.slot_mapping[kept])
+        store(self.tensor(latents[kept, None, None]), _typed(pages), slots)
+
+    def attend_latent(
+        self, queries: Floats, pages: Pages, step: CpuStep, scale: float, value_dim: int
+    ) -> Floats:
+        """In torch: all the heads read one vector, so its matrix products are large."""
+        return attend_latent(
+            self.tensor(queries), _typed(pages), step.batch, scale, value_dim
+        ).numpy()
 
     def stack(
         self, layers: Sequence[CpuLayer], scale: float, eps: float
@@ -143,3 +157,9 @@ class CpuKernels:
             )
 
         return run
+
+
+def _typed(pages: Pages) -> torch.Tensor:
+    """Undoes `CpuKernels.pages`."""
+    tensor, types = torch.from_numpy(pages), {view: own for own, view in linear.VIEWS.items()}
+    return tensor.view(types.get(tensor.dtype, tensor.dtype))

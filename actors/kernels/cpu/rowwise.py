@@ -18,6 +18,14 @@ LN2 = np.float32(np.log(2))
 TAYLOR = tuple(np.float32(1 / factorial) for factorial in (720, 120, 24, 6, 2, 1, 1))
 
 
+def first_block(pages: Pages) -> tuple[Pages, int]:
+    """And the elements from one block to the next, by which kernels find the others.
+
+    One block is always contiguous, so strided pages need no kernels compiled for them.
+    """
+    return pages[:1], pages.strides[0] // pages.itemsize
+
+
 @kernel
 def exp(x: Any) -> Any:
     """Good to a few float32 roundings, and unlike the C library's it vectorizes."""
@@ -85,9 +93,12 @@ def _store(source: Any, size: int, target: Any, stride: int, scale: Any) -> None
 
 @kernel
 def rope_store(
-    qkv: Floats, rotation: Floats | None, pages: Pages, slots: Indices, queries: Floats
+    qkv: Floats, rotation: Floats | None, pages: Pages, stride: int, slots: Indices, queries: Floats
 ) -> None:
-    """Keys are stored transposed, `[head_dim, block_size]`, as attention's tiles read them."""
+    """Keys are stored transposed, `[head_dim, block_size]`, as attention's tiles read them.
+
+    `pages` and `stride` are what `first_block` gives.
+    """
     _, _, kv_heads, block_size, page_width = pages.shape
     (rows, heads, head_dim), width = queries.shape, qkv.shape[1]
     half, page = head_dim // 2, block_size * page_width
@@ -103,11 +114,13 @@ def rope_store(
         query = pointer(queries, row * heads * head_dim)
         for i in range(heads * head_dim):
             query[i] = qkv[row, i]
+        if slots[row] < 0:
+            continue
         block, offset = divmod(slots[row], block_size)
         for head in range(kv_heads):
             source = row * width + (heads + head) * head_dim
             key, value = pointer(qkv, source), pointer(qkv, source + kv_heads * head_dim)
-            keys = pointer(pages, (block * 2 * kv_heads + head) * page)
+            keys = pointer(pages, block * stride + head * page)
             values, codes = pointer(keys, kv_heads * page), block_size * head_dim
             scale = pointer(as_floats(pointer(keys, codes)), offset)
             _store(key, head_dim, pointer(keys, offset), block_size, scale)

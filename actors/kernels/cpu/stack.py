@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from actors.kernels.cpu.attention import NO_WINDOW, Tasks, attend
+from actors.kernels.cpu.attention import NO_WINDOW, Scoring, Tasks, attend
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.linear import PackedWeight, multiply
 from actors.kernels.cpu.rowwise import (
@@ -19,6 +19,7 @@ from actors.kernels.cpu.rowwise import (
     Indices,
     Pages,
     add_norm,
+    first_block,
     norm_heads,
     rope_store,
     swiglu,
@@ -80,7 +81,8 @@ class Stack:
         arrays = residual, np.zeros_like(residual), normed, *others, rotation, self._gains
         pieces = threads * (4 if rows >= LONG_STEP_ROWS and threads > 1 else 1)
         claims = np.zeros((PHASES * len(self._layers) - (DOWN - ATTEND), pieces + 1), np.int64)
-        given = *arrays, qkv, out, gate_up, down, pages[0], slots, *tasks, self._addresses, claims
+        kv = *first_block(pages[0]), slots, *tasks
+        given = *arrays, qkv, out, gate_up, down, *kv, self._addresses, claims
         if threads == 1:
             _work(given, *self._numbers, 0, 1)
         else:
@@ -95,7 +97,7 @@ def _weights_of(layer: CpuLayer) -> list[PackedWeight]:
 @kernel
 def _work(given: Any, scale: float, eps: float, thread: int, threads: int) -> None:
     residual, x, normed, qkv, queries, mixed, gate_up, gated, rotation, head_gains = given[:10]
-    pages, slots, bounds, tokens, tables, addresses, claims = given[14:]
+    pages, stride, slots, bounds, tokens, tables, addresses, claims = given[14:]
     rows, pieces, heads = len(x), claims.shape[1] - 1, (len(x), -1, rotation.shape[1])
     for number in range(len(claims)):
         layer, phase = divmod(number, PHASES)
@@ -111,11 +113,12 @@ def _work(given: Any, scale: float, eps: float, thread: int, threads: int) -> No
             elif phase == STORE:
                 norm_heads(qkv[own], like(head_gains, at[0]), eps)
                 turned = queries.reshape(heads)[own]
-                rope_store(qkv[own], rotation[own], own_pages, slots[own], turned)
+                rope_store(qkv[own], rotation[own], own_pages, stride, slots[own], turned)
             elif phase == ATTEND:
                 tasks, result = Tasks(bounds, tokens, tables), mixed.reshape(heads)
+                scoring = Scoring(scale, at[0], np.int64(NO_WINDOW), 0.0, x[0][:0], x[:0])  # type: ignore[arg-type]
                 attend(
-                    queries.reshape(heads), own_pages, tasks, scale, at[0], result, piece, pieces
+                    queries.reshape(heads), own_pages, stride, tasks, scoring, result, piece, pieces
                 )
             elif phase == SWIGLU:
                 swiglu(gate_up[own], gated[own])

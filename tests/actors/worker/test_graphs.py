@@ -40,7 +40,7 @@ class PaddingKernels(ReferenceKernels):
         pages.copy_(spare[:-1])
         return queries
 
-    def attend(self, queries, pages, step, scale, window):
+    def attend(self, queries, pages, step, *options):
         if type(step) is TorchStep:
             spans = [span for kind in cut_spans(step.batch) for span in kind.tolist()]
         else:
@@ -50,7 +50,7 @@ class PaddingKernels(ReferenceKernels):
             own = chunk("", start, start + count, step.block_table[table].tolist())
             alone = self.prepare(BlockTables(4, CPU).pack([own]))
             rows = slice(row, row + count)
-            result[rows] = super().attend(queries[rows], pages, alone, scale, window)
+            result[rows] = super().attend(queries[rows], pages, alone, *options)
         return result
 
 
