@@ -4,6 +4,7 @@ CONFIG ?= configs/app.yaml
 ARGS ?= -n 2 --dist loadgroup -m 'not long'
 TOOLS ?= tests/tools
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
+TEST_MODELS := google/flan-t5-small HuggingFaceTB/SmolVLM-256M-Instruct
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
@@ -26,6 +27,8 @@ test-setup: .venv/installed-dev redis
 	@# The tests start many processes, and where Python writes no bytecode each would compile ours.
 	$(BIN)/python -m compileall -q actors cache cluster
 	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
+	$(BIN)/python -c 'from actors.config import ModelSource; \
+	  [ModelSource(name).pinned().fetch() for name in "$(TEST_MODELS)".split()]'
 
 # The outside tools get their own environments: their dependencies would slow every start.
 test-tools: tools-setup

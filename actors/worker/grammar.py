@@ -4,6 +4,7 @@ It lets go of the GIL to compile and to compute a mask, but not to read a tokeni
 tokens. Copies of a matcher share a lexer, with its lock and its limits, so tenants share none.
 """
 
+import json
 import threading
 import time
 from collections import OrderedDict
@@ -71,9 +72,20 @@ def _read_tokenizer(text: bytes, vocab_size: int, eos_ids: list[int]) -> LLToken
     if not eos_ids:
         return "this model has no end-of-sequence token, which a grammar needs"
     try:
-        return LLTokenizer(text.decode(), vocab_size, eos_ids)
+        return LLTokenizer(_without_metaspace(text.decode()), vocab_size, eos_ids)
     except ValueError as error:
         return f"grammars don't work with this tokenizer: {error}"
+
+
+def _without_metaspace(text: str) -> str:
+    """llguidance knows SentencePiece's mark for a space only in the form that Llama 2 has it."""
+    if '"Metaspace"' not in text:
+        return text
+    fields = json.loads(text)
+    if (decoder := fields.get("decoder") or {}).get("type") == "Metaspace":
+        space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        fields["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
+    return json.dumps(fields)
 
 
 class GrammarMatcher:

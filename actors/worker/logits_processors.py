@@ -47,6 +47,7 @@ class Penalties:
 
     An entry is twice a token's count in the output, plus 1 if the prompt has it. The table is only
     a cache, with rows for the largest step so far: a request that lost its row is counted again.
+    An encoder's input isn't counted.
     """
 
     def __init__(self, on_host: bool) -> None:
@@ -102,7 +103,8 @@ class Penalties:
                 full = len(tallies) == len(self._table)
                 slot = tallies.popitem(last=False)[1].slot if full else len(tallies)
                 tally = tallies[id(tokens)] = _Tally(tokens, slot, chunks[row].prompt_length)
-                prompts.append(np.fromiter(tokens, np.int64, tally.counted) + slot * vocab)
+                prompt = np.fromiter(tokens, np.int64, tally.counted)
+                prompts.append(prompt[chunks[row].encoder_tokens :] + slot * vocab)
                 fresh.append(slot)
             slots[row], known = tally.slot, len(tokens) - (row in flying)
             if tally.counted < known:

@@ -72,7 +72,7 @@ class Choice:
             text=(self.echo or "") + written.text,
             token_ids=written.tokens,
             finish_reason=written.finish_reason,
-            prompt_tokens=len(self.engine_request.prompt),
+            prompt_tokens=self.engine_request.encoder_tokens or len(self.engine_request.prompt),
             cached_tokens=self.cached,
             replica=replica,
             service_tier=self.request.service_tier,
@@ -127,6 +127,10 @@ def new_choice(
 ) -> Choice:
     """`text` is the prompt's, if it will be echoed or scored."""
     options, thinking = request.options, tokenizer.template.thinking if request.is_chat else THINK
+    if (opens := bool(asked.encoder_tokens)) and options.echo:
+        problem = "can't go with an encoder-decoder model, whose answer doesn't continue its prompt"
+        raise RequestError(problem, param="echo")
+    before = [] if opens else asked.prompt
     parser, ids, marks = None, None, list[str]()
     if request.is_chat:
         marks += MARK.findall(thinking.opening + thinking.closing + thinking.restart)
@@ -141,31 +145,47 @@ def new_choice(
     skipped |= tokenizer.tokens_of(mark for pair in thinking.wrappers for mark in pair)
     output = Output(
         tokenizer.backend,
-        asked.prompt,
+        before,
         Ending(
             options.stop, asked.stop_ids, options.min_tokens, options.include_stop_str_in_output
         ),
-        _stage(request, tokenizer, asked.prompt),
+        _stage(request, tokenizer, before),
         parser,
         markers,
         skip_special=options.skip_special_tokens,
         unseen={id: mark for id, mark in skipped.items() if id not in markers},
         thinking=thinking,
     )
-    logprobs = None if options.logprobs is None else Logprobs(tokenizer, len(text))
+    logprobs = None
+    if options.logprobs is not None:
+        logprobs = Logprobs(tokenizer, 0 if opens else len(text), opens=opens)
     return Choice(request, index, asked, output, logprobs, text if options.echo else None, ids)
 
 
-def grammar_for(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> str:
-    """Empty if the output is free. It may block."""
-    options, stage = request.options, _stage(request, tokenizer, prompt)
+def grammar_for(
+    request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int], *, opens: bool = False
+) -> str:
+    """Empty if the output is free. It may block. One that `opens` a text follows no prompt."""
+    options, stage = request.options, _stage(request, tokenizer, [] if opens else prompt)
     if stage is Stage.THINKING and options.reasoning_effort == "none":
         raise RequestError("this chat template always thinks", param="reasoning_effort")
     if stage is Stage.UNDECIDED and not tokenizer.template.thinks:
         stage = Stage.ANSWERING  # Only a model that is known to think may put off its grammar.
     format = _call_format(tokenizer, options)
     marks = tokenizer.template.thinking if request.is_chat else THINK
-    return build_grammar(request.tenant.name, options, format, stage, tokenizer.added, marks)
+    grammar = build_grammar(request.tenant.name, options, format, stage, tokenizer.added, marks)
+    return _from_the_start(grammar, tokenizer, options) if grammar and opens else grammar
+
+
+def _from_the_start(grammar: str, tokenizer: Tokenizer, options: Options) -> str:
+    """SentencePiece starts a text with a space, which decoding drops. T5's has no braces."""
+    brace = tokenizer.encode("{", special_tokens=False)
+    is_json = options.schema_of_answer is not None or options.offered_tools
+    if is_json and "{" not in tokenizer.decode(brace):
+        raise RequestError("this model can't write JSON, since its vocabulary has no braces")
+    if tokenizer.bytes_of(brace[0]).startswith(b" ") and tokenizer.decode(brace)[:1] != " ":
+        return f'start: " " answer\nanswer: %lark {{\n{grammar}\n}}'
+    return grammar
 
 
 def _stage(request: GenerationRequest, tokenizer: Tokenizer, prompt: list[int]) -> Stage:

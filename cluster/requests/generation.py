@@ -87,7 +87,10 @@ class Generator:
         if limit == UNLIMITED:
             return 0
         asked, placer = [choice.engine_request for choice in choices], self.dispatcher.placer
-        prompt = sum([await placer.uncached(each, model.info) for each in asked[:: options.n]])
+        prompt = 0
+        for each in asked[:: options.n]:
+            uncached = await placer.uncached(each, model.info)
+            prompt += min(uncached, each.encoder_tokens or uncached)  # Padding is free.
         if options.max_tokens or options.max_completion_tokens:
             return prompt + sum(each.max_tokens for each in asked)
         usual = sum(min(each.max_tokens, USUAL_OUTPUT_TOKENS) for each in asked)

@@ -51,8 +51,9 @@ class Packed:
 class Logprobs:
     """One choice's."""
 
-    def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, offset: int, *, opens: bool = False) -> None:
+        """If the output `opens` a text, its first token is spelled as at the start of one."""
+        self._tokenizer, self._opens = tokenizer, opens
         self._place, self._offset = 0, offset  # in the prompt's text, and past it
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -80,8 +81,15 @@ class Logprobs:
         return entries
 
     def skip(self, tokens: Sequence[int]) -> None:
-        spelled = b"".join(map(self._tokenizer.bytes_of, tokens))
-        self._offset += len(self._characters.decode(spelled))
+        for token in tokens:
+            self._offset += len(self._characters.decode(self._bytes_of(token)))
+            self._opens = False
+
+    def _bytes_of(self, token: int) -> bytes:
+        spelled = self._tokenizer.bytes_of(token)
+        if self._opens and not self._tokenizer.decode([token]).startswith(" "):
+            return spelled.removeprefix(b" ")
+        return spelled
 
     def _entry(
         self, token: int, logprob: float | None, top: list[tuple[int, float]], offset: int
@@ -94,7 +102,7 @@ class Logprobs:
         }
 
     def _alternative(self, token: int, logprob: float | None) -> Alternative:
-        spelled = self._tokenizer.bytes_of(token)
+        spelled = self._bytes_of(token)
         try:
             name = spelled.decode()
         except UnicodeDecodeError:  # OpenAI's form, which keeps such tokens apart as keys

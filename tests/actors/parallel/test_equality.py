@@ -30,6 +30,7 @@ from tests.actors.parallel import graphed
 from tests.fakes import Alternating, Overlap, make_request, make_scheduler, output_of, run_all, step
 from tests.multimodal import make_chat, picture, save_tiny_multimodal
 from tests.quantized import SIZES, save_quantized
+from tests.seq2seq import greedy_answer, save_tiny_seq2seq, seq2seq_request
 from tests.tiny import save_tiny_adapter, save_tiny_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks need Linux")
@@ -296,3 +297,15 @@ def test_running_out_of_memory_between_collectives_ends_the_ranks(leader, llama,
     assert leader.processes[0].wait(60)
     with pytest.raises(RankError):
         runner.submit(StepPlan())
+
+
+def test_an_encoder_decoders_kv_is_split_by_heads(leader, tmp_path):
+    one, info = load(save_tiny_seq2seq(tmp_path), ONE)
+    two, split = load_on_ranks(leader, tmp_path, TWO)
+    assert split.fingerprint == info.fingerprint
+    assert 2 * split.settings.kv_cache == info.settings.kv_cache
+    tokens = list(range(3, 24))
+    for runner in one, two:
+        asked = seq2seq_request("a", tokens, info, 20)
+        (done,) = run_all(make_scheduler(12), runner, asked, step=Overlap())
+        assert output_of(done) == greedy_answer(tmp_path, tokens, 20)
