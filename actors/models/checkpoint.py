@@ -17,8 +17,9 @@ from actors.models.support import check_config, context_length
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|visual)\.")
-# Multimodal checkpoints are mostly stored under older names than their modules have. Both work.
-_RENAMED = (
+# Some tensors are stored under other names than their modules have. They answer to both.
+_RENAMED = ((r"^backbone\.", "model."),)
+_MULTIMODAL = (
     (r"^(language_model\.)?model\.(?=layers\.|embed_tokens|norm\.)", "model.language_model."),
     (r"^language_model\.(?=lm_head\.)", ""),
     (r"^(?=vision_tower\.|visual\.|multi_modal_projector\.)", "model."),
@@ -53,13 +54,12 @@ class Checkpoint:
                     ]
             except (OSError, SafetensorError) as error:
                 raise UnsupportedModelError(f"can't read {file}: {error}") from error
-        self.multimodal = "vision_config" in read_json(folder / "config.json")
         self.has_tower = any(map(_TOWER.match, self._files))
-        for pattern, replacement in _RENAMED if self.multimodal else ():
+        multimodal = "vision_config" in read_json(folder / "config.json")
+        for pattern, replacement in _RENAMED + (_MULTIMODAL if multimodal else ()):
             for name in [*self._files]:
-                self._files.setdefault(
-                    other := re.sub(pattern, replacement, name), self._files[name]
-                )
+                other = re.sub(pattern, replacement, name)
+                self._files.setdefault(other, self._files[name])
                 self._shapes.setdefault(other, self._shapes[name])
         if self.quantization:  # Its type is that of the embedding, which is left in floats.
             matrix_types = [kind for kind in matrix_types if kind in DTYPES][:1] or ["BF16"]

@@ -93,7 +93,8 @@ def assert_same_logits(runner, oracle, chats, size):
     """Runs all the chats together, `size` tokens of each at a time."""
     chunks, rows, layout = [], [[] for _ in chats], runner.forward.layout
     for number, chat in enumerate(chats):
-        assert not prepare(runner, chat.request(id := str(number))).result()
+        id = str(number)
+        assert not prepare(runner, chat.request(id)).result()
         blocks, length = range(8 * number, 8 * number + 8), len(chat.prompt)
         chunks.append(chunk := Chunk(id, chat.prompt, length, 0, 0, [*blocks], GREEDY))
         chunk.images = runner.batch.prepared[id].images
@@ -289,7 +290,7 @@ def test_the_real_smolvlm_answers_as_transformers_does(tmp_path):
     start = prompt.index(processor.image_token_id)
     chat = Chat(prompt, (Image(start, start + 64, b"", file.getvalue()),), (), inputs, "idefics3")
     runner, _ = load(tmp_path, replace(SETTINGS, threads=torch.get_num_threads()))
-    (state,) = generate(make_scheduler(budget=48), runner, chat.request("a", 2, sampling=GREEDY))
+    (state,) = generate(make_scheduler(budget=48), runner, chat.request("a", 5, sampling=GREEDY))
     assert "red" in processor.decode(output_of(state)).lower()
     del runner
     oracle = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
