@@ -19,7 +19,7 @@ from typing import Any
 TOTAL_SECONDS = 470
 # Each part's limit. The benchmark also gets what the others leave of the total.
 PARTS = {"machine": 60, "compiler": 20, "kernels": 90, "weights": 70, "graphs": 100, "model": 90}
-PARTS |= {"ranks": 100, "benchmark": TOTAL_SECONDS}
+PARTS |= {"ranks": 100, "variants": 70, "benchmark": TOTAL_SECONDS}
 KEPT_OUTPUT = 8000  # characters
 
 

@@ -13,7 +13,13 @@ import transformers
 
 from actors.config import EngineSettings
 from actors.kernels import load_kernels
-from actors.kernels.check import TOLERANCES, check_kernels, relative_error
+from actors.kernels.check import (
+    TOLERANCES,
+    check_kernels,
+    check_latent,
+    check_variants,
+    relative_error,
+)
 from actors.kernels.interface import Chunk
 from actors.kernels.kv import CODES
 from actors.kernels.weights import Format
@@ -48,6 +54,22 @@ def kernels() -> Findings:
             shape = PageShape(1, kv_heads, 16, size, stored)
             check_kernels(load_kernels("cuda", DEVICE, dtype), shape, heads, dtype)
             yield f"{dtype}, {heads}/{kv_heads} heads of {size}, KV {kv_dtype}", "agrees"
+
+
+def variants() -> Findings:
+    """As `kernels`, with attention's options, strided pages, the largest heads, and latents."""
+    cases = [
+        (check_variants, torch.bfloat16, 64, 8, 64),
+        (check_variants, torch.bfloat16, 8, 2, 512),
+        (check_variants, torch.float32, 8, 2, 512),
+        (check_latent, torch.bfloat16, 16, 1, 576),
+    ]
+    small = [(check, torch.float32, 1, 1, 16) for check in (check_variants, check_latent)]
+    for check, dtype, heads, kv_heads, size in small if SMALL else cases:
+        for stored in [dtype] if dtype == torch.float32 else [dtype, CODES["fp8"]]:
+            shape = PageShape(1, kv_heads, 16, size, stored)
+            check(load_kernels("cuda", DEVICE, dtype), shape, heads)
+            yield f"{check.__name__}, {heads}/{kv_heads} heads of {size}, KV {stored}", "agrees"
 
 
 def graphs() -> Findings:

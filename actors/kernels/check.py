@@ -1,13 +1,16 @@
 """Compare a back end with the reference, so that a miscompiled kernel stops a replica's start."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actors.config import UnsupportedModelError
-from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch
+from actors.kernels.interface import AnyKernels, Chunk, ForwardBatch, Variant
 from actors.kernels.reference import ReferenceKernels
 from actors.kernels.weights import Matrix, floats_of
 from actors.protocol import SamplingParams
@@ -27,11 +30,28 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def check_kernels(kernels: AnyKernels, shape: PageShape, heads: int, stored: torch.dtype) -> None:
     """Run every kernel at the model's attention shape, with weights of the `stored` type."""
+    _compare(kernels, shape, partial(_exercise, shape=shape, heads=heads, stored=stored))
+
+
+def check_variants(kernels: AnyKernels, shape: PageShape, heads: int) -> None:
+    """Attention with all its options, over strided pages. A GPU compiles these separately."""
+    _compare(kernels, shape, partial(_attend_variously, shape=shape, heads=heads, latent=False))
+
+
+def check_latent(kernels: AnyKernels, shape: PageShape, heads: int) -> None:
+    """For latents of `shape.head_dim`."""
+    _compare(kernels, shape, partial(_attend_variously, shape=shape, heads=heads, latent=True))
+
+
+def _compare(
+    kernels: AnyKernels,
+    shape: PageShape,
+    exercise: Callable[[AnyKernels], Iterator[tuple[str, Any]]],
+) -> None:
     reference = ReferenceKernels(kernels.device, kernels.dtype)
-    results = (_exercise(each, shape, heads, stored) for each in (kernels, reference))
-    for (name, actual), (_, expected) in zip(*results, strict=True):
+    for (name, actual), (_, expected) in zip(exercise(kernels), exercise(reference), strict=True):
         error = relative_error(kernels.tensor(actual), expected)
-        rounded = shape.dtype if name == "attend" else kernels.dtype
+        rounded = shape.dtype if name.startswith("attend") else kernels.dtype
         _require(kernels, name, error, max(TOLERANCES[kernels.dtype], TOLERANCES[rounded]))
 
 
@@ -58,10 +78,58 @@ def _require(kernels: AnyKernels, name: str, error: float, tolerance: float) -> 
         )
 
 
+def _poisoned(shape: PageShape, device: torch.device) -> Tensor:
+    """One layer's pages for `_batches`."""
+    layer = allocate_pages(replace(shape, layers=1), 2 * -(-LENGTH // shape.block_size), device)[0]
+    layer.view(torch.uint8).fill_(255)  # NaN in every type of float
+    return layer
+
+
+def _batches(block_size: int) -> Iterator[ForwardBatch]:
+    """Two prefills, and then a decode beside a chunk."""
+    tokens = list(range(VOCAB - LENGTH, VOCAB))
+    for spans in [(0, LENGTH - 1), (0, 5)], [(LENGTH - 1, LENGTH), (5, 12)]:
+        chunks = [
+            Chunk("check", tokens, LENGTH, *span, range(first, 2 * LENGTH, 2), SamplingParams())
+            for first, span in enumerate(spans)
+        ]
+        yield ForwardBatch.pack(chunks, block_size)
+
+
+def _attend_variously(
+    kernels: AnyKernels, shape: PageShape, heads: int, latent: bool
+) -> Iterator[tuple[str, Any]]:
+    generator, dim = torch.Generator().manual_seed(0), shape.head_dim
+
+    def array(*size: int, dtype: torch.dtype = kernels.dtype) -> Any:
+        return kernels.array(torch.randn(size, generator=generator).to(dtype))
+
+    # The layer has half of each block.
+    layer = _poisoned(replace(shape, kv_heads=2 * shape.kv_heads), kernels.device)[:, 1]
+    pages = kernels.pages(layer[:, None, :1] if latent else layer.unflatten(1, (2, -1)))
+    sinks, bias = array(heads, dtype=torch.float32), array(heads, 7, dtype=torch.float32)
+    for batch in _batches(shape.block_size):
+        rows = len(batch.tokens)
+        if latent:
+            step, value_dim = kernels.prepare(batch), dim - dim // 9  # DeepSeek's proportions
+            kernels.store_latent(array(rows, dim), pages, step)
+            queries = array(rows, heads, dim)
+            yield "attend_latent", kernels.attend_latent(queries, pages, step, dim**-0.5, value_dim)
+        else:
+            ends = batch.seq_lens.repeat(np.diff(batch.query_start_loc)) - 1
+            step = kernels.prepare(replace(batch, visible=np.minimum(batch.positions | 3, ends)))
+            qkv = array(rows, (heads + 2 * shape.kv_heads) * dim)
+            queries, variant = (
+                kernels.rope_store(qkv, None, pages, step),
+                Variant(20, 2, sinks, bias),
+            )
+            yield "attend", kernels.attend(queries, pages, step, dim**-0.5, 9, variant)
+
+
 def _exercise(
     kernels: AnyKernels, shape: PageShape, heads: int, stored: torch.dtype
 ) -> Iterator[tuple[str, Any]]:
-    """Each kernel's name and result: for two prefills, then for a decode beside a chunk."""
+    """Each kernel's name and result."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*size: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
@@ -70,20 +138,10 @@ def _exercise(
     def array(*size: int) -> Any:
         return kernels.array(noise(*size))
 
-    kv_heads, block_size, head_dim = shape.kv_heads, shape.block_size, shape.head_dim
-    blocks = 2 * -(-LENGTH // block_size)
-    one_layer = PageShape(1, kv_heads, block_size, head_dim, shape.dtype)
-    layer = allocate_pages(one_layer, blocks, kernels.device)[0]
-    layer.view(torch.uint8).fill_(255)  # NaN in every type of float
-    pages = kernels.array(layer)
+    kv_heads, head_dim = shape.kv_heads, shape.head_dim
+    pages = kernels.array(_poisoned(shape, kernels.device))
     weight = kernels.pack(noise(VOCAB, HIDDEN, dtype=stored), noise(VOCAB, dtype=stored))
-    tokens = list(range(VOCAB - LENGTH, VOCAB))
-    for spans in [(0, LENGTH - 1), (0, 5)], [(LENGTH - 1, LENGTH), (5, 12)]:
-        chunks = [
-            Chunk("check", tokens, LENGTH, start, stop, range(first, blocks, 2), SamplingParams())
-            for first, (start, stop) in enumerate(spans)
-        ]
-        batch = ForwardBatch.pack(chunks, block_size)
+    for batch in _batches(shape.block_size):
         step, rows = kernels.prepare(batch), len(batch.tokens)
         yield "embed", kernels.embed(weight, step)
         yield "linear", kernels.linear(array(rows, HIDDEN), weight)

@@ -1,7 +1,8 @@
 """Reading and writing the KV pages in Triton, as `actors.kernels.kv` does in torch.
 
-`tiles` and `offsets` are columns, with a row for each head or token: which of the layer's tiles it
-is in, and its place in the block. Fp8 goes by its bits, since only sm_89 and later can convert it.
+`pages` points at a block, or is a column of such pointers. `tiles` and `offsets` say which of the
+block's tiles each head or token is in, and its place there. Fp8 goes by its bits, since only sm_89
+and later can convert it.
 """
 
 import triton

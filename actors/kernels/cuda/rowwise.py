@@ -77,6 +77,7 @@ def rope_store(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     LANES: tl.constexpr,
 ):
@@ -101,7 +102,28 @@ def rope_store(
 
     # A block holds its key heads and then its value heads, in the order that `qkv` has them.
     slot = tl.load(slots + row)
-    tiles = slot // BLOCK_SIZE * 2 * KV_HEADS + heads - HEADS
+    block = pages + slot // BLOCK_SIZE * STRIDE
     wanted = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS)
     if slot >= 0:
-        kv.store(x, pages, tiles, slot % BLOCK_SIZE, lanes, wanted, BLOCK_SIZE, HEAD_DIM)
+        kv.store(x, block, heads - HEADS, slot % BLOCK_SIZE, lanes, wanted, BLOCK_SIZE, HEAD_DIM)
+
+
+@triton.jit
+def store_latent(
+    latents,
+    pages,
+    slots,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """Write `pages`. The grid is `(rows,)`."""
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
+    x, slot = (
+        tl.load(latents + row * DIM + lanes, mask=lanes < DIM, other=0.0),
+        tl.load(slots + row),
+    )
+    block, tile = pages + slot // BLOCK_SIZE * STRIDE, tl.zeros([1, 1], tl.int32)
+    if slot >= 0:
+        kv.store(x, block, tile, slot % BLOCK_SIZE, lanes, tile == 0, BLOCK_SIZE, DIM)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actors.kernels.cuda import CudaStep
+from actors.kernels.cuda.launches import CudaStep
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
 from actors.protocol import SamplingParams

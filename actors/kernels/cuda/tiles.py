@@ -16,7 +16,8 @@ from actors.config import UnsupportedModelError
 from actors.kernels.interface import ForwardBatch
 
 PREFILL_SPAN = 128  # tokens; a multiple of every tile's queries, so full spans give full tiles
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+MAX_REST = 64  # of a latent, past the lanes that hold its value
 MIN_TILE = 16  # the shortest side that `tl.dot` takes
 MIN_SPLIT = 128  # keys; fewer aren't worth a partial result
 FEWEST_SPLITS, MOST_SPLITS = 4, 64  # even a full batch may hold one context far above the rest
@@ -68,6 +69,10 @@ def choose_tile(span: int, head_dim: int, dtype: torch.dtype) -> Tile:
             "set engine.kernels to reference"
         )
     lanes = max(MIN_TILE, next_power_of_2(head_dim))
+    if lanes > 256:
+        wide = dtype == torch.float32
+        queries = MIN_TILE if wide or span == 1 else 2 * MIN_TILE
+        return Tile(queries, MIN_TILE, lanes, warps=8, stages=1 if wide else 2)
     if dtype == torch.float32:  # exact products can't use tensor cores, and need many registers
         return Tile(MIN_TILE, MIN_TILE, lanes, warps=4, stages=2)
     keys = 64 if lanes <= 128 else 32

@@ -17,7 +17,7 @@ import torch
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
-from actors.kernels.interface import Chunk, ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch, Variant
 from actors.kernels.kv import decode, split_tiles
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
@@ -25,6 +25,7 @@ from actors.protocol import SamplingParams
 from actors.worker.forward import ForwardPass
 from actors.worker.loading import load
 from cache.pages import PageShape, allocate_pages
+from tests.actors.kernels.variants import CASES, check_latent, check_variant
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is only built for Linux")
@@ -127,7 +128,8 @@ def test_kernels_equal_the_reference_under_the_interpreter(pytestconfig):
         pytest.param(SHORT, 2, 1, 16, 4, 2**40, id="window-past-int32"),
         pytest.param(SHORT, 19, 1, 20, 1, None, id="group-over-a-tile"),
         pytest.param(SHORT, 4, 1, 128, 256, None, id="large-blocks"),
-        pytest.param(SHORT, 2, 1, 256, 16, None, id="largest-heads"),
+        pytest.param(SHORT, 2, 1, 256, 16, None, id="large-heads"),
+        pytest.param([(20, 21), (0, 5)], 2, 1, 512, 16, None, id="largest-heads"),
         pytest.param([(63, 64), (64, 65)], 4, 2, 80, 16, None, id="only-decodes"),
         pytest.param([(0, 2), (256, 257), (4, 5)], 2, 1, 20, 16, None, id="split-and-empty-splits"),
         pytest.param([(299, 300)], 4, 2, 16, 5, 140, id="split-window"),
@@ -144,8 +146,31 @@ def test_attention_equals_the_reference_and_ignores_unused_slots(
     assert_close(actual, reference.attend(queries, pages, reference.prepare(batch), scale, window))
 
 
+@pytest.mark.parametrize("case", ["earlier", "together"] if INTERPRETED else CASES)
+def test_a_variant_follows_its_definition_and_reads_no_stale_block(kernels, case):
+    dtype = torch.int8 if case == "earlier" else kernels.dtype
+    check_variant(kernels, [(5, 6), (21, 34)], dtype, **CASES[case])
+
+
+def test_a_sink_counts_once_however_many_splits_there_are(kernels, reference):
+    batch = scattered([(139, 140)], block_size=16)
+    pages, queries = poisoned_pages(kernels, batch, 1, 16, 16), randn(kernels, 1, 2, 16)
+    options = 0.25, None, Variant(sinks=kernels.array(torch.tensor([5.0, -1.0])))
+    expected = reference.attend(queries, pages, reference.prepare(batch), *options)
+    assert_close(kernels.attend(queries, pages, kernels.prepare(batch), *options), expected)
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype"),
+    [(576, 512, None), (28, 20, torch.int8), (28, 12, torch.uint8), (100, 8, None)],
+    ids=["deepseek", "int8", "fp8", "in-torch"],
+)
+def test_latent_attention_follows_its_definition(kernels, dim, value_dim, dtype):
+    check_latent(kernels, [(18, 19), (3, 9)], dtype or kernels.dtype, 3, dim, value_dim)
+
+
 def test_splits_grow_to_cover_a_context_when_there_are_few(kernels, reference, monkeypatch):
-    monkeypatch.setattr("actors.kernels.cuda.count_splits", lambda *_: 2)
+    monkeypatch.setattr("actors.kernels.cuda.launches.count_splits", lambda *_: 2)
     batch = scattered([(290, 291)], block_size=16)
     pages, queries = poisoned_pages(kernels, batch, 1, 16, 16), randn(kernels, 1, 2, 16)
     expected = reference.attend(queries, pages, reference.prepare(batch), 0.25, None)
@@ -317,9 +342,9 @@ def test_a_strided_array_is_refused(kernels):
 
 def test_heads_too_large_for_shared_memory_are_refused(kernels):
     batch = scattered([(0, 1)], 16)
-    pages = poisoned_pages(kernels, batch, 1, 16, 512)
-    with pytest.raises(UnsupportedModelError, match="up to 256, not 512"):
-        kernels.attend(randn(kernels, 1, 1, 512), pages, kernels.prepare(batch), 1.0, None)
+    pages = poisoned_pages(kernels, batch, 1, 16, 528)
+    with pytest.raises(UnsupportedModelError, match="up to 512, not 528"):
+        kernels.attend(randn(kernels, 1, 1, 528), pages, kernels.prepare(batch), 1.0, None)
 
 
 @pytest.mark.parametrize(

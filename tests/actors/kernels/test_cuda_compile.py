@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 from actors.kernels import cuda
-from actors.kernels.interface import Chunk, ForwardBatch
+from actors.kernels.interface import Chunk, ForwardBatch, Variant
 from actors.protocol import SamplingParams
 
 SHARED_MEMORY = 99 * 1024  # what sm_86 and sm_89 allow; sm_80 and sm_90 allow more
@@ -96,6 +97,27 @@ def test_attention_fits_shared_memory_and_uses_tensor_cores(
 def test_float32_attention_fits_shared_memory_and_is_not_rounded_to_tf32(compiled):
     attend(torch.float32, 8, 4, 256, 16)
     assert [".tf32" in binary.asm["ptx"] for binary in compiled["attend"]] == [False, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_variant_at_once_fits_shared_memory_with_the_largest_heads(compiled, dtype):
+    kernels, step = prepare(dtype, [(0, 1), (0, 2)])
+    step = kernels.prepare(replace(step.batch, visible=step.batch.positions))
+    pages = torch.empty(2, 3, 2, 2, 16, 512, dtype=dtype)[:, 1]
+    queries = kernels.rope_store(torch.empty(3, 12 * 512, dtype=dtype), None, pages, step)
+    variant = Variant(64, 50.0, torch.empty(8), torch.empty(8, 129))
+    kernels.attend(queries, pages, step, 1.0, 128, variant)
+    assert len(compiled["attend"]) == 2
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 576), (torch.uint8, 580)], ids=str)
+def test_latent_attention_fits_shared_memory_and_uses_tensor_cores(compiled, dtype, width):
+    kernels, step = prepare(torch.bfloat16, [(0, 1), (0, 2)])
+    queries = torch.empty(3, 16, 576, dtype=torch.bfloat16)
+    pages = torch.empty(1, 1, 1, 16, width, dtype=dtype)
+    kernels.store_latent(queries[0, :3], pages, step)
+    kernels.attend_latent(queries, pages, step, 1.0, 512)
+    assert ["mma" in binary.asm["ptx"] for binary in compiled["attend"]] == [True, True]
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=["int8", "fp8"])

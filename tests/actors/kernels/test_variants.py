@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from actors.kernels import latent, load_kernels
+from actors.config import UnsupportedModelError
+from actors.kernels import check, latent, load_kernels
+from cache.pages import PageShape
 from tests.actors.kernels.variants import (
     BLOCK,
     CASES,
@@ -62,6 +64,20 @@ def test_decodes_that_share_blocks_get_the_same_bits_as_alone(window):
     step = cpu.prepare(batch)
     assert len(step.tasks(BLOCK).bounds) == 1
     assert np.array_equal(cpu.attend(queries, pages, step, 0.3, window), np.concatenate(alone))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("run", "name", "kv_heads"),
+    [(check.check_variants, "attend", 2), (check.check_latent, "attend_latent", 1)],
+)
+def test_the_check_at_start_passes_only_right_kernels(run, name, kv_heads, dtype, monkeypatch):
+    cpu = load_kernels("cpu", torch.device("cpu"), torch.float32)
+    shape, right = PageShape(1, kv_heads, 5, 12, dtype), getattr(cpu, name)
+    run(cpu, shape, 4)
+    monkeypatch.setattr(cpu, name, lambda *args: 1.1 * right(*args))
+    with pytest.raises(UnsupportedModelError, match=f"{name} differs"):
+        run(cpu, shape, 4)
 
 
 @pytest.mark.parametrize("dtype", KV_TYPES, ids=str)
