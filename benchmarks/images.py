@@ -7,7 +7,7 @@ import json
 import random
 import time
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 from PIL import Image, ImageDraw
@@ -40,7 +40,7 @@ def ask(client: httpx.Client, url: str, question: str) -> Reply:
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 12, "temperature": 0}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    began, moments, text, usage = time.perf_counter(), [], "", {}
+    began, moments, text, usage = time.perf_counter(), [], "", dict[str, Any]()
     with client.stream("POST", "/v1/chat/completions", json=body) as response:
         if response.is_error:
             raise RuntimeError(response.read().decode())

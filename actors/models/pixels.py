@@ -83,11 +83,11 @@ class ImageProcessor:
 
     def open(self, data: bytes) -> Any:
         """Reads only the header."""
-        from PIL import Image  # A bare GPU machine has no Pillow.
+        from PIL import Image, UnidentifiedImageError  # A bare GPU machine has no Pillow.
 
         try:
             return Image.open(io.BytesIO(data), formats=FORMATS)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
 
     def grid(self, picture: Any) -> Grid | None:
