@@ -196,8 +196,13 @@ def export_tokenizer(folder: Path) -> dict[str, bytes]:
     """
     from transformers import AutoTokenizer
 
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # An older multimodal checkpoint keeps the template that knows images in its processor's file.
+    older = Path(folder, "chat_template.json")
+    if older.exists() and not older.with_suffix(".jinja").exists():
+        tokenizer.chat_template = json.loads(older.read_bytes())["chat_template"]
     with tempfile.TemporaryDirectory() as target:
-        AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(target)
+        tokenizer.save_pretrained(target)
         files = (file for file in Path(target).rglob("*") if file.is_file())
         return {str(file.relative_to(target)): file.read_bytes() for file in files}
 

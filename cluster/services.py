@@ -64,6 +64,7 @@ class Services:
                 control_tokens_in_messages=settings.control_tokens_in_messages,
             ),
             lambda pool: PoolWatch(pool, self.follow_pools),
+            image_limits=settings.images,
         )
         self.meter = Meter(redis, prefix, gateways, settings.prices)
         self.budgets, self.watchdog = Budgets(self.registry, self.meter), Watchdog(self.registry)

@@ -1,11 +1,11 @@
 """The link between a gateway, or a peer, and an engine: its messages, and what both ends share.
 
 It is ZeroMQ, with a key for each replica. Messages are MessagePack, decoded into known types only.
-Sealed blocks follow their message as frames of their own, so that they are never copied.
+Sealed blocks and images follow their message as frames of their own, so that they aren't encoded.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from actors.protocol import (
     EngineOutput,
     EngineRequest,
     Fork,
+    Image,
     LinkAddress,
     LoadReport,
     Reading,
@@ -67,6 +68,13 @@ class Add(Struct, tag=True, array_like=True):
 
     parts: list[Raw]
     requests: list[tuple[Raw, list[int]]]  # each without its large parts, and where those are
+    images: list[bytes]  # the names of the frames that follow, which are kept until a `Forget`
+
+
+class Forget(Struct, tag=True, array_like=True):
+    """No open request on this connection has these images."""
+
+    images: list[bytes]
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -92,7 +100,7 @@ class Reply(Struct, tag=True, array_like=True):
 
 
 encode = msgpack.Encoder().encode
-decode_command = msgpack.Decoder(Add | Abort | Rpc).decode
+decode_command = msgpack.Decoder(Add | Forget | Abort | Rpc).decode
 decode_answer = msgpack.Decoder(EngineOutputs | Reply).decode
 _decode_request = msgpack.Decoder(EngineRequest).decode
 _PART_DECODERS = [
@@ -119,15 +127,26 @@ def unpack_result(method: str, reply: Reply, blocks: Sequence[memoryview]) -> An
     return blocks if method == "export" else msgpack.decode(reply.result, type=RPCS[method][1])
 
 
+def image_name(request: EngineRequest, image: Image) -> bytes:
+    """With the root, or how long an image takes to cross would tell of other tenants' images."""
+    return request.root + image.digest
+
+
 class AddWriter:
     def __init__(self) -> None:
-        self.message = Add([], [])
+        self.message, self.images = Add([], [], []), list[bytes]()
         self._places: dict[int, tuple[int, object]] = {}  # by `id`, which holding the part reserves
 
-    def write(self, request: EngineRequest) -> None:
+    def write(self, request: EngineRequest, sent: Container[bytes] = ()) -> None:
+        """The images that were `sent` before don't cross again."""
+        for name, data in {image_name(request, each): each.data for each in request.images}.items():
+            if name not in sent:
+                self.message.images.append(name)
+                self.images.append(data)
+        images = tuple(each._replace(data=b"") for each in request.images)
         parts = request.prompt, request.keys, request.grammar, request.sampling.logit_bias
         sampling = replace(request.sampling, logit_bias={})
-        rest = replace(request, prompt=[], keys=[], grammar="", sampling=sampling)
+        rest = replace(request, prompt=[], keys=[], grammar="", sampling=sampling, images=images)
         self.message.requests.append((Raw(encode(rest)), [*map(self._place, parts)]))
 
     def _place(self, part: object) -> int:
@@ -143,8 +162,17 @@ class AddReader:
     def __init__(self) -> None:
         self._decoded = Latest[tuple[bytes, int], Any](RECENT_PARTS)
 
-    def read(self, parts: Sequence[bytes], rest: Raw, places: Sequence[int]) -> EngineRequest:
+    def read(
+        self,
+        parts: Sequence[bytes],
+        rest: Raw,
+        places: Sequence[int],
+        images: Mapping[bytes, bytes] = {},
+    ) -> EngineRequest:
         request = _decode_request(rest)
+        request.images = tuple(
+            each._replace(data=images[image_name(request, each)]) for each in request.images
+        )
         request.prompt, request.keys, request.grammar, bias = (
             self._part(parts[place], kind) for kind, place in enumerate(places)
         )

@@ -1,6 +1,7 @@
 """The end of the link that asks."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
@@ -9,13 +10,13 @@ import zmq
 
 from actors.protocol import EngineError, EngineOutput, EngineRequest, LinkAddress, ReplicaLostError
 from actors.replica import link
-from actors.replica.link import Abort, AddWriter, Reply
+from actors.replica.link import Abort, AddWriter, Forget, Reply
 
 OnOutput = Callable[[EngineOutput], None]
 
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _context: "zmq.Context[Any]" = zmq.Context.instance()
-_context.max_sockets = 16_384  # six for each replica
+_context.max_sockets = 16_384  # nine for each replica
 _numbers = count()
 
 
@@ -25,13 +26,17 @@ class LinkClient:
     def __init__(self, address: LinkAddress) -> None:
         self.address = address
         self._tokens, self._bulk = _Connection(self), _Connection(self)
+        # Requests with images have a connection of their own, so that no other waits for an upload.
+        # Their tokens come back on it, which is the way that is free.
+        self._images = _Connection(self)
 
     def add(self, request: EngineRequest, on_output: OnOutput) -> None:
-        self._tokens.add(request, on_output)
+        (self._images if request.images else self._tokens).add(request, on_output)
 
     def abort(self, request_id: str) -> None:
-        if request_id in self._tokens.requests:
-            self._tokens.send([link.encode(Abort(request_id))])
+        for connection in self._tokens, self._images:
+            if request_id in connection.requests:
+                connection.send([link.encode(Abort(request_id))])
 
     async def rpc(self, method: str, *args: Any) -> Any:
         connection, id = self._bulk if method in link.BULK_RPCS else self._tokens, next(_numbers)
@@ -46,7 +51,7 @@ class LinkClient:
         return link.unpack_result(method, reply, blocks)
 
     def close(self) -> None:
-        for connection in self._tokens, self._bulk:
+        for connection in self._tokens, self._bulk, self._images:
             connection.lose("it was closed")
 
 
@@ -56,12 +61,17 @@ class _Connection:
         self.calls: dict[int, asyncio.Future[tuple[Reply, list[memoryview]]]] = {}
         self._client, self._sockets = client, list[link.Socket]()
         self._adding: AddWriter | None = None
+        self._images: dict[str, set[bytes]] = {}  # the names of each open request's
+        self._users = Counter[bytes]()  # of each image that the other end holds
 
     def add(self, request: EngineRequest, on_output: OnOutput) -> None:
         if not self._adding:
             self._adding = AddWriter()
             asyncio.get_running_loop().call_soon(self._send_added)
-        self._adding.write(request)
+        self._adding.write(request, self._users)
+        if names := {link.image_name(request, image) for image in request.images}:
+            self._images[request.id] = names
+            self._users.update(names)
         self.requests[request.id] = on_output
 
     def send(self, frames: Sequence[Any]) -> None:
@@ -79,6 +89,7 @@ class _Connection:
             socket.close()
         requests, problem = self.requests, f"the link to {self._client.address} is lost: {cause}"
         self._sockets, self.requests, self._adding = [], {}, None
+        self._images, self._users = {}, Counter()
         for id, on_output in requests.items():
             on_output(EngineOutput.failure(id, EngineError("replica", "lost", problem)))
         for answer in self.calls.values():
@@ -88,7 +99,7 @@ class _Connection:
     def _send_added(self) -> None:
         adding, self._adding = self._adding, None
         if adding:
-            self.send([link.encode(adding.message)])
+            self.send([link.encode(adding.message), *adding.images])
 
     def _open(self) -> list[link.Socket]:
         socket = link.new_socket(_context, zmq.DEALER)
@@ -129,3 +140,9 @@ class _Connection:
         find = self.requests.pop if output.finish_reason else self.requests.get
         if on_output := find(output.request_id, None):
             on_output(output)
+        if output.finish_reason and (names := self._images.pop(output.request_id, None)):
+            self._users.subtract(names)
+            if unused := [name for name in names if not self._users[name]]:
+                for name in unused:
+                    del self._users[name]
+                self.send([link.encode(Forget(unused))])

@@ -15,7 +15,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from actors.protocol import EngineError, EngineOutput, EngineRequest, LinkAddress
 from actors.replica import link
-from actors.replica.link import Abort, Add, AddReader, EngineOutputs, Reply, Rpc
+from actors.replica.link import Abort, Add, AddReader, EngineOutputs, Forget, Reply, Rpc
 
 logger = logging.getLogger("ray.serve")
 
@@ -37,6 +37,7 @@ class _Gateway:
     requests: set[str] = field(default_factory=set)
     unsent: list[EngineOutput] = field(default_factory=list)
     reader: AddReader = field(default_factory=AddReader)
+    images: dict[bytes, bytes] = field(default_factory=dict)  # by name
 
 
 class LinkServer:
@@ -52,7 +53,7 @@ class LinkServer:
         socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         self.address = LinkAddress(socket.getsockopt_string(zmq.LAST_ENDPOINT), key)
         self._socket, self._loop = link.Socket(socket, self._receive), asyncio.get_running_loop()
-        self._gateways: dict[bytes, _Gateway] = {}  # those with requests, or outputs yet to get
+        self._gateways: dict[bytes, _Gateway] = {}  # those with requests, outputs or images
         self._tasks = {asyncio.create_task(self._beat())}
 
     def close(self) -> None:
@@ -72,7 +73,12 @@ class LinkServer:
                 case Add():
                     if name not in self._gateways:
                         self._gateways[name] = _Gateway(name)
+                    images = zip(command.images, map(bytes, blocks), strict=False)
+                    self._gateways[name].images.update(images)
                     self._add(self._gateways[name], command)
+                case Forget(unused) if name in self._gateways:
+                    for image in unused:
+                        self._gateways[name].images.pop(image, None)
                 case Abort(request_id):
                     self._engine.abort(request_id)
                 case Rpc():
@@ -85,7 +91,7 @@ class LinkServer:
         parts = [*map(bytes, message.parts)]
         for rest, places in message.requests:
             try:
-                request = gateway.reader.read(parts, rest, places)
+                request = gateway.reader.read(parts, rest, places, gateway.images)
             except (DecodeError, LookupError, ValueError) as error:
                 self._refuse(gateway, rest, error)
                 continue
@@ -117,6 +123,7 @@ class LinkServer:
             return
         except zmq.ZMQError:  # It has gone.
             self._abort_all(gateway)
+            gateway.images.clear()
         gateway.unsent = []
 
     def _abort_all(self, gateway: _Gateway) -> None:
@@ -127,7 +134,9 @@ class LinkServer:
         """Sending is how a gateway is found to be gone while its requests only wait."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._gateways = {n: g for n, g in self._gateways.items() if g.requests or g.unsent}
+            self._gateways = {
+                n: g for n, g in self._gateways.items() if g.requests or g.unsent or g.images
+            }
             for gateway in self._gateways.values():
                 gateway.reader = AddReader()  # so that no prompt is kept for long
                 self._flush(gateway)

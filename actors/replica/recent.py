@@ -13,6 +13,19 @@ from cache.shares import Share
 
 MOST_SEQUENCES, MOST_TOKENS = 2048, 2**21
 SHOWN_TOKENS = 12
+_MARK = 1 << 31  # above any token id
+
+
+def marked(request: EngineRequest) -> list[int]:
+    """Its prompt, with each image's first token swapped for a mark made from its digest."""
+    tokens = list(request.prompt)
+    for image in request.images:
+        tokens[image.start] = _MARK | int.from_bytes(image.digest[:4])
+    return tokens
+
+
+def is_mark(token: int) -> bool:
+    return token >= _MARK
 
 
 class Seen(NamedTuple):
@@ -28,7 +41,7 @@ class RecentPrompts:
         self._tokens = 0
 
     def add(self, request: EngineRequest, output: Sequence[int]) -> None:
-        tokens = np.array([*request.prompt, *request.output, *output], np.uint32)
+        tokens = np.array([*marked(request), *request.output, *output], np.uint32)
         self._seen.append(Seen(request.tenant, request.generation, request.root, tokens))
         self._tokens += len(tokens)
         while len(self._seen) > MOST_SEQUENCES or self._tokens > MOST_TOKENS:
@@ -41,7 +54,7 @@ class RecentPrompts:
         self._tokens = sum(len(seen.tokens) for seen in self._seen)
 
     def fork(self, root: BlockHash, prompt: Sequence[int]) -> Fork:
-        """Where `prompt` leaves the sequence that it follows furthest, the latest of equals."""
+        """Where a `marked` prompt leaves what it follows furthest, the latest of equals."""
         asked, best = np.array(prompt, np.uint32), Fork(0, [])
         for tokens in (seen.tokens for seen in self._seen if seen.root == root):
             length = min(len(tokens), len(asked))

@@ -3,9 +3,11 @@
 from typing import Any
 
 from actors.protocol import Fork
-from actors.replica.recent import SHOWN_TOKENS
+from actors.replica.recent import SHOWN_TOKENS, is_mark, marked
 from cluster import offload
 from cluster.pools.fleet import Fleet
+from cluster.requests.encoder_input import usable
+from cluster.requests.images import fetch_images
 from cluster.requests.placement import Placer
 from cluster.requests.preprocessing import make_choices
 from cluster.requests.request import GenerationRequest
@@ -23,17 +25,19 @@ class Explainer:
     ) -> dict[str, Any]:
         """With `reveal`, it quotes how an earlier prompt went on."""
         tenant, large = request.tenant.name, request.is_large
+        await fetch_images(tenant, request.prompts, model)
         (only,) = await offload.in_thread(tenant, make_choices, request, model, large=large)
         asked = only.engine_request
         survey = await self._placer.survey(asked, model.info)
         costs, choice = self._placer.router.rehearse(survey.routed, survey.candidates(survey.pool))
-        cached = max(each.cached_tokens for each in costs)
-        forks = await self._fleet.ask(survey.members.values(), "fork", asked.root, asked.prompt)
+        encoded, prompt = asked.encoder_tokens, marked(asked)
+        cached = usable(max(each.cached_tokens for each in costs), encoded)
+        forks = await self._fleet.ask(survey.members.values(), "fork", asked.root, prompt)
         fork = max([Fork(cached, []), *forks], key=lambda each: (each.token, len(each.instead)))
         candidates = [
             {
                 "replica": each.id,
-                "cached_tokens": each.cached_tokens,
+                "cached_tokens": usable(each.cached_tokens, encoded),
                 "queued_tokens": each.queued_tokens,
                 "requests": each.requests,
                 "costs": parts,
@@ -42,23 +46,29 @@ class Explainer:
             for each, parts in costs.items()
         ]
         return {
-            "prompt_tokens": len(asked.prompt),
-            "cached_tokens": choice.cached_tokens,
+            "prompt_tokens": encoded or len(prompt),
+            "cached_tokens": usable(choice.cached_tokens, encoded),
             "pool": survey.pool,
             "replica": choice.id,
             "candidates": candidates,
-            "divergence": _divergence(model, asked.prompt, fork, cached, reveal),
+            "divergence": _divergence(model, prompt[: encoded or None], fork, cached, reveal),
         }
 
 
 def _divergence(
     model: ServedModel, prompt: list[int], fork: Fork, cached: int, reveal: bool
 ) -> dict[str, Any] | None:
-    at, decode = fork.token, model.tokenizer.decode
+    def decode(tokens: list[int]) -> str:
+        image = model.layout.token if model.layout else 0
+        return model.tokenizer.decode([image if is_mark(each) else each for each in tokens])
+
+    at = fork.token
     if min(at, len(prompt) - 1) >= cached + model.settings.block_size:
         at, cause = cached, "evicted"
     elif at >= len(prompt):
         return None
+    elif fork.instead and is_mark(prompt[at]) and is_mark(fork.instead[0]):
+        cause = "image"
     else:
         cause = "differs" if fork.instead else "new"
     return {

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 from actors.kv_transfer.remote import TRANSFER_ERRORS
+from actors.protocol import Image
 from cache.chains import Chain
 from cache.keys import NO_PARENT, BlockHash, block_keys, root_key
 from cache.sealing import BATCH_BYTES, BadBlockError, seal, unseal
@@ -19,6 +20,8 @@ from cluster.errors import RequestError, UnavailableError
 from cluster.pools.fleet import Fleet, Member
 from cluster.protocol.messages import Prompt
 from cluster.protocol.options import Namespace
+from cluster.requests.encoder_input import input_keys, usable
+from cluster.requests.images import fetch_images
 from cluster.requests.preprocessing import adapter_of, tenant_root, tokenize
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import ServedModel
@@ -46,7 +49,7 @@ class Prefix(TypedDict):
 class Hashed(NamedTuple):
     tokens: "array[int]"
     keys: list[BlockHash]
-    portable_root: BlockHash  # of the model and adapter alone, and so equal in every cluster
+    portable: list[BlockHash]  # of the model and adapter alone, and so equal in every cluster
 
 
 class CacheApi:
@@ -57,11 +60,11 @@ class CacheApi:
         self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace
     ) -> list[Found]:
         model, hashed = await self._hash(tenant, prompts, asked)
-        chains, size = [each.keys for each in hashed], model.settings.block_size
+        chains = [each.keys for each in hashed]
         located = await self._ask_all(tenant, model, "locate", chains)
         answers = []
         for index, (tokens, *_) in enumerate(hashed):
-            holdings = [_holding(id, tiers[index], size) for id, tiers in located.items()]
+            holdings = [_holding(id, at[index], model, len(tokens)) for id, at in located.items()]
             holdings.sort(key=lambda holding: -holding["cached_tokens"])
             holdings = [holding for holding in holdings if holding["cached_tokens"]]
             cached = holdings[0]["cached_tokens"] if holdings else 0
@@ -76,8 +79,7 @@ class CacheApi:
         return await offload.in_thread(tenant.name, build_tree, entries, model.settings.block_size)
 
     async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
-        model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
-        portable = block_keys(root, tokens, model.settings.block_size)
+        model, ((tokens, keys, portable),) = await self._hash(tenant, [prompt], asked, moves=True)
         sealed: list[bytes] = []
         if holder := await self._warmest(
             tenant, model, keys, self._fleet.holders(tenant.name, model.info)
@@ -85,6 +87,8 @@ class CacheApi:
             with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
                 while batch := await holder.client.rpc("export", keys, len(sealed)):
                     sealed += batch
+        if model.info.decoder_prefix and len(sealed) < len(keys):  # A part of an input is useless.
+            sealed = []
         payloads = await offload.in_thread(tenant.name, _reseal, model, sealed, keys, portable)
         return Prefix(
             tokens=list(tokens[: len(sealed) * model.settings.block_size]), payloads=payloads
@@ -94,9 +98,8 @@ class CacheApi:
         self, tenant: Tenant, prompt: Prompt, payloads: object, asked: Namespace
     ) -> Holding:
         if prompt == [] == payloads:  # what `read` gives on a miss
-            return _holding("", [], 0)
-        model, ((tokens, keys, root),) = await self._hash(tenant, [prompt], asked)
-        portable = block_keys(root, tokens, model.settings.block_size)
+            return Holding(replica="", cached_tokens=0, tiers=dict.fromkeys(TIER_NAMES, 0))
+        model, ((tokens, keys, portable),) = await self._hash(tenant, [prompt], asked, moves=True)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
         if len(payloads) > len(keys):
@@ -114,13 +117,18 @@ class CacheApi:
         except TRANSFER_ERRORS as error:
             raise UnavailableError(f"the replica didn't take the blocks: {error}") from None
         target.inflight.remember(keys[:held], time.monotonic())
-        return _holding(target.info.id, [0] * held, model.settings.block_size)
+        return _holding(target.info.id, [0] * held, model, len(tokens))
 
     async def _hash(
-        self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace
+        self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace, *, moves: bool = False
     ) -> tuple[ServedModel, list[Hashed]]:
+        """Only a prefix that `moves` gets portable keys."""
         model = (await self._fleet.wait_for_pool(tenant.name)).model()
-        aside = partial(offload.in_thread, tenant.name, large=offload.is_large(asked))
+        large = offload.is_large((asked, prompts if moves else ()))
+        aside = partial(offload.in_thread, tenant.name, large=large)
+        if model.fetches_images:
+            prompts = await aside(list, prompts)
+            await fetch_images(tenant.name, list(prompts), model)
         adapter, info = await aside(adapter_of, model, tenant, asked), model.info
         root, digest = (
             tenant_root(model, tenant, asked.cache_salt, adapter),
@@ -130,11 +138,17 @@ class CacheApi:
             fingerprint=info.fingerprint, tenant="", generation="", adapter=digest or ""
         )
 
+        def keys_of(
+            start: BlockHash, tokens: list[int], images: Iterable[Image]
+        ) -> list[BlockHash]:
+            if info.decoder_prefix:
+                return input_keys(start, tokens, info)
+            return block_keys(start, tokens, info.settings.block_size, images)
+
         def hash_one(prompt: Prompt) -> Hashed:
-            tokens = tokenize(model, prompt, asked, info.settings.max_model_len + 1, tenant, root)
-            return Hashed(
-                array("I", tokens), block_keys(root, tokens, info.settings.block_size), portable
-            )
+            whole = tokenize(model, prompt, asked, info.settings.max_model_len + 1, tenant, root)
+            moved = keys_of(portable, *whole) if moves else []
+            return Hashed(array("I", whole.tokens), keys_of(root, *whole), moved)
 
         return model, await aside(list, map(hash_one, prompts))
 
@@ -162,9 +176,15 @@ class CacheApi:
         return answers
 
 
-def _holding(replica: str, tiers: list[int], block_size: int) -> Holding:
-    tokens = {name: tiers.count(tier) * block_size for tier, name in enumerate(TIER_NAMES)}
-    return Holding(replica=replica, cached_tokens=len(tiers) * block_size, tiers=tokens)
+def _holding(replica: str, tiers: list[int], model: ServedModel, length: int) -> Holding:
+    """Of a prompt with that many tokens. An encoder's input counts whole or not at all."""
+    size = model.settings.block_size
+    cached = usable(len(tiers) * size, length if model.info.decoder_prefix else 0)
+    tokens = dict.fromkeys(TIER_NAMES, 0)
+    if cached:
+        tokens = {name: tiers.count(tier) * size for tier, name in enumerate(TIER_NAMES)}
+        tokens[TIER_NAMES[tiers[-1]]] -= len(tiers) * size - cached  # an input's padding
+    return Holding(replica=replica, cached_tokens=cached, tiers=tokens)
 
 
 def _block_bytes(model: ServedModel) -> int:

@@ -17,6 +17,7 @@ _ROUTED |= {"add_generation_prompt", "continue_final_message"}
 _SHOWN = 32  # characters on each side, so that no line wraps
 _CAUSES = {
     "differs": "differs from the nearest earlier one",
+    "image": "has another image than the nearest earlier one",
     "evicted": "was seen before, but is no longer cached",
     "new": "goes beyond what is cached",
 }

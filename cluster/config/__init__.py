@@ -27,6 +27,7 @@ from cluster.config.tenants import (
 )
 from cluster.config.tenants import ReuseLength as ReuseLength
 from cluster.config.workflows import Workflow, WorkflowName
+from cluster.images.limits import ImageLimits
 from cluster.routing.profiles import Profile
 from cluster.text.formats import FORMATS
 from cluster.validation import Duration, Integer, Listed, Model, Name, Positive, field_error
@@ -142,6 +143,7 @@ class Settings(Model):
     routing: RoutingConfig = Field(default_factory=RoutingConfig)
     shared: SharedConfig = Field(default_factory=SharedConfig)
     gateway: GatewayConfig = Field(default_factory=GatewayConfig)
+    images: ImageLimits = Field(default_factory=ImageLimits)
     prices: Prices | None = None
     tenant_defaults: TenantTerms = Field(default_factory=TenantTerms)
     tenants: dict[TenantName, TenantConfig] = Field(default_factory=dict)

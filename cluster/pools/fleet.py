@@ -26,6 +26,7 @@ from cache.load_reports import LoadReports
 from cache.shares import Share
 from cluster.control.sizing import pool_ranges
 from cluster.errors import UnavailableError
+from cluster.images.limits import ImageLimits
 from cluster.routing.inflight import InflightTracker
 from cluster.tenants.registry import Registry
 from cluster.text.tokenizer import ServedModel, Tokenizer
@@ -93,8 +94,10 @@ class Fleet:
         read_tokenizer: Callable[[dict[str, bytes]], Tokenizer],
         watch: Callable[[str], Watch],
         connect: Callable[[LinkAddress], EngineClient] = LinkClient,
+        image_limits: ImageLimits | None = None,
     ) -> None:
         self._watch, self._connect = watch, connect
+        self._image_limits = image_limits or ImageLimits()
         self.targets: dict[str, int] = {}
         self.pools: dict[str, Pool] = {}
         self._source, self._registry, self._read_tokenizer = source, registry, read_tokenizer
@@ -231,7 +234,7 @@ class Fleet:
             if fingerprint not in self._tokenizers:
                 files = await client.rpc("tokenizer")
                 self._tokenizers[fingerprint] = await asyncio.to_thread(self._read_tokenizer, files)
-        model = ServedModel(info.model, self._tokenizers[fingerprint])
+        model = ServedModel(info.model, self._tokenizers[fingerprint], self._image_limits)
         inflight = InflightTracker(replica, settings.kv_blocks, settings.max_adapters)
         return Member(info, model, inflight, pool, client, {})
 

@@ -3,13 +3,24 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from cluster.errors import RequestError
+from cluster.images.files import ImagePart
 from cluster.protocol.decoding import check_size
 from cluster.protocol.lenient import ClientModel, ignore, ignore_others
+from cluster.text.parts import joined
 from cluster.validation import Json, Model, Text, field_error, locate
 
 MAX_MESSAGES = 10_000
@@ -18,6 +29,7 @@ MAX_ARGUMENT_VALUES = 500_000  # in all of a chat's calls, which no context coul
 
 T = TypeVar("T")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_PARTS = "image_url", "input_image"
 _THINKING_PARTS = "thinking", "reasoning", "redacted_thinking"
 _CALL_PARTS = "tool_use", "tool_call", "function_call"  # LangChain repeats its calls as these.
 
@@ -55,7 +67,7 @@ def _part_text(part: object) -> str:
     kind = part.get("type", "text") if isinstance(part, dict) else None
     key = _TEXT_PARTS.get(str(kind), "")
     if not (key and isinstance(part, dict) and isinstance(text := part.get(key), str)):
-        raise ValueError(f"only text parts are supported, not {kind!r:.40}")
+        raise ValueError(f"only text and image_url parts are supported, not {kind!r:.40}")
     ignore_others("messages.content.", part, ("type", key, "cache_control", "annotations"))
     return text
 
@@ -65,9 +77,44 @@ def _content_text(content: object) -> object:
     return "\n".join(map(_part_text, parts)) if isinstance(parts, list) else content
 
 
+def image_part(part: Json, path: str, param: str = "") -> ImagePart:
+    """In chat's form or in Responses'. `path` is its name in a list of ignored fields."""
+    given = part.get("image_url")
+    inner = given if isinstance(given, dict) else {"url": given}
+    if not isinstance(inner.get("url"), str):
+        raise ValueError(f"an {part['type']} part needs a URL in image_url, and takes no file_id")
+    ignore_others(path, part, ("type", "image_url", "detail", "cache_control"))
+    ignore_others(f"{path}image_url.", inner, ("url", "detail"))
+    if (inner.get("detail") or part.get("detail") or "auto") != "auto":
+        ignore(f"{path}detail")  # The model's own processor chooses the size.
+    return ImagePart(inner["url"], param)
+
+
+def _part(part: object) -> str | ImagePart:
+    if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
+        return image_part(part, "messages.content.")
+    return part if isinstance(part, ImagePart) else _part_text(part)
+
+
+Parts = tuple[str | ImagePart, ...]
+_checked_text = TypeAdapter[str](Text).validate_python
+
+
+def _content(content: object) -> str | Parts:
+    """It stays in parts only if one is an image."""
+    if not isinstance(content, list | dict):
+        return _checked_text(content)
+    parts = list(map(_part, content if isinstance(content, list) else [content]))
+    if len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
+        return _checked_text("\n".join(texts))
+    return tuple(_checked_text(part) if isinstance(part, str) else part for part in parts)
+
+
 def _is_parts(content: object) -> bool:
     """Rather than a tool's own JSON."""
     parts = content if isinstance(content, list) else [content]
+    if any(isinstance(part, ImagePart) for part in parts):  # as another API's reader made them
+        return True
     kinds = (*_TEXT_PARTS, "image_url", "input_image", "image", "file", "input_file", "input_audio")
     keys = {*kinds, "source", "file_id", "file_data", "file_url"}
     return all(isinstance(p, dict) and p.get("type") in kinds and keys & p.keys() for p in parts)
@@ -142,17 +189,22 @@ class Message(ClientModel):
         Literal["system", "developer", "user", "assistant", "tool", "function"],
         AfterValidator(lambda role: _ROLES.get(role, role)),
     ]
-    content: Annotated[Text, BeforeValidator(_content_text)] = ""
+    content: Annotated[str | Parts, PlainValidator(_content, json_schema_input_type=str)] = ""
     name: Text | None = None
     tool_calls: Annotated[ToolCalls | None, AfterValidator(lambda calls: calls or None)] = None
     tool_call_id: Text | None = None
     reasoning: Text | None = None
     reasoning_content: Text | None = None  # the name that most templates know it by
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, numbers: Iterator[int] | None = None) -> dict[str, Any]:
+        """Its images take the next `numbers`."""
+        content, numbers = self.content, numbers or count()
+        if not isinstance(content, str):
+            content = joined(part if isinstance(part, str) else next(numbers) for part in content)
         thought = self.reasoning or self.reasoning_content
         both = {"reasoning": thought, "reasoning_content": thought} if thought else {}
-        return self.model_dump(exclude_none=True, exclude={"reasoning", "reasoning_content"}) | both
+        rest = self.model_dump(exclude_none=True, include={"name", "tool_calls", "tool_call_id"})
+        return {"role": self.role, "content": content} | rest | both
 
     @classmethod
     def unknown_key(cls, key: str, value: object) -> None:
@@ -180,6 +232,8 @@ class Message(ClientModel):
     def _says_something(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise field_error("content", "is required")
+        if self.role not in ("user", "tool") and not isinstance(self.content, str):
+            raise field_error("content", "only a user's message or a tool's result may have images")
         return self
 
 
@@ -206,6 +260,20 @@ Messages = Annotated[
 
 class Chat(Model):
     messages: Messages
+
+    def images(self) -> dict[str, ImagePart]:
+        """In order, by where each is in the body."""
+        return {
+            part.param or f"messages.{at}.content.{index}": part
+            for at, message in enumerate(self.messages)
+            if not isinstance(message.content, str)
+            for index, part in enumerate(message.content)
+            if isinstance(part, ImagePart)
+        }
+
+    def for_template(self) -> list[Json]:
+        numbers = count()
+        return [message.for_template(numbers) for message in self.messages]
 
 
 class OnePrompt(ClientModel):

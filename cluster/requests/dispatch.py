@@ -188,6 +188,8 @@ def _error_for_caller(error: EngineError, asked: EngineRequest) -> RequestError:
     match error.code:
         case "grammar":
             return RequestError(f"the schema or grammar can't be enforced: {error.message}")
+        case "image":
+            return RequestError(f"an image can't be read: {error.message}", param="messages")
         case "adapter":  # It passed this gateway's check, so the nodes disagree.
             return HopelessError(f"the adapter can't be loaded: {error.message}")
         case "cancelled":

@@ -66,6 +66,10 @@ class Placer:
                 raise UnavailableError("the model was replaced during this request; try again")
             ids = list(self._fleet.holders(asked.tenant, model))
             listed = await self._lookup(routed, ids) if exact or ids[1:] else {}
+            if whole := asked.encoder_tokens:  # A part of an encoder's input can't be resumed.
+                listed = {
+                    id: m for id, m in listed.items() if m.blocks * routed.block_size >= whole
+                }
             members = self._fleet.holders(asked.tenant, model)
             if any(member.pool is pool for member in members.values()):  # or they all just left
                 return Survey(routed, pool.name, members, listed, began)
@@ -169,8 +173,9 @@ class Placement:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         asked, size, now, keys = self.request, self._routed.block_size, time.monotonic(), []
         if self._first_token_after is not None:  # The next turn starts with the output, too.
-            rest = [*asked.prompt[len(asked.keys) * size :], *asked.output, *self._tokens][:-1]
-            keys = asked.keys + block_keys((asked.keys or [asked.root])[-1], rest, size)
+            parent, hashed = (asked.keys or [asked.root])[-1], len(asked.keys) * size
+            rest = [*asked.prompt[hashed:], *asked.output, *self._tokens][:-1]
+            keys = asked.keys + block_keys(parent, rest, size, asked.images, hashed)
         self._member.inflight.close(self._routed, keys, now)
         failed = self._last.error or isinstance(error, Exception)
         reason = self._finish_reason or ("error" if failed else "cancelled")

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from actors.protocol import Adapter, EngineRequest, SamplingParams
+from actors.protocol import Adapter, EngineRequest, Image, SamplingParams
 from cache.keys import BlockHash, block_keys, root_key
 from cluster.errors import RequestError
 from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import Namespace, Options
 from cluster.requests.choices import Choice, grammar_for, new_choice
+from cluster.requests.encoder_input import for_encoder
+from cluster.requests.images import ChatImages
 from cluster.requests.request import SERVICE_TIERS, GenerationRequest
 from cluster.tenants.adapters import identify
 from cluster.tenants.records import Tenant
@@ -20,6 +22,11 @@ from cluster.text.windows import TooManyTokensError
 COUNTED_CONTEXTS = 2  # A refusal has a prompt's exact length up to so many times the context.
 MAX_PROMPT_SCORES = 2**20  # choices x prompt tokens x (1 + alternatives)
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"logprobs"}
+
+
+class Tokenized(NamedTuple):
+    tokens: list[int]
+    images: tuple[Image, ...]
 
 
 def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]:
@@ -33,7 +40,8 @@ def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]
     for prompt in request.prompts:
         asked = _engine_request(request, model, prompt, adapter)
         if grammar is None:
-            grammar = grammar_for(request, model.tokenizer, asked.prompt)
+            opens = bool(asked.encoder_tokens)
+            grammar = grammar_for(request, model.tokenizer, asked.prompt, opens=opens)
         text = ""
         if not request.is_chat and (options.echo or options.logprobs is not None):
             whole = isinstance(prompt, str) and not options.truncate_prompt_tokens
@@ -81,20 +89,18 @@ def _engine_request(
     tenant, options, info = request.tenant, request.options, model.info
     context = context_of(model, tenant)
     root = tenant_root(model, tenant, options.cache_salt, adapter)
-    tokens = tokenize(model, prompt, options, context, tenant, root)
-    if len(tokens) > (capacity := info.capacity):
-        raise too_long(
-            len(tokens), capacity, param_of(prompt), ", which a replica's KV cache holds"
-        )
+    tokens, images = tokenize(model, prompt, options, context, tenant, root)
     scores_prompt = options.echo and options.logprobs is not None
-    reuse = info.can_shift and not scores_prompt and tenant.settings.cache_reuse
-    return EngineRequest(
+    # Chunk reuse finds its runs by their tokens alone, which don't tell images apart.
+    reuse = info.can_shift and not (scores_prompt or images) and tenant.settings.cache_reuse
+    unsplit = images if model.layout and model.layout.bidirectional else ()
+    asked = EngineRequest(
         request.id,
         tenant.name,
         tokens,
         root,
-        block_keys(root, tokens, info.settings.block_size),
-        _max_tokens(request, len(tokens), context),
+        block_keys(root, tokens, info.settings.block_size, images),
+        _max_tokens(request, len(info.decoder_prefix) or len(tokens), context),
         stop_ids=_stop_ids(model, options),
         generation=tenant.generation,
         service_tier=SERVICE_TIERS.index(request.service_tier),
@@ -105,7 +111,14 @@ def _engine_request(
         scores_prompt=scores_prompt,
         priority=options.priority,
         adapter=adapter,
+        images=images,
+        unsplit=tuple((image.start, image.stop) for image in unsplit),
     )
+    if (length := len((asked := for_encoder(asked, info)).prompt)) > info.capacity:
+        raise too_long(
+            length, info.capacity, param_of(prompt), ", which a replica's KV cache holds"
+        )
+    return asked
 
 
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, context: int) -> int:
@@ -144,11 +157,15 @@ def tokenize(
     context: int,
     tenant: Tenant,
     root: BlockHash,
-) -> list[int]:
+) -> Tokenized:
     """Slow: call it on a thread. A chat is remembered under `root`, that of its keys."""
-    param, spelled, tokenizer = param_of(prompt), spell(model, prompt, options), model.tokenizer
+    param, tokenizer = param_of(prompt), model.tokenizer
+    spelled, chat_images = _spell(model, prompt, options)
     tokens: Sequence[int]
-    keep = _kept_tokens(options, context)
+    if encodes := bool(model.info.decoder_prefix):  # Its input needs no room for the answer.
+        context = min(context, model.settings.max_model_len)
+    fills = encodes and options.truncate_prompt_tokens == -1
+    keep = context if fills else _kept_tokens(options, context)
     most = math.inf if keep else COUNTED_CONTEXTS * context
     try:
         if not isinstance(spelled, str):
@@ -162,13 +179,27 @@ def tokenize(
             tokens = tokenizer.encode(spelled, special_tokens=raw, most=most)
     except TooManyTokensError:
         raise too_long(int(most), context, param, ", at least") from None
-    tokens = tokens[-keep:] if keep else tokens
+    if chat_images:
+        tokens, images = chat_images.place(tokens, keep)
+    else:
+        tokens, images = tokens[-keep:] if keep else tokens, []
     if not tokens:
         raise RequestError("is empty", param=param)
-    if len(tokens) >= context:
+    if len(tokens) >= context + encodes:
         raise too_long(len(tokens), context, param)
     check_ids(tokens, model, param)
-    return list(tokens)
+    return Tokenized(list(tokens), tuple(images))
+
+
+def tokens_to_count(
+    model: ServedModel, prompt: Prompt, options: Namespace, *, special: bool, most: float = math.inf
+) -> Sequence[int]:
+    """However many the context holds, if its text has no more than `most` characters."""
+    spelled, images = _spell(model, prompt, options)
+    if len(text := str(spelled)) > most:
+        raise RequestError(f"may have {most:,} characters", param=param_of(prompt))
+    tokens = model.tokenizer.encode(text, special_tokens=special)
+    return images.place(tokens, None)[0] if images else tokens
 
 
 def _kept_tokens(options: Namespace, context: int) -> int | None:
@@ -178,13 +209,19 @@ def _kept_tokens(options: Namespace, context: int) -> int | None:
     return context - (cap if cap and cap < context else 1)
 
 
-def spell(model: ServedModel, prompt: Prompt, options: Namespace) -> str | list[int]:
+def _spell(
+    model: ServedModel, prompt: Prompt, options: Namespace
+) -> tuple[str | list[int], ChatImages | None]:
     """The prompt, with a chat put through its template."""
-    param = param_of(prompt)
+    param, images = param_of(prompt), None
     if isinstance(prompt, Chat):
-        messages = [message.for_template() for message in prompt.messages]
         tools = [tool.for_template() for tool in options.offered_tools]
-        prompt = model.tokenizer.render(messages, tools, options.template_values)
+        chat = prompt.for_template(), tools, options.template_values
+        if parts := prompt.images():
+            images = ChatImages(parts, model)
+            prompt = images.spell(*model.tokenizer.render_images(*chat, images.layout.written))
+        else:
+            prompt = model.tokenizer.render(*chat)
     else:
         for field in "tools", "chat_template_kwargs", "continue_final_message":
             if getattr(options, field):
@@ -194,7 +231,7 @@ def spell(model: ServedModel, prompt: Prompt, options: Namespace) -> str | list[
             prompt.encode()
         except UnicodeEncodeError:
             raise RequestError("holds half of a surrogate pair", param=param) from None
-    return prompt
+    return prompt, images
 
 
 def param_of(prompt: Prompt) -> str:

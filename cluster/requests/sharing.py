@@ -61,7 +61,8 @@ def shared_key(request: GenerationRequest, engine_requests: Sequence[EngineReque
     draws = ascii(replace(first, seed=0) if greedy else first).replace("SamplingParams", "Sampling")
     for asked in engine_requests[::n]:  # Its root has the model, adapter, tenant and salt.
         parts = asked.root, asked.prompt, asked.max_tokens, sorted(asked.stop_ids), asked.grammar
-        spelled = ascii(parts)
+        images = [(image.start, image.digest) for image in asked.images]
+        spelled = ascii((parts, images) if images else parts)
         for number in range(n):
             digest.update(f"({spelled}, {draws.replace('choice=0', f'choice={number}')})".encode())
     return f"shared_{digest.hexdigest()}"

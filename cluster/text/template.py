@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from cluster.errors import RequestError
-from cluster.text import history, probing
+from cluster.text import history, parts, probing
 from cluster.text.formats import FORMATS, HERMES
 from cluster.text.formats.harmony import CHANNELS, HARMONY
 from cluster.text.formats.spelling import CallFormat
@@ -27,6 +27,16 @@ class ChatTemplate:
         self, messages: Sequence[Json], tools: Sequence[Json] = (), values: Mapping[str, Any] = {}
     ) -> str:
         """The chat as the model expects it. The template writes its own special tokens."""
+        return self.render_images(messages, tools, values, "")[0]
+
+    def render_images(
+        self, messages: Sequence[Json], tools: Sequence[Json], values: Mapping[str, Any], image: str
+    ) -> tuple[str, list[int]]:
+        """With its images' numbers, in the order that the template got them.
+
+        `image` is written for each, if the template has no way of its own. It is empty if the chat
+        has none.
+        """
         if not self._tokenizer.chat_template:
             problem = "this model has no chat template; send a prompt, or configure chat_template"
             raise RequestError(problem, param="messages")
@@ -40,7 +50,12 @@ class ChatTemplate:
             values |= self._effort(values.pop("reasoning_effort"))
         try:
             messages = probing.rewritten(messages, self._rewrites(bool(tools)))
-            return self._apply(messages, list(map(self._completed, tools)), **values)
+            order = parts.image_numbers(messages) if image else []
+            if image and self._takes_images:
+                messages = [parts.as_lists(message, always=False) for message in messages]
+            elif image:
+                messages = [parts.as_text(message, image) for message in messages]
+            return self._apply(messages, list(map(self._completed, tools)), **values), order
         except Exception as error:  # A template is a program, and may fail in any way.
             raise RequestError(f"the chat template refused: {error}", param="messages") from None
 
@@ -62,6 +77,25 @@ class ChatTemplate:
     @cached_property
     def _shows_tools(self) -> bool:
         return "probed_tool" in self._try([probing.USER])
+
+    @cached_property
+    def _takes_images(self) -> bool:
+        text = parts.as_lists(probing.USER, always=True)
+        shown = self._try([text | {"content": [{"type": "image"}, *text["content"]]}], ())
+        return "probed_user" in shown and "'type'" not in shown and shown != self._try([text], ())
+
+    @cached_property
+    def _takes_only_lists(self) -> bool:
+        """As some multimodal models' do, which drop a message that is a string."""
+
+        def shows(message: Json) -> bool:
+            with contextlib.suppress(Exception):
+                return "probed_user" in self._tokenizer.apply_chat_template(
+                    [message], tokenize=False
+                )
+            return False
+
+        return not shows(probing.USER) and shows(parts.as_lists(probing.USER, always=True))
 
     @cached_property
     def _completions(self) -> list[Callable[[Json], Json]]:
@@ -94,5 +128,7 @@ class ChatTemplate:
 
     def _apply(self, messages: Sequence[Json], tools: Sequence[Json], **values: Any) -> str:
         values = {"add_generation_prompt": True, **values}
+        if self._takes_only_lists:
+            messages = [parts.as_lists(message, always=True) for message in messages]
         apply = self._tokenizer.apply_chat_template
         return str(apply(list(messages), tools=list(tools) or None, tokenize=False, **values))

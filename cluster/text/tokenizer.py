@@ -5,7 +5,7 @@ import re
 import tempfile
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ from tokenizers.models import BPE
 
 from actors.config import EngineSettings, ModelInfo
 from cluster.errors import RequestError
+from cluster.images.layouts import IMAGE_TOKENS, Layout, layout_of
+from cluster.images.limits import ImageLimits
 from cluster.text.literal import Literals
+from cluster.text.parts import unmarked
 from cluster.text.reasoning import THINK
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
@@ -60,7 +63,7 @@ class Tokenizer:
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         self._special = {id: token.content for id, token in added.items() if token.special}
         control = () if control_tokens_in_messages else {*self._special, *self._role_marks()}
-        self._literals = Literals(self.backend, control)
+        self._literals = Literals(self.backend, {*control, *self.tokens_of(IMAGE_TOKENS)})
         self.turns = Turns(self.backend, self._literals.encode)
         self.bytes_of, self.name_of = cache(self._bytes_of), cache(self.backend.id_to_token)
         letter = self.backend.encode("a")
@@ -70,12 +73,20 @@ class Tokenizer:
 
     def render(self, messages: list[Json], tools: list[Json], values: Json) -> str:
         """A text for `encode`, in which only the template's control tokens count as such."""
+        return self.render_images(messages, tools, values, "")[0]
+
+    def render_images(
+        self, messages: list[Json], tools: list[Json], values: Json, image: str
+    ) -> tuple[str, list[int]]:
+        """As `render`, and as `ChatTemplate.render_images`."""
         protect = self._literals.protect
         own = {name: value for name, value in values.items() if name.endswith("_token")}
+        chat = protect(messages), protect(tools), protect(values) | own
         try:
-            return self.template.render(protect(messages), protect(tools), protect(values) | own)
+            return self.template.render_images(*chat, image)
         except RequestError as error:  # It may quote the chat, whose placeholders are secret.
-            raise RequestError(self._literals.restore(error.args[0]), param=error.param) from None
+            problem = unmarked(self._literals.restore(error.args[0]))
+            raise RequestError(problem, param=error.param) from None
 
     def tokens_of(self, marks: Iterable[str]) -> dict[int, str]:
         """Those of `marks` that are tokens of their own, by id."""
@@ -132,6 +143,16 @@ class Tokenizer:
 class ServedModel:
     info: ModelInfo
     tokenizer: Tokenizer
+    image_limits: ImageLimits = field(default_factory=ImageLimits)
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        """Of its images, if it takes any."""
+        return layout_of(self.info.vision, self.tokenizer.name_of)
+
+    @property
+    def fetches_images(self) -> bool:
+        return bool(self.image_limits.allowed_hosts and self.layout)
 
     @property
     def settings(self) -> EngineSettings:

@@ -1,6 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
-from collections.abc import Sequence
+from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -8,11 +8,10 @@ from cluster import offload
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.envelope import sized_response
 from cluster.api.parsing import TenantRoute
-from cluster.errors import RequestError
 from cluster.protocol.auxiliary import MAX_CHARACTERS, DetokenizeBody, TokenizeBody
 from cluster.protocol.base import Sliced
-from cluster.requests.preprocessing import check_ids, context_of, param_of, spell
-from cluster.text.tokenizer import ServedModel
+from cluster.requests.images import fetch_images
+from cluster.requests.preprocessing import check_ids, context_of, tokens_to_count
 from cluster.text.windows import text_by_window
 
 routes = APIRouter(route_class=TenantRoute)
@@ -23,9 +22,11 @@ _SLICE = offload.LARGE // 2  # tokens
 @routes.post("/tokenize")
 async def tokenize(body: TokenizeBody, tenant: CallingTenant, cluster: Cluster) -> Response:
     model = await cluster.generator.model_for(tenant, body.model)
-    tokens = await offload.in_thread(
-        tenant.name, _encode, model, body, large=offload.is_large(body)
-    )
+    large, special = offload.is_large(body), body.add_special_tokens
+    await fetch_images(tenant.name, [prompt := body.parsed()], model)
+    special = not body.messages if special is None else special
+    encode = partial(tokens_to_count, model, prompt, body, special=special, most=MAX_CHARACTERS)
+    tokens = await offload.in_thread(tenant.name, encode, large=large)
     starts, name_of = range(0, len(tokens), _SLICE), model.tokenizer.name_of
     names = Sliced("[]", (list(map(name_of, tokens[at : at + _SLICE])) for at in starts))
     answer = {
@@ -43,11 +44,3 @@ async def detokenize(body: DetokenizeBody, tenant: CallingTenant, cluster: Clust
     await offload.in_thread(tenant.name, check_ids, body.tokens, model, "tokens", large=large)
     text = Sliced('""', text_by_window(model.tokenizer.backend, body.tokens))
     return sized_response(tenant.name, {"prompt": text})
-
-
-def _encode(model: ServedModel, body: TokenizeBody) -> Sequence[int]:
-    prompt, special = body.parsed(), body.add_special_tokens
-    if len(text := str(spell(model, prompt, body))) > MAX_CHARACTERS:
-        raise RequestError(f"may have {MAX_CHARACTERS:,} characters", param=param_of(prompt))
-    special = not body.messages if special is None else special
-    return model.tokenizer.encode(text, special_tokens=special)

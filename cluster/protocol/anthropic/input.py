@@ -1,7 +1,9 @@
 """A request's blocks and tools, put into chat's terms."""
 
+from itertools import count
 from typing import Any
 
+from cluster.images.files import ImagePart
 from cluster.protocol.lenient import ignore, ignore_others
 from cluster.protocol.messages import each_of
 from cluster.validation import Json
@@ -12,6 +14,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 _KEPT_SECONDS = {"5m": 300, "1h": 3600}
 _BLOCK_KEYS = {
     "text": ("text", "citations"),
+    "image": ("source",),
     "thinking": ("thinking", "signature"),
     "tool_use": ("id", "name", "input", "caller"),
     "tool_result": ("tool_use_id", "content", "is_error"),
@@ -36,7 +39,9 @@ class Reader:
     def messages(self, given: object) -> list[Json]:
         """As Anthropic does, it takes consecutive turns of one role for one."""
         messages: list[Json] = []
-        for message in (each for turn in each_of("messages", given, self._turn) for each in turn):
+        places = (f"messages.{at}.content" for at in count())
+        turns = each_of("messages", given, lambda turn: self._turn(turn, next(places)))
+        for message in (each for turn in turns for each in turn):
             if messages and messages[-1]["role"] == message["role"] != "tool":
                 for key in message.keys() - {"role"}:
                     messages[-1][key] += message[key]
@@ -44,7 +49,8 @@ class Reader:
                 messages.append(message)
         for message in messages:
             for key in message.keys() & {"content", "reasoning"}:
-                message[key] = "\n".join(message[key])
+                if all(isinstance(part, str) for part in message[key]):
+                    message[key] = "\n".join(message[key])
         return messages
 
     def tools(self, given: object) -> list[Json]:
@@ -56,39 +62,52 @@ class Reader:
                 raise ValueError("cache_control.ttl should be 5m or 1h")
             self.keep_seconds = max(self.keep_seconds, _KEPT_SECONDS[ttl])
 
-    def _turn(self, turn: Json) -> list[Json]:
+    def _turn(self, turn: Json, place: str) -> list[Json]:
         """A user's turn becomes its tools' results, and then what else it says."""
         if (role := turn["role"]) not in ("user", "assistant", "system"):
             raise ValueError("its role should be user or assistant")
         ignore_others("messages.", turn, ("role", "content"))
         results, said = [], {"role": role, "content": [], "reasoning": [], "tool_calls": []}
-        for block in self._blocks(turn["content"], "messages.content."):
+        for at, block in self._numbered(turn["content"], "messages.content.").items():
             if block["type"] == "tool_result":
-                parts = self._blocks(block.get("content") or [], "messages.content.content.")
-                texts, id = list(map(self._text, parts)), block["tool_use_id"]
-                results.append({"role": "tool", "tool_call_id": id, "content": texts})
+                inner = self._numbered(block.get("content") or [], "messages.content.content.")
+                parts = [self._part(each, f"{place}.{at}.content.{n}") for n, each in inner.items()]
+                id = block["tool_use_id"]
+                results.append({"role": "tool", "tool_call_id": id, "content": parts})
             elif block["type"] == "tool_use":
                 function = {"name": block["name"], "arguments": block.get("input")}
                 said["tool_calls"].append({"id": block["id"], "function": function})
             elif block["type"] == "thinking":
                 said["reasoning"].append(_string(block["thinking"]))
             else:
-                said["content"].append(self._text(block))
+                said["content"].append(self._part(block, f"{place}.{at}"))
         return results if results and not said["content"] else [*results, said]
 
     def _blocks(self, content: Any, path: str) -> list[Json]:
+        return list(self._numbered(content, path).values())
+
+    def _numbered(self, content: Any, path: str) -> dict[int, Json]:
         if isinstance(content, str):
-            return [{"type": "text", "text": content}]
-        blocks = []
-        for block in content:
+            return {0: {"type": "text", "text": content}}
+        blocks = {}
+        for at, block in enumerate(content):
             self.note_cache(block)
             if (kind := block["type"]).endswith(_HOSTED):
                 ignore(path + kind)
                 continue
             if kind in _BLOCK_KEYS:
                 ignore_others(path, block, ("type", "cache_control", *_BLOCK_KEYS[kind]))
-            blocks.append(block)
+            blocks[at] = block
         return blocks
+
+    def _part(self, block: Json, place: str) -> str | ImagePart:
+        if block["type"] != "image":
+            return self._text(block)
+        if (kind := (source := block["source"])["type"]) not in ("base64", "url"):
+            raise ValueError(f"an image's source should be base64 or url, not {kind!r:.40}")
+        if not isinstance(given := source["url" if kind == "url" else "data"], str):
+            raise ValueError("an image's data or url should be a string")
+        return ImagePart(given if kind == "url" else f"data:;base64,{given}", place)
 
     def _text(self, block: Json) -> str:
         if block["type"] == "document" and block["source"]["type"] == "text":

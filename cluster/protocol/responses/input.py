@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
+from itertools import count
 from typing import Any
 
 from cluster.protocol.formats import nested
 from cluster.protocol.lenient import ignore, ignore_others
-from cluster.protocol.messages import each_of
+from cluster.protocol.messages import each_of, image_part
 from cluster.validation import Json
 
 # From the name that the model knows a function by, to its namespace and its own name.
@@ -64,9 +64,10 @@ def messages_of(items: object, namespaced: Namespaced) -> list[Json]:
     """An assistant's turn may be several items: reasoning, text and calls."""
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
-    read = partial(_message, {both: name for name, both in namespaced.items()})
+    names, places = {both: name for name, both in namespaced.items()}, count()
+    read = each_of("input", items, lambda item: _message(names, item, f"input.{next(places)}"))
     messages: list[Json] = []
-    for message in filter(None, each_of("input", items, read)):
+    for message in filter(None, read):
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or not _continues(last, message):
             messages.append(message)
@@ -81,7 +82,7 @@ def _continues(turn: Json, message: Json) -> bool:
     return message["role"] == "assistant" and not repeats
 
 
-def _message(names: Mapping[tuple[str, str], str], item: Json) -> Json | None:
+def _message(names: Mapping[tuple[str, str], str], item: Json, place: str) -> Json | None:
     kind = "item_reference" if is_reference(item) else item.get("type") or "message"
     if kind.startswith(_HOSTED):
         ignore(f"input.{kind}")
@@ -91,7 +92,7 @@ def _message(names: Mapping[tuple[str, str], str], item: Json) -> Json | None:
     ignore_others("input.", item, ("type", "id", "status", *_ITEM_KEYS[kind]))
     match kind:
         case "message":
-            return {"role": item["role"], "content": _text(item["content"])}
+            return {"role": item["role"], "content": _content(item["content"], f"{place}.content")}
         case "function_call":
             name = names.get((item.get("namespace", ""), item["name"]), item["name"])
             function = {"name": name, "arguments": item["arguments"]}
@@ -100,11 +101,29 @@ def _message(names: Mapping[tuple[str, str], str], item: Json) -> Json | None:
                 "tool_calls": [{"id": item["call_id"], "function": function}],
             }
         case "function_call_output":
-            return {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            if _has_images(output := item["output"]):
+                output = _content(output, f"{place}.output")
+            return {"role": "tool", "tool_call_id": item["call_id"], "content": output}
         case "reasoning":
             thought = _text(item.get("content") or "")  # OpenAI's own is encrypted.
             return {"role": "assistant", "reasoning": thought} if thought else None
     return {"role": "assistant"}  # for now: the body is read again once it has the stored item
+
+
+def _has_images(content: object) -> bool:
+    parts = content if isinstance(content, list) else ()
+    return any(isinstance(part, dict) and part.get("type") == "input_image" for part in parts)
+
+
+def _content(content: Any, place: str) -> Any:
+    if not _has_images(content):
+        return _text(content)
+    return [
+        image_part(part, "input.content.", f"{place}.{at}")
+        if part.get("type") == "input_image"
+        else _text([part])
+        for at, part in enumerate(content)
+    ]
 
 
 def _text(content: Any) -> Any:
@@ -112,7 +131,7 @@ def _text(content: Any) -> Any:
         return content
     for part in content:
         if part.get("type") not in _TEXT_PARTS:
-            raise ValueError(f"only text parts are supported, not {part.get('type')!r:.40}")
+            raise ValueError(f"parts of the type {part.get('type')!r:.40} are not supported here")
         ignore_others("input.content.", part, _PART_KEYS)
     return "\n".join(part.get("refusal") or part["text"] for part in content)
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from dataclasses import replace
 from operator import attrgetter
 
 import pytest
 
-from actors.protocol import EngineOutput, ReplicaLostError, SamplingParams
+from actors.protocol import EngineOutput, Image, ReplicaLostError, SamplingParams
 from actors.replica import link, link_server
 from actors.replica.link_client import LinkClient
 from actors.replica.link_server import LinkServer
@@ -39,6 +40,10 @@ class Relay:
     def __init__(self, url):
         self.flowing, self._writers, self._port = asyncio.Event(), [], int(url.rpartition(":")[2])
         self.flowing.set()
+        self.passed, self.most = (
+            0,
+            math.inf,
+        )  # bytes: in all, and one way before a connection stalls
 
     async def serve(self, reader, writer):
         their_reader, their_writer = await asyncio.open_connection("127.0.0.1", self._port)
@@ -50,8 +55,12 @@ class Relay:
             writer.transport.abort()
 
     async def _pass(self, reader, writer):
+        own = 0
         with contextlib.suppress(ConnectionError):
             while data := await reader.read(1 << 16):
+                own, self.passed = own + len(data), self.passed + len(data)
+                while own > self.most:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
                 await self.flowing.wait()
                 writer.write(data)
 
@@ -184,3 +193,42 @@ async def test_an_abort_never_passes_its_request(rig, monkeypatch):
     client.add(make_request("a", [1]), lambda _: None)
     client.abort("a")
     assert await engine.aborted.get()
+
+
+PHOTO = (Image(0, 1, b"digest", bytes(range(256)) * 4096),)
+
+
+async def test_an_image_crosses_once_for_all_choices_and_is_kept_no_longer(rig):
+    engine, relay, client = rig
+    queues, arrived = [asyncio.Queue() for _ in range(4)], []
+
+    async def add(n):
+        client.add(make_request(str(n), [1], images=PHOTO), queues[n].put_nowait)
+        arrived.append((await engine.added.get()).images)
+
+    await add(0)
+    await add(1)
+    engine.open.pop("0")(EngineOutput("0", [7], "stop"))
+    await queues[0].get()
+    await add(2)
+    assert arrived == [PHOTO] * 3
+    assert arrived[0][0].data is arrived[2][0].data
+    assert relay.passed < 2 * len(PHOTO[0].data)
+    client.abort("2")
+    assert await engine.aborted.get() == "2"
+    engine.step(7, "stop")
+    await queues[2].get()
+    await add(3)
+    assert arrived[3] == PHOTO
+    assert arrived[3][0].data is not arrived[0][0].data
+
+
+async def test_a_request_does_not_wait_for_anothers_image(rig):
+    engine, relay, client = rig
+    relay.most = 1 << 16
+    client.add(make_request("photo", [1], images=PHOTO), lambda output: None)
+    outputs = await begin(engine, client, "text")
+    engine.step(7)
+    assert ((await outputs.get()).token_ids, list(engine.open)) == ([7], ["text"])
+    relay.most = math.inf
+    assert (await engine.added.get()).images == PHOTO

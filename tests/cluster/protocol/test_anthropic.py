@@ -121,7 +121,7 @@ def test_what_only_anthropic_can_do_is_left_out_and_named():
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages.0.content: is required"),
-        ({"messages": [USER | {"content": [{"type": "image"}]}]}, "messages.0: .*'image'"),
+        ({"messages": [USER | {"content": [{"type": "audio"}]}]}, "messages.0: .*'audio'"),
         ({"messages": [USER | {"content": [7]}]}, "messages.0: is malformed"),
         ({"system": 7}, "system"),
         ({"tools": [{"name": "a"}]}, "tools.0.input_schema"),

@@ -1,0 +1,1 @@
+"""A request's images: their files, and the tokens that stand for them. No pixel is decoded here."""
