@@ -14,6 +14,8 @@ from actors.models.recurrent.mamba2 import our_scan
 from actors.models.support import unsupported
 
 CACHE_NAMES = {"cache", "cache_params", "past_key_values"}  # by version and by family
+LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
+UNKNOWN = "is of a kind that isn't supported"
 MOST_STATES = 4  # of each kind, in a layer of transformers' cache
 
 
@@ -34,6 +36,18 @@ def is_mixer(module: nn.Module) -> bool:
     """Whether it convolves along the sequence, and remembers something between calls."""
     convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
     return convolves and bool(_parameters(module).keys() & {*CACHE_NAMES, "use_cache"})
+
+
+def find_mixers(decoder: nn.Module, config: Any) -> list[nn.Module]:
+    """A layer that the config calls recurrent must have one, or its state would be lost."""
+    mixers = [*filter(is_mixer, decoder.modules())]
+    found = {getattr(module, "layer_idx", None) for module in mixers}
+    for layer, kind in enumerate(getattr(config, "layer_types", None) or ()):
+        if kind in LAYER_TYPES and not found & {layer, None}:  # `Mixer` refuses one with none
+            own = [each for each in decoder.modules() if getattr(each, "layer_idx", None) == layer]
+            name = type(own[-1]).__name__ if own else layer
+            raise unsupported(config, f"its recurrent layer {name} {UNKNOWN}")
+    return mixers
 
 
 class Mixer:
@@ -111,7 +125,7 @@ class Mixer:
             if state is not None
         ]
         if not (self.states and isinstance(mixed, Tensor) and mixed.shape == hidden.shape):
-            raise self._refusal("is of a kind that isn't supported")
+            raise self._refusal(UNKNOWN)
 
     def _refusal(self, cause: str) -> UnsupportedModelError:
         name = type(self._module).__name__

@@ -12,7 +12,7 @@ from torch import Tensor
 from actors.adapters.lora import Lora, Rows
 from actors.kernels.interface import ForwardBatch
 from actors.kernels.transfer import send
-from actors.models.recurrent.mixer import Mixer, is_mixer
+from actors.models.recurrent.mixer import Mixer, find_mixers
 from actors.models.support import unsupported
 
 # In one call of a mixer. Its temporaries are many times as large as its rows and its states.
@@ -57,7 +57,7 @@ class Recurrence:
         self._step: Step | None = None
         self.state_bytes: list[int] = []
         kinds: dict[type, Mixer] = {}
-        for module in filter(is_mixer, modules.get_decoder().modules()):
+        for module in find_mixers(modules.get_decoder(), self._config):
             mixer = kinds[type(module)] = Mixer(module, self._config, modules.dtype)
             module.forward = partial(self._forward, mixer, len(self.state_bytes))
             self.state_bytes += [state.bytes for state in mixer.states]

@@ -15,6 +15,7 @@ from actors.kernels.interface import Chunk
 from actors.kernels.weights import quantize
 from actors.models.layers.grafts import can_shrink
 from actors.models.recurrent import Recurrence, recurrence
+from actors.models.recurrent.mixer import is_mixer
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
 from tests.actors.models.test_logits import CUDA
@@ -105,7 +106,7 @@ def test_logits_equal_transformers_whole_and_chunked(saved, name, kernels):
 @pytest.mark.parametrize("name", ["qwen3_5", "bamba"])
 def test_the_tiny_models_remember_far_past_their_convolution(saved, name):
     model = AutoModelForCausalLM.from_pretrained(saved(name)[0])
-    mixer = next(filter(recurrence.is_mixer, model.modules()))
+    mixer = next(filter(is_mixer, model.modules()))
     hidden = torch.randn(1, 60, model.config.hidden_size)
     with torch.no_grad():
         assert relative_error(mixer(hidden[:, 30:])[0, -1], mixer(hidden)[0, -1]) > 0.01
@@ -177,6 +178,7 @@ def test_states_are_sized_without_weights_and_in_float32():
     ("family", "cause"),
     [
         ("jamba", "JambaMambaMixer can't continue from its state"),
+        ("minimax", "MiniMaxLightningAttention is of a kind that isn't supported"),
         ("recurrent_gemma", "RecurrentGemmaRecurrentBlock keeps its state to itself"),
     ],
 )
