@@ -18,7 +18,7 @@ BART = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 2, "max_position_e
 BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 4, "pad_token_id": 1}
 BART |= {"encoder_ffn_dim": 37, "decoder_ffn_dim": 37, "decoder_start_token_id": 2}
 BART |= {"forced_eos_token_id": None, "tie_word_embeddings": False}
-# With sharp attention and loud embeddings, an answer depends on its input and doesn't repeat itself.
+# So that an answer depends on its input and on positions, and doesn't just repeat itself.
 GAINS = {"q_proj": 3, "embed_tokens": 7, "embed_positions": 7, "relative_attention_bias": 4}
 
 

@@ -85,6 +85,8 @@ def _without_metaspace(text: str) -> str:
     if (decoder := fields.get("decoder") or {}).get("type") == "Metaspace":
         space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
         fields["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
+        # It tokenizes the text that a grammar forces, of which no space may be lost or added.
+        fields |= {"normalizer": None, "pre_tokenizer": decoder | {"prepend_scheme": "never"}}
     return json.dumps(fields)
 
 
