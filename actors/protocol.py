@@ -109,6 +109,7 @@ class EngineRequest:
     grammar: str = ""  # in llguidance's Lark
     adapter: Adapter | None = None
     suspect: bool = False  # A replica was lost while it had this request.
+    seen_blocks: int = 0  # that some replica has of `keys`, though perhaps with no checkpoint
     images: tuple[Image, ...] = ()
     encoder_tokens: int = 0  # The prompt starts with so many, which are the encoder's input.
     # The starts and stops of runs whose tokens see each other, so that no step may end in one.
@@ -125,7 +126,7 @@ class EngineError(NamedTuple):
 
     scope: Literal["request", "replica"]
     # Of a replica: `failed` in a step with this request, `lost`, or `refused` to run it.
-    code: Literal["grammar", "adapter", "cancelled", "expired", "failed", "lost", "refused"]
+    code: Literal["grammar", "adapter", "image", "cancelled", "expired", "failed", "lost", "refused"]
     message: str = ""
 
 

@@ -23,6 +23,7 @@ BlockTable = list[int]
 # let old favourites fill a cache that turns over faster than that.
 RETURN_BONUS = 2.0
 MAX_RETURN_BONUS_SECONDS = 300.0
+SPARE = -1.0  # the priority of a block that is kept only until its place is wanted
 
 
 class Entry(NamedTuple):
@@ -83,15 +84,19 @@ class BlockPool:
             blocks.append(self._by_key[key])
         return blocks
 
+    def has(self, key: BlockHash) -> bool:
+        return key in self._by_key
+
     def entry(self, block: int) -> Entry:
         return self._published[block]
 
     def entries(self) -> list[Entry]:
-        """Every published block. A held one counts as used just now."""
+        """Every published block but the spare ones. A held one counts as used just now."""
         now = self._clock()
         return [
             entry._replace(priority=max(entry.priority, now)) if block in self._holders else entry
             for block, entry in self._published.items()
+            if entry.priority != SPARE or block in self._holders
         ]
 
     def coldest(self) -> float:
@@ -120,16 +125,22 @@ class BlockPool:
         self, tenant: str, table: BlockTable, index: int, key: BlockHash, priority: float = 0
     ) -> None:
         """Make the full, computed block `table[index]` matchable. Its parent already is."""
-        block = table[index]
-        twin = self._by_key.setdefault(key, block)
-        if twin == block:
-            parent = self._published[table[index - 1]].key if index else NO_PARENT
-            generation = self.shares.get(tenant, Share()).generation
-            self._published[block] = entry = Entry(tenant, generation, key, parent, index, priority)
-            self._events.append(BlockEvent(entry, stored=True))
-        else:  # Hold the published twin instead, or it could be evicted before our later blocks.
-            table[index] = self._hold(tenant, twin)
-            self._drop(tenant, block)
+        parent = table[index - 1] if index else None
+        table[index] = self._publish(tenant, table[index], key, parent, priority)
+
+    def publish_branch(
+        self,
+        tenant: str,
+        table: BlockTable,
+        keys: Sequence[BlockHash],
+        parent: int,
+        priority: float = 0,
+    ) -> bool:
+        """All of `table`, under a block that the caller holds. Returns whether `table` changed."""
+        before = list(table)
+        for index, key in enumerate(keys):
+            table[index] = parent = self._publish(tenant, table[index], key, parent, priority)
+        return table != before
 
     def release(
         self, tenant: str, table: BlockTable, keep_seconds: float = 0, priority: float | None = None
@@ -140,6 +151,7 @@ class BlockPool:
         """
         now, bonus = self._clock(), min(RETURN_BONUS * self._lifetime, MAX_RETURN_BONUS_SECONDS)
         floor = now + keep_seconds if priority is None else priority
+        entry = None
         while table:
             block = table.pop()
             if entry := self._published.get(block):
@@ -147,6 +159,9 @@ class BlockPool:
                 floor = max(floor, entry.priority, now + bonus if returned else floor)
                 self._published[block] = entry._replace(priority=floor)
             self._drop(tenant, block)
+        if entry and (stem := self._by_key.get(entry.parent)) is not None:  # of a branch; held
+            parent = self._published[stem]
+            self._published[stem] = parent._replace(priority=max(floor, parent.priority))
         self.trim(tenant)
 
     def trim(self, tenant: str) -> None:
@@ -165,6 +180,22 @@ class BlockPool:
     def take_events(self) -> list[BlockEvent]:
         events, self._events = self._events, []
         return events
+
+    def _publish(
+        self, tenant: str, block: int, key: BlockHash, parent: int | None, priority: float
+    ) -> int:
+        """Returns the block to hold: a published twin, lest that go before our later blocks."""
+        if (twin := self._by_key.get(key)) is not None:
+            self._hold(tenant, twin)
+            self._drop(tenant, block)
+            return twin
+        above = None if parent is None else self._published[parent]
+        place = (above.key, above.depth + 1) if above else (NO_PARENT, 0)
+        generation = self.shares.get(tenant, Share()).generation
+        self._published[block] = entry = Entry(tenant, generation, key, *place, priority)
+        self._by_key[key] = block
+        self._events.append(BlockEvent(entry, stored=True))
+        return block
 
     def _hold(self, tenant: str, block: int) -> int:
         if block not in self._holders:
@@ -188,7 +219,7 @@ class BlockPool:
         at_cap = accounts.evictable(tenant) and accounts.usage(tenant) >= accounts.cap(tenant)
         if at_cap or not self._free:
             victim = accounts.first(tenant if at_cap else next(victims))
-            if victim not in self._returned:
+            if victim not in self._returned and self._published[victim].priority != SPARE:
                 age = max(0.0, self._clock() - self._published[victim].priority)
                 self._lifetime += (age - self._lifetime) / 16
             self._withdraw(victim)
@@ -198,6 +229,7 @@ class BlockPool:
         entry = self._published.pop(block)
         del self._by_key[entry.key]
         self._returned.discard(block)
+        worth_keeping = worth_keeping and entry.priority != SPARE
         worth_keeping = worth_keeping and self.shares.get(entry.tenant, Share()).cap > 0
         self._events.append(BlockEvent(entry, False, block if worth_keeping else None))
         if block not in self._holders:

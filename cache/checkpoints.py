@@ -12,6 +12,8 @@ from typing import NamedTuple
 from cache.keys import KEY_BYTES, BlockHash
 
 WINDOW, STATE = 1, 2
+# Of a prompt's end, which its checkpoint leaves out: a template words them otherwise in a history.
+PROMPT_SLACK_TOKENS = 8
 _SHARED_BYTES = KEY_BYTES - 4  # of a block's key, with which its branches' keys begin
 
 
@@ -62,6 +64,10 @@ class KVCacheSpec(NamedTuple):
             if not all(has(branch.last(keys[index])) for branch in wanted):
                 blocks = index
         return blocks
+
+    def prompt_blocks(self, tokens: int, block_size: int) -> int:
+        """After how many blocks a prompt of this length leaves a checkpoint."""
+        return max(0, tokens - (PROMPT_SLACK_TOKENS if self.state_blocks else 1)) // block_size
 
     def blocks_to_run(self, blocks: int) -> int:
         """The least that a request must hold, once its chain has this many."""

@@ -13,6 +13,7 @@ from itertools import chain
 
 from redis.asyncio import Redis
 
+from cache.checkpoints import Branch
 from cache.connection import REDIS_ERRORS
 from cache.keys import KEY_BYTES, BlockHash
 from cache.tiers import Listing, Match
@@ -25,8 +26,25 @@ _BATCH = 2000  # entries per command, so that a republish never blocks Redis for
 # A replica's entries are prefix-closed, and their tiers only get worse along a prefix. So a binary
 # search finds the longest match, and two more find where the disk's and the host's parts begin.
 # Most replicas have as much as the one before, such as a system prompt, so that is tried first.
+# For a model with branches, the match is then cut as by `KVCacheSpec.resumable`.
 _LONGEST_MATCH = """
 local width, matches, guess = tonumber(ARGV[2]), {}, 0
+local function resumable(hash, blocks)
+  for block = blocks, 1, -1 do
+    local key, wanted = string.sub(ARGV[1], (block - 1) * width + 1, block * width), false
+    for at = 3, #ARGV, 2 do
+      if block > blocks - tonumber(ARGV[at + 1]) then
+        local byte = string.char(bit.bxor(string.byte(key, width), tonumber(ARGV[at])))
+        wanted = true
+        if redis.call('HEXISTS', hash, string.sub(key, 1, -2) .. byte) == 0 then
+          blocks = block - 1
+        end
+      end
+    end
+    if not wanted then break end
+  end
+  return blocks
+end
 for i, hash in ipairs(KEYS) do
   local lengths, high, last = {}, #ARGV[1] / width, nil
   for worst = 2, 0, -1 do
@@ -41,7 +59,10 @@ for i, hash in ipairs(KEYS) do
     end
     lengths[3 - worst] = low
   end
-  matches[i], guess = string.format('%d %d %d', unpack(lengths)), lengths[1]
+  local most = resumable(hash, lengths[1])
+  guess = lengths[1]
+  matches[i] = string.format('%d %d %d %d', most, math.min(most, lengths[2]),
+    math.min(most, lengths[3]), most < guess and guess or 0)
 end
 return table.concat(matches, ',')
 """
@@ -54,10 +75,15 @@ class Directory:
         self._longest_match = redis.register_script(_LONGEST_MATCH)
 
     async def lookup(
-        self, tenant: str, replicas: Sequence[str], keys: Sequence[BlockHash]
+        self,
+        tenant: str,
+        replicas: Sequence[str],
+        keys: Sequence[BlockHash],
+        branches: Sequence[Branch] = (),
     ) -> dict[str, Match]:
+        rules = [number for branch in branches for number in (branch.kind, branch.reach)]
         hashes = [self._name(tenant, replica) for replica in replicas]
-        lines = (await self._longest_match(hashes, [b"".join(keys), KEY_BYTES])).split(b",")
+        lines = (await self._longest_match(hashes, [b"".join(keys), KEY_BYTES, *rules])).split(b",")
         matches = {line: Match(*map(int, line.split())) for line in {*lines} if line}  # few differ
         return {replica: matches[line] for replica, line in zip(replicas, lines, strict=False)}
 

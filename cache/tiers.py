@@ -36,6 +36,7 @@ class Match(NamedTuple):
     blocks: int
     in_memory: int  # of those, on the device or the host
     on_device: int
+    seen: int = 0  # all that it has, if `blocks` is fewer for lack of a checkpoint after them
 
 
 class Tier:

@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 def real_model():
     from cluster.config import Settings
 
-    return Settings().source().fetch()
+    return Settings().source().pinned().fetch()
 
 
 @pytest.fixture(scope="session")

@@ -58,6 +58,34 @@ class PagedEcho:
         return chunk.blocks[position // self.size], position % self.size
 
 
+class BranchedEcho(PagedEcho):
+    """Also keeps each position in windowed layers, and the whole prefix as a recurrent state."""
+
+    def __init__(self, block_size, spec):
+        super().__init__(block_size)
+        self.spec = spec
+
+    def step(self, chunks):
+        size, pages = self.size, self.pages
+        for chunk in chunks:
+            source, target = chunk.state_blocks
+            assert len(target) == self.spec.state_blocks
+            for part, block in enumerate(target):
+                if chunk.start:
+                    assert pages[source[part], 0] == ("state", part, chunk.tokens[: chunk.start])
+                pages.update(dict.fromkeys([(block, offset) for offset in range(size)]))
+                pages[block, 0] = "state", part, chunk.tokens[: chunk.stop]
+            assert len(chunk.window_tables) == self.spec.window_groups
+            for group, table in enumerate(chunk.window_tables):
+                for at in range(chunk.start, chunk.stop):
+                    pages[table[at // size], at % size] = group, chunk.tokens[: at + 1]
+        for chunk in chunks:
+            for group, table in enumerate(chunk.window_tables):
+                for at in range(max(0, chunk.start - self.spec.window_blocks * size), chunk.stop):
+                    assert pages[table[at // size], at % size] == (group, chunk.tokens[: at + 1])
+        return super().step(chunks)
+
+
 class Greedy:
     """A real runner, whose last logits are kept."""
 

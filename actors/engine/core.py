@@ -104,7 +104,10 @@ class Engine:
         if self._failure:
             self.scheduler.abort(request.id, EngineError("replica", "refused", self._failure))
         elif request.preparing and not request.finish_reason:
-            request.preparation = future = self.runner.prepare(asked)
+            self.scheduler.locate(request)
+            hit = max(self.scheduler.kv.hit(request), request.fetchable) if asked.images else 0
+            cached = hit * self.scheduler.config.block_size
+            request.preparation = future = self.runner.prepare(asked, cached)
             future.add_done_callback(lambda done: self._commands.put(partial(prepared, done)))
 
     def _run(self) -> None:

@@ -1,12 +1,13 @@
 """Owns the KV cache of a device. Others may read its block pool, but only this writes to it."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple
 
 from actors.config import SchedulerConfig
-from actors.engine.plan import CopyBlock, ShiftBlocks
+from actors.engine.branches import Claim, Group, RecurrentStates, Windows
+from actors.engine.plan import CopyBlock, ScheduledRequest, ShiftBlocks
 from actors.engine.request import RequestState
 from actors.engine.reuse import ChunkReuse, Tails
 from cache.blocks import BlockEvent, BlockPool, BlockTable
@@ -15,23 +16,7 @@ from cache.checkpoints import KVCacheSpec
 from cache.keys import BlockHash, block_keys
 from cache.shares import Share
 
-
-class FullAttention(NamedTuple):
-    """The KV of every position is kept, also for a layer that sees only a window of them."""
-
-    block_size: int
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def longest_hit(self, pool: BlockPool, keys: Iterable[BlockHash]) -> list[int]:
-        return pool.match(keys)
-
-
-class KVCacheGroup(NamedTuple):
-    """Layers that keep the same kind of state. All of a request's groups share its block table."""
-
-    layers: Sequence[int]
+LEAST_BRANCH_BLOCKS = 2  # after a request's hit, for the place where it branches to be checkpointed
 
 
 class KVCacheManager:
@@ -47,32 +32,64 @@ class KVCacheManager:
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.pool, self.clock = BlockPool(config.kv_blocks, wall_clock), clock
-        self._specs, self._size = [FullAttention(config.block_size)], config.block_size
+        self.spec, self._size, self._briefed = spec, config.block_size, False
+        kinds = (Windows, spec.window), (RecurrentStates, spec.state)
+        self._groups: list[Group] = [
+            kind(self.pool, branch, self._size) for kind, branch in kinds if branch.blocks
+        ]
         self._reuse, self._tails = ChunkReuse(self.pool, self._size), Tails(self.pool, self._size)
-        self._briefed = False
 
-    def get_computed_blocks(self, request: RequestState) -> list[int]:
-        """For a request that holds none, the longest hit that is valid in every group."""
-        if request.blocks:
-            return []
-        keys, most = self._keys(request), self._reusable(request)
-        return min((s.longest_hit(self.pool, islice(keys, most)) for s in self._specs), key=len)
+    def resumable(
+        self, request: RequestState, blocks: int, has: Callable[[BlockHash], bool]
+    ) -> int:
+        """The longest hit that is valid in every group, if its chain has this many blocks."""
+        if self._groups:
+            blocks = self.spec.resumable(request.keys[:blocks], has)
+        return blocks if blocks * self._size >= request.encoder_tokens else 0
 
     def allocate_slots(self, request: RequestState) -> bool:
-        if len(request.blocks) >= (size := self.size(request)):
-            return True
-        fresh, hit = not request.blocks, self.get_computed_blocks(request)
-        if not self.pool.grow(request.tenant, request.blocks, size, hit):
+        fresh, (hit, claims) = not request.blocks, self._claims(request)
+        found = [self.pool.match(claim.keys) for claim in claims]
+        if not self._grow(request, claims, found):
             return False
         if fresh:
-            self.pool.came_back(() if request.started else hit)
-            request.start_from(len(hit) * self._size)
-            request.published = len(hit)
+            self.pool.came_back(() if request.started else (n for each in found for n in each))
+            request.start_from(hit * self._size)
+            request.published = len(found[0])
+            request.missing = [
+                pair
+                for (table, _, keys), have in zip(claims, found, strict=True)
+                for pair in zip(keys[len(have) :], table[len(have) :], strict=False)
+            ]
+            if self._groups:
+                self._place_checkpoints(request, hit)
         return True
+
+    def chunk_stop(self, request: RequestState, start: int, stop: int, running: int) -> int:
+        """Where a chunk that could reach `stop` should end. It then holds the blocks for that."""
+        if self._groups:
+            pool, per_block = self.pool, self.spec.window_groups
+            room = pool.total - pool.held - (running - 1) * (1 + per_block)
+            if pool.accounts.tenants() - {request.tenant}:
+                wanted = per_block * self._blocks_for(stop - start)
+                room = min(room, pool.free + pool.accounts.spare(request.tenant, wanted, 0))
+            stop = min(group.cut(request, start, stop, max(0, room)) for group in self._groups)
+        for first, last in request.unsplit:
+            if first < stop < last:
+                stop = first if first > start else last
+        if claims := self._lacking(request, start, stop):
+            self._grow(request, claims, [()] * len(claims))
+        return stop
+
+    def schedule(self, request: RequestState, chunk: ScheduledRequest) -> ScheduledRequest:
+        for group in self._groups:
+            chunk = group.schedule(request, chunk)
+        return chunk
 
     def skip(self, request: RequestState) -> list[CopyBlock | ShiftBlocks]:
         """Count as computed what can be copied from cached blocks, and return those copies."""
-        return [op for op in (self._reuse.skip(request), self._tails.skip(request)) if op]
+        ways = () if self._groups else (self._reuse, self._tails)
+        return [op for way in ways if (op := way.skip(request))]
 
     def cache_blocks(
         self, request: RequestState, priority: Callable[[BlockHash], float] = lambda key: 0
@@ -86,6 +103,13 @@ class KVCacheManager:
                 request.synced = min(request.synced, index)
             if request.cache_reuse:
                 self._reuse.index(request, index)
+        for group in self._groups:
+            group.cache(request)
+        start = request.computed + request.in_flight
+        if self.spec.window_groups and start < len(request.tokens):
+            # A prefill keeps its window's room, or two could preempt each other and neither end.
+            claims = self._lacking(request, start)
+            self._grow(request, claims, [()] * len(claims))
 
     def cache_loaded(
         self,
@@ -103,7 +127,10 @@ class KVCacheManager:
     def free(self, request: RequestState) -> None:
         if request.finish_reason:
             self._tails.remember(request)
+        for group in self._groups:
+            group.free(request)
         self.pool.release(request.tenant, request.blocks, request.keep_seconds)
+        request.missing = ()
         request.computed, request.cached_before = 0, request.cached_tokens
 
     def insert(
@@ -158,42 +185,120 @@ class KVCacheManager:
             pool.trim(tenant)
 
     def size(self, request: RequestState) -> int:
-        """With a place for the token that a step in flight samples, unless that is its last."""
-        following = min(request.computed + request.in_flight + 1, request.longest - 1)
-        return self.blocks_for(max(len(request.tokens), following))
+        return self.spec.blocks_to_run(self._chain_size(request))
+
+    def most_held(self, request: RequestState) -> int:
+        """At its longest. The tokens of an unsplit run are all in its windows at once."""
+        run = max(
+            (self._blocks_for(last - first) + 1 for first, last in request.unsplit), default=0
+        )
+        chain = self._blocks_for(request.longest - 1)
+        return self.spec.blocks_to_run(chain) + self.spec.window_groups * run
 
     def has_room(self, request: RequestState) -> bool:
         """Whether it holds the blocks for all that it could compute next."""
-        room = len(request.blocks) * self._size
-        return len(request.tokens) <= room > request.computed + request.in_flight
-
-    def blocks_for(self, tokens: int) -> int:
-        return max([spec.blocks_for(tokens) for spec in self._specs])
+        room, start = len(request.blocks) * self._size, request.computed + request.in_flight
+        return len(request.tokens) <= room > start and not (
+            self._groups and self._lacking(request, start)
+        )
 
     def cost(self, request: RequestState) -> int:
         """How many more blocks would be held after `allocate_slots`."""
-        return self.pool.cost(request.blocks, self.size(request), self.get_computed_blocks(request))
+        claims, pool = self._claims(request)[1], self.pool
+        return sum(pool.cost(table, size, pool.match(keys)) for table, size, keys in claims)
 
     def crowded(self, request: RequestState) -> bool:
         """Whether `allocate_slots` would evict blocks that are within their tenant's share."""
-        new = self.size(request) - len(request.blocks) - len(self.get_computed_blocks(request))
-        free, accounts = self.pool.free, self.pool.accounts
-        if new <= free or accounts.tenants() <= {request.tenant}:
+        pool, claims = self.pool, self._claims(request)[1]
+        new = sum(size - len(table) - len(pool.match(keys)) for table, size, keys in claims)
+        if new <= pool.free or pool.accounts.tenants() <= {request.tenant}:
             return False
-        return new > free + accounts.spare(request.tenant, new, self.cost(request) - new)
+        return new > pool.free + pool.accounts.spare(request.tenant, new, self.cost(request) - new)
+
+    def hit(self, request: RequestState) -> int:
+        """For a request that holds no blocks, those after which it could start on the device."""
+        return (
+            0 if request.blocks else self.resumable(request, self._matched(request), self.pool.has)
+        )
 
     def uncached(self, request: RequestState) -> int:
         """The tokens that the request has yet to compute, if it started now."""
-        hit = len(self.get_computed_blocks(request)) * self._size
-        return len(request.tokens) - request.computed - hit
+        return len(request.tokens) - request.computed - self.hit(request) * self._size
 
-    def next_key(self, request: RequestState) -> BlockHash | None:
-        """Of the first block that the request has yet to compute, if it could reuse it instead."""
-        index = (len(request.tokens) - self.uncached(request)) // self._size
-        return self._keys(request)[index] if index < self._reusable(request) else None
+    def coming(self, request: RequestState) -> list[BlockHash]:
+        """The keys of the next block and the checkpoints that a running request will publish."""
+        index = request.computed // self._size
+        ahead = [point for point in request.checkpoints if point > index or request.missing]
+        return self._next_keys(request, index, ahead)
+
+    def awaited(self, request: RequestState) -> list[BlockHash]:
+        """Those of the `coming` keys that would let a waiting request start further on."""
+        matched = self._matched(request)
+        hit = self.resumable(request, matched, self.pool.has)
+        return self._next_keys(request, matched, [matched] * (matched > hit))
+
+    def follow(self, request: RequestState, leader: RequestState) -> None:
+        """Have `leader` make a checkpoint where `request`, which waits for it, will leave it."""
+        if self._groups:
+            ours, theirs = self.reusable_keys(request), leader.keys
+            both = range(min(len(ours), len(theirs)))
+            leader.checkpoints.add(bisect_left(both, True, key=lambda n: ours[n] != theirs[n]))
 
     def reusable_keys(self, request: RequestState) -> list[BlockHash]:
         return self._keys(request)[: self._reusable(request)]
+
+    def _claims(self, request: RequestState) -> tuple[int, list[Claim]]:
+        """The blocks after which it would start, if it holds none, and all that it lacks."""
+        size = max(len(request.blocks), self._chain_size(request))
+        if request.blocks:
+            start = request.computed + request.in_flight
+            return 0, [Claim(request.blocks, size), *self._lacking(request, start)]
+        hit = max(self.hit(request), request.fetchable)
+        claims = [Claim(request.blocks, size, request.keys[:hit])]
+        claims += [claim for group in self._groups for claim in group.resume(request, hit)]
+        start, window = hit * self._size, (self.spec.window_blocks + 1) * self._size
+        return hit, claims + self._lacking(request, start, min(window, len(request.tokens)))
+
+    def _lacking(self, request: RequestState, start: int, stop: int = 0) -> list[Claim]:
+        """Beside its chain, for a chunk that reaches `stop`, and at least as far as it must."""
+        stop = max(stop, next((b for a, b in request.unsplit if a <= start < b), start + 1))
+        return [claim for group in self._groups for claim in group.claims(request, start, stop)]
+
+    def _grow(
+        self, request: RequestState, claims: Sequence[Claim], found: Sequence[Sequence[int]]
+    ) -> bool:
+        """Meet all the claims, each starting with the blocks found for it, or change nothing."""
+        pool, pairs = self.pool, list(zip(claims, found, strict=True))
+        if sum(pool.cost(c.table, c.size, have) for c, have in pairs) > pool.total - pool.held:
+            return False
+        for claim, have in pairs:  # first, lest one claim evict what another has found
+            pool.grow(request.tenant, claim.table, len(claim.table) + len(have), have)
+        for claim in claims:
+            pool.grow(request.tenant, claim.table, claim.size)
+        return True
+
+    def _place_checkpoints(self, request: RequestState, hit: int) -> None:
+        request.checkpoints |= {hit, self.spec.prompt_blocks(len(request.prompt), self._size)}
+        branch = min(max(self._matched(request), request.seen_blocks), self._reusable(request))
+        if branch >= hit + LEAST_BRANCH_BLOCKS or not hit:
+            request.checkpoints.add(branch)
+        request.checkpoints.discard(0)
+
+    def _next_keys(self, request: RequestState, index: int, points: list[int]) -> list[BlockHash]:
+        keys = self._keys(request)
+        marks = [b.last(keys[n - 1]) for b in self.spec.branches[-1:] for n in points if n]
+        return keys[index : min(index + 1, self._reusable(request))] + marks
+
+    def _matched(self, request: RequestState) -> int:
+        return len(self.pool.match(islice(self._keys(request), self._reusable(request))))
+
+    def _chain_size(self, request: RequestState) -> int:
+        """With a place for the token that a step in flight samples, unless that is its last."""
+        following = min(request.computed + request.in_flight + 1, request.longest - 1)
+        return self._blocks_for(max(len(request.tokens), following))
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._size)
 
     def _reusable(self, request: RequestState) -> int:
         return request.reusable // self._size  # so nothing is computed into a shared block
@@ -202,5 +307,5 @@ class KVCacheManager:
         keys, hashed = request.keys, len(request.keys) * self._size
         if len(request.tokens) - hashed >= self._size:
             parent = keys[-1] if keys else request.root
-            keys += block_keys(parent, request.tokens[hashed:], self._size)
+            keys += block_keys(parent, request.tokens[hashed:], self._size, request.images, hashed)
         return keys

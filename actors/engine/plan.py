@@ -88,6 +88,7 @@ class RequestResult(NamedTuple):
     # Its grammar's mask, if the step went on without it. `token` is then void, as is any step that
     # was planned on it, and the request must be sent as new before it is scheduled again.
     late_mask: Future[bytes] | None = None
+    void: bool = False  # Its chunk was computed twice, which spoils a state that changes in place.
 
 
 class StepResult(NamedTuple):
@@ -102,15 +103,17 @@ class StepFuture(NamedTuple):
 
 
 class Runner(Protocol):
-    def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
-        """Compile its grammar and read its adapter, off the step loop. Kept until it finishes.
+    def prepare(self, request: EngineRequest, cached: int = 0) -> Future[EngineError | None]:
+        """Compile its grammar, and read its adapter and images, off the step loop.
 
+        They are kept until it finishes. `cached` are the prompt's tokens that it may well find.
         If the future is cancelled before its turn, nothing is done.
         """
 
     def submit(self, plan: StepPlan) -> StepFuture:
         """Launch a step. Of the earlier steps, only the last may have a result yet to be taken.
 
-        After a `MemoryError` the same tokens may be scheduled again. Any other is the end.
+        After a `MemoryError` the same tokens may be scheduled again, but not from a state
+        that the step was to change. Any other error is the end.
         A plan that schedules nothing is no step: any thread may take its result, at any time.
         """

@@ -32,6 +32,7 @@ class Parts:
     pacer: Pacer
     may_preempt: bool
     requeue: Callable[[RequestState], None]
+    locate: Callable[[RequestState], None]  # sets what is `fetchable` for one that may start
     fetch: Fetch  # what a request that has just started should wait for, if anything
 
 
@@ -61,7 +62,7 @@ class Planner:
         self._blocked: set[str] = set()  # the same, for a tenant that is at a limit of its own
         self._exhausted: set[Resource] = set()  # the same, for those who need an optional resource
         self._scorable = self._all_tokens = 0
-        self._coming: dict[BlockHash | None, int] = {}  # blocks next to be computed, at what tier
+        self._coming: dict[BlockHash, RequestState] = {}  # blocks next to be computed, and for whom
         for request in holdings.running:
             if request.computed < len(request.tokens) - 1:
                 self._announce(request)
@@ -136,7 +137,8 @@ class Planner:
         start, blocks = request.computed + request.in_flight, request.blocks[kept:]
         if kept and start >= len(request.tokens) - 1 and not request.scores_prompt:  # a decode
             request.in_flight += 1
-            return ScheduledRequest(request.id, start, start + 1, kept, blocks)
+            chunk = ScheduledRequest(request.id, start, start + 1, kept, blocks)
+            return self._blocks.schedule(request, chunk)
         if not request.in_flight:
             self._plan.kv_operations += self._blocks.skip(request)
         start, unscored = request.computed + request.in_flight, len(request.unscored)
@@ -147,21 +149,25 @@ class Planner:
         if unscored > self._scorable:
             stop = request.scored + self._scorable
         stop = start + int(min(stop - start, tokens, affordable))
+        stop = self._blocks.chunk_stop(request, start, stop, len(self._holdings.running))
         scored = range(request.scored, min(stop, request.scored + unscored))
         request.in_flight += stop - start
         request.scored += len(scored)
         self._scorable -= len(scored)
-        return ScheduledRequest(request.id, start, stop, kept, blocks, scored)
+        chunk = ScheduledRequest(request.id, start, stop, kept, blocks, scored)
+        return self._blocks.schedule(request, chunk)
 
     def _admit(self, request: RequestState) -> bool:
         if not self._admitting or request.tenant in self._blocked:
             return False
-        tier = request.service_tier
-        if self._coming.get(self._blocks.next_key(request), tier + 1) <= tier:
-            return False  # Another request is computing its next block, which will then be free.
+        for leader in map(self._coming.get, self._blocks.awaited(request) if self._coming else ()):
+            if leader and leader.service_tier <= request.service_tier:
+                self._blocks.follow(request, leader)
+                return False  # That one is computing its next block, which will then be free.
         if any(resource.size(request) for resource in self._exhausted):
             self._blocked.add(request.tenant)
             return False
+        self._parts.locate(request)
         self._reclaim_share(request)
         while short := self._holdings.allocate_slots(request):
             if not self._displace(request, short):
@@ -179,6 +185,8 @@ class Planner:
         while request in self._holdings.running and (
             short := self._holdings.allocate_slots(request)
         ):
+            if not self._parts.may_preempt:  # Others' windows hold more until their step has run.
+                return False
             candidates = self._victims(request, short)
             self._preempt([candidates[-1]], short, candidates)
             self._close(request, short)
@@ -239,6 +247,6 @@ class Planner:
             self._admitting = False
 
     def _announce(self, request: RequestState) -> None:
-        if request.publishes and (key := self._blocks.next_key(request)):
-            tier = request.service_tier
-            self._coming[key] = min(tier, self._coming.get(key, tier))
+        for key in self._blocks.coming(request) if request.publishes else ():
+            if request.service_tier <= self._coming.setdefault(key, request).service_tier:
+                self._coming[key] = request

@@ -1,5 +1,6 @@
 """A request as the engine sees it: what was asked, and how far it is."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -9,12 +10,24 @@ from actors.protocol import EngineError, EngineOutput, EngineRequest, FinishReas
 from cache.blocks import BlockTable
 from cache.keys import BlockHash
 
+Missing = Sequence[tuple[BlockHash, int]]  # blocks to fetch, and their places
+
 
 class Run(NamedTuple):
     """Cached blocks whose tokens a prompt has at `position`."""
 
     position: int
     keys: list[BlockHash]
+
+
+@dataclass(slots=True)
+class State:
+    """That of a request's recurrent layers."""
+
+    position: int = -1  # the tokens that it has taken in, once the planned steps have run
+    shared: bool = False  # whether it is a checkpoint, which is never written again
+    in_place: bool = False  # whether the runner reads and writes it
+    blocks: BlockTable = field(default_factory=list)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,6 +51,18 @@ class RequestState(EngineRequest):
     blocks: BlockTable = field(default_factory=list)
     published: int = 0  # leading blocks
     synced: int | None = None  # leading blocks that the runner knows; None if not the request
+    # Beside that chain, for a model with windows or recurrent layers. Positions are in blocks.
+    windows: dict[int, BlockTable] = field(default_factory=lambda: defaultdict(list))
+    windows_published: int = 0
+    windows_synced: int = 0
+    state: State = field(default_factory=State)
+    spare: State = field(default_factory=State)  # that at the start of the latest block
+    checkpoints: set[int] = field(default_factory=set)  # where others may want to resume
+    checkpointed: int = 0  # the last of those that it has
+    fetchable: int = 0  # where it could resume, with blocks from other tiers or its peer
+    missing: Missing = ()  # those, until they are here
+    fetch_failed: bool = False
+    spoiled: bool = False  # Its state is no good, so it starts again once no step has it.
     lora_slot: int | None = None
     computed: int = 0
     reached: int = 0  # the most that `computed` has been after a step
@@ -64,7 +89,7 @@ class RequestState(EngineRequest):
     def schedulable(self) -> bool:
         """Whether it has a token to compute. That may be one that a step in flight is sampling."""
         planned, known = self.computed + self.in_flight, len(self.tokens)
-        if self.finish_reason or (self.kv_loading and self.waiting_for_kv):
+        if self.finish_reason or self.spoiled or (self.kv_loading and self.waiting_for_kv):
             return False
         if self.late_mask and (self.in_flight or not self.late_mask.done()):
             return False
@@ -93,7 +118,8 @@ class RequestState(EngineRequest):
     def standing(
         self, token_ids: Sequence[int] = (), logprobs: Sequence[TokenLogprobs] = ()
     ) -> EngineOutput:
-        prompt, cached, reason = len(self.prompt), self.cached_tokens, self.finish_reason
+        prompt = self.encoder_tokens or len(self.prompt)
+        cached, reason = self.cached_tokens, self.finish_reason
         reached = prompt if self.reached > prompt else self.reached  # `min` is slow, for each token
         cached = reached if cached > reached else cached
         computed = reached - cached

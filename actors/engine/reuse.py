@@ -94,4 +94,5 @@ class Tails:
         return (len(request.prompt) - 1) // self._size
 
     def _tail(self, request: RequestState, index: int) -> BlockHash:
-        return key_of(request.keys[index - 1], request.prompt[index * self._size : -1])
+        start = index * self._size
+        return key_of(request.keys[index - 1], request.prompt[start:-1], request.images, start)

@@ -31,6 +31,7 @@ class Scheduler:
         self.preemptions = Counter[str]()
         self.adapters = LoRASlots(config.max_adapters)
         self.pacer = Pacer(config.max_step_ms / 1000, double_cost_context)
+        self.locate: Callable[[RequestState], None] = lambda request: None
         self.fetch: Fetch = lambda request: None
         self._fair = config.scheduling == "fair"
         self._may_preempt = config.capacity_policy == "max_utilization"
@@ -38,7 +39,7 @@ class Scheduler:
         self._holdings = Holdings(self._resources())
         self.running = self._holdings.running
         # The last token of a sequence needs no KV.
-        self._max_length = min(config.max_model_len, config.kv_blocks * config.block_size + 1)
+        self._max_length = kv.spec.longest(config.kv_blocks) * config.block_size + 1
         self._step_tokens = config.max_step_tokens  # fewer for a while after memory ran out
         self._tenants = self._flex_requests = 0
         self._last_sender: tuple[str, int] | None = None
@@ -46,7 +47,9 @@ class Scheduler:
         self._arrivals, self._next_plan, self._outputs = count(), StepPlan(), list[EngineOutput]()
 
     def add(self, asked: EngineRequest, *, preparing: bool = False) -> RequestState:
-        longest = min(len(asked.prompt) + asked.max_tokens, self._max_length)
+        encoded = asked.unsplit[0][1] if asked.encoder_tokens else 0  # has positions of its own
+        limit = min(encoded + self.config.max_model_len, self._max_length)
+        longest = min(len(asked.prompt) + asked.max_tokens, limit)
         self.requests[asked.id] = request = RequestState(
             **vars(asked), arrival=next(self._arrivals), arrived_at=self.clock(), longest=longest
         )
@@ -56,9 +59,12 @@ class Scheduler:
         if self._last_sender not in (None, sender := (request.tenant, request.service_tier)):
             self._contended_until = self.clock() + CONTENDED_SECONDS
         self._last_sender = sender
-        if not 0 < len(request.tokens) < self._max_length:
-            problem = f"it takes 1 to {self._max_length - 1} tokens, not {len(request.tokens)}"
+        if not 0 < len(request.tokens) < limit:
+            problem = f"it takes 1 to {limit - 1} tokens, not {len(request.tokens)}"
             self.abort(request.id, EngineError("replica", "refused", problem))
+        elif self.kv.most_held(request) > self.pool.total:
+            problem = "with them, the request is too long for a replica's KV cache"
+            self.abort(request.id, EngineError("request", "image", problem))
         elif not preparing:
             self.enqueue(request)
         return request
@@ -99,7 +105,7 @@ class Scheduler:
         """Plan a step. The one before it may be in flight, and must be committed first."""
         self.pacer.contended = self.clock() < self._contended_until
         parts = self._holdings, self.kv, self.policy, self.pacer, self._may_preempt, self._requeue
-        planner = Planner(Parts(*parts, self.fetch), plan := self._next_plan)
+        planner = Planner(Parts(*parts, self.locate, self.fetch), plan := self._next_plan)
         if served := planner.fill(self._step_tokens):
             self.policy.charge(served)  # now, so that the next plan knows of this one
         self._next_plan = StepPlan()
@@ -108,15 +114,18 @@ class Scheduler:
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Apply a step that ran, and return all new outputs. Only now are its blocks published."""
         ended = []
-        for id, start, stop, *_ in plan.scheduled:
-            request = self.requests[id]
+        for id, start, stop, _, _, scored, _, _ in plan.scheduled:
+            request, own = self.requests[id], result.results[id]
             self.computed[request.tenant] += stop - start
             request.in_flight -= stop - start
-            self._advance(request, start, stop, result.results[id])
-            if request.finish_reason and not request.in_flight:
+            if own.void:
+                request.spoiled, request.scored = True, request.scored - len(scored)
+            else:
+                self._advance(request, start, stop, own)
+            if (request.finish_reason or request.spoiled) and not request.in_flight:
                 ended.append(request)
         for request in ended:
-            self._remove(request)
+            self._remove(request) if request.finish_reason else self.restart(request)
         if plan.scheduled:
             grown = math.ceil(1.02 * self._step_tokens)
             self._step_tokens = min(self.config.max_step_tokens, grown)
@@ -125,7 +134,7 @@ class Scheduler:
 
     def shrink(self, plan: StepPlan) -> None:
         """Take back the only step in flight, which ran out of memory, to try half of it."""
-        self._step_tokens = plan.tokens // 2
+        allowed, self._step_tokens = self._step_tokens, plan.tokens // 2
         copies = (op for op in plan.kv_operations if isinstance(op, CopyBlock | ShiftBlocks))
         unsure = {op.request_id for op in copies}  # which may not have been done
         for each in plan.scheduled:
@@ -133,9 +142,16 @@ class Scheduler:
             request.in_flight, request.scored = 0, request.scored - len(each.scored)
             if request.finish_reason:
                 self._remove(request)
-            elif request.id in unsure:
-                self._holdings.free(request)
-                self._requeue(request)
+            elif request.unsplit and each.stop - each.start > allowed <= self._step_tokens:
+                self.abort(request.id, EngineError("request", "failed", "MemoryError"))
+            elif request.id in unsure or self.kv.spec.state_blocks:
+                self.restart(request)
+
+    def restart(self, request: RequestState) -> None:
+        """Preempt a running request that no step has, so that it goes on from what is cached."""
+        self._holdings.free(request)
+        self._requeue(request)
+        request.spoiled = False
 
     def abandon(self, error: Callable[[str], EngineError]) -> list[EngineOutput]:
         """End every request with the error for its id. No step in flight will be committed."""
@@ -147,10 +163,11 @@ class Scheduler:
         return self.commit(StepPlan(), StepResult())
 
     def _advance(self, request: RequestState, start: int, stop: int, result: RequestResult) -> None:
-        token, logprobs, error, late_mask = result
+        token, logprobs, error, late_mask, _ = result
         request.late_mask = late_mask
         if late_mask:  # Its last position is computed again, for the logits.
             token, logprobs, stop, request.synced = None, logprobs[:-1], stop - 1, None
+            request.spoiled = self.kv.spec.state_blocks > 0
         # The KV is no good after a chunk that failed, nor for a token that was dropped.
         if not error and start == request.computed and stop <= len(request.tokens):
             request.computed = stop
@@ -208,7 +225,7 @@ class Scheduler:
     def _resources(self) -> list[Resource]:
         resources: list[Resource] = [Units(self.config.max_running, lambda _: 1), self.adapters]
         if not self._may_preempt:
-            resources.append(Units(self.pool.total, lambda r: self.kv.blocks_for(r.longest - 1)))
+            resources.append(Units(self.pool.total, self.kv.most_held))
         if self._fair:
             resources.insert(0, Allowance(self.kv, on_growth=self._may_preempt))
         return [*resources, self.kv]  # last, since taking blocks evicts others for good

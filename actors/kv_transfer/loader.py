@@ -7,17 +7,19 @@ import asyncio
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice, repeat
 from typing import NamedTuple
 
 from actors.engine.core import Engine
-from actors.engine.request import RequestState
+from actors.engine.request import Missing, RequestState
+from actors.kv_transfer.checkpoints import CheckpointFetcher
 from actors.kv_transfer.offloader import Blocks, KVOffloader
 from actors.kv_transfer.remote import TRANSFER_ERRORS
-from actors.protocol import LinkAddress
+from actors.protocol import LinkAddress, Peer
 from cache.chains import Holder
 from cache.keys import BlockHash
 from cache.tiers import TIER_NAMES
@@ -60,19 +62,49 @@ class KVLoader:
     ) -> None:
         self._engine, self._offloader, self._reach = engine, offloader, reach
         self._scheduler, engine.scheduler.fetch = engine.scheduler, self.fetch
+        self._checkpoints = CheckpointFetcher(engine, offloader, reach)
+        engine.scheduler.locate = self.locate
         self._loop = asyncio.get_running_loop()
         self._rates: dict[object, Rate] = defaultdict(Rate)  # by tier, and for peers
         self._turns, self._loading = asyncio.Semaphore(CONCURRENT_FETCHES), set[Future[None]]()
 
+    def locate(self, request: RequestState) -> None:
+        """On the engine's thread: choose where a request that needs its prefix whole will start."""
+        kv, peer, request.fetchable = self._scheduler.kv, request.peer, 0
+        if not self._is_whole(request) or not self._may_fetch(request):
+            return
+        keys, hit = kv.reusable_keys(request), kv.hit(request)
+        here = len(self._offloader.tiers_of(keys))
+        request.seen_blocks = max(request.seen_blocks, here)
+        offers = [(kv.resumable(request, here, self._offloader.tiers.best.__contains__), "tiers")]
+        if peer and not request.started:
+            theirs = min(peer.blocks, len(keys))
+            offers.append((kv.resumable(request, theirs, lambda _: True), "peer"))
+        for blocks, source in offers:
+            gain, forced = blocks - hit, source == "peer" and peer and peer.prefilled
+            if gain > 0 and (forced or self._rates[source].beats(gain, self._compute(gain))):
+                request.fetchable = max(request.fetchable, blocks)
+
     def fetch(self, request: RequestState) -> Future[None] | None:
         """On the engine's thread, once a request has its blocks: what it should wait for."""
-        if not request.publishes or not (request.peer or self._offloader.tiers.lower):
+        if request.missing:
+            return self._start(self._run_whole(request, request.missing))
+        if self._is_whole(request) or not self._may_fetch(request):
             return None
         keys = self._scheduler.kv.reusable_keys(request)
         start = request.computed // self._scheduler.config.block_size
-        if not (legs := self._legs(request, keys, start)):
-            return None
-        future = asyncio.run_coroutine_threadsafe(self._run(request, start, legs), self._loop)
+        legs = self._legs(request, keys, start)
+        return self._start(self._run(request, start, legs)) if legs else None
+
+    def _is_whole(self, request: RequestState) -> bool:
+        return bool(request.encoder_tokens or self._scheduler.kv.spec.branches)
+
+    def _may_fetch(self, request: RequestState) -> bool:
+        sources = request.peer or self._offloader.tiers.lower
+        return bool(sources and request.publishes and not request.fetch_failed)
+
+    def _start(self, work: Coroutine[None, None, None]) -> Future[None]:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
         self._loading.add(future)
         future.add_done_callback(self._loading.discard)
         future.add_done_callback(lambda _: self._engine.wake())
@@ -94,9 +126,8 @@ class KVLoader:
                 )
             )
         if peer and not request.started and (missing := min(peer.blocks, len(keys)) - start) > 0:
-            (least, most), rate, seconds = PEER_SECONDS, self._rates["peer"], self._compute(missing)
-            if peer.prefilled or rate.beats(missing, seconds):
-                timeout = most if peer.prefilled else min(max(seconds, least), most)
+            rate, timeout = self._rates["peer"], self._patience(peer, missing)
+            if peer.prefilled or rate.beats(missing, self._compute(missing)):
                 source, names = (
                     partial(self._from_peer, peer.address, keys[: start + missing]),
                     repeat("prefill" if peer.prefilled else "peer"),
@@ -119,6 +150,10 @@ class KVLoader:
             keys[start:], await self._reach(peer).export(keys, start)
         )
 
+    def _patience(self, peer: Peer, blocks: int) -> float:
+        least, most = PEER_SECONDS
+        return most if peer.prefilled else min(max(self._compute(blocks), least), most)
+
     def _compute(self, blocks: int) -> float:
         """Seconds. Until the speed has been measured, fetching is taken to win."""
         tokens = blocks * self._scheduler.config.block_size
@@ -129,7 +164,7 @@ class KVLoader:
         offloader, clock = self._offloader, self._engine.idle_clock
         for leg in legs:
             first, began = held, None
-            try:
+            with _computing_instead():
                 async with asyncio.timeout(leg.timeout), self._turns:
                     began = clock()
                     while held < leg.stop and (batch := await leg.read(held)):
@@ -137,9 +172,37 @@ class KVLoader:
                             return  # It was preempted or cancelled.
                         held += len(batch)
                         request.fetched += islice(leg.names, len(batch))
-            except TRANSFER_ERRORS as error:
-                logger.warning("Computing blocks that couldn't be fetched: %r", error)
-            except Exception:
-                logger.exception("Computing blocks that couldn't be fetched.")
             if began is not None:
                 leg.rate.observe(held - first, max(0.0, clock() - began))
+
+    async def _run_whole(self, request: RequestState, missing: Missing) -> None:
+        best, clock, fetched = self._offloader.tiers.best, self._engine.idle_clock, False
+        peer = None if all(key in best for key, _ in missing) else request.peer
+        spared = request.fetchable
+        with _computing_instead():
+            async with asyncio.timeout(peer and self._patience(peer, spared)), self._turns:
+                began = clock()
+                await self._checkpoints.fetch(request, missing)
+                self._rates["peer" if peer else "tiers"].observe(spared, max(0.0, clock() - began))
+                fetched = True
+
+        def on_engine() -> None:
+            if request.missing is not missing:  # It was preempted or cancelled.
+                return
+            request.missing, request.fetch_failed = (), not fetched
+            if fetched:
+                self._scheduler.kv.cache_blocks(request, self._offloader.tiers.priority)
+            else:
+                self._scheduler.restart(request)
+
+        await asyncio.wrap_future(self._engine.ask(on_engine))
+
+
+@contextmanager
+def _computing_instead() -> Iterator[None]:
+    try:
+        yield
+    except TRANSFER_ERRORS as error:
+        logger.warning("Computing blocks that couldn't be fetched: %r", error)
+    except Exception:
+        logger.exception("Computing blocks that couldn't be fetched.")

@@ -40,7 +40,7 @@ class KVOffloader:
         self.tiers, self._engine, self._announce = tiers, engine, announce
         self._kv, self._pool = engine.scheduler.kv, engine.scheduler.pool
         self._worker = ThreadPoolExecutor(1, "tiers")
-        self._batch = max(1, BATCH_BYTES // tiers.block_bytes)
+        self.batch = max(1, BATCH_BYTES // tiers.block_bytes)
         self._handed_over = self._stored = 0  # evicted blocks; each thread writes one of the two
         self._failure: BaseException | None = None
         engine.drain = self.drain
@@ -77,19 +77,19 @@ class KVOffloader:
     def read(self, keys: Sequence[BlockHash], start: int) -> Future[Blocks]:
         """On the engine's thread: one batch from `keys[start]` on, from whichever tier has it."""
         self.drain()
-        if blocks := self._pool.match(keys[start : start + self._batch]):
+        if blocks := self._pool.match(keys[start : start + self.batch]):
             return self._submit(self._read([(self._pool.entry(block), block) for block in blocks]))
         return self.read_lower(keys, start)
 
     def read_lower(self, keys: Sequence[BlockHash], start: int) -> Future[Blocks]:
         """Ahead of the evictions that haven't been drained, which could push these blocks down."""
-        return self._submit(partial(self.tiers.read, keys[start : start + self._batch]))
+        return self._submit(partial(self.tiers.read, keys[start : start + self.batch]))
 
     async def insert(self, chain: Chain, start: int, sealed: Sequence[bytes | memoryview]) -> int:
         payloads = await self.unseal(chain.keys[start:], sealed)
 
         def write(blocks: list[int], first: int) -> bool:
-            return self._write(blocks, payloads[first - start :][: len(blocks)])
+            return self.write(blocks, payloads[first - start :][: len(blocks)])
 
         held = await self._ask(partial(self._kv.insert, chain, start, start + len(sealed), write))
         await self._ask(self.drain)  # so that whoever asks next finds them
@@ -104,7 +104,7 @@ class KVOffloader:
             there = request.computed == start * self._engine.scheduler.config.block_size
             if not (request.waiting_for_kv and request.blocks and there and request.publishes):
                 return False
-            if not self._write(request.blocks[start : start + len(payloads)], payloads):
+            if not self.write(request.blocks[start : start + len(payloads)], payloads):
                 return False
             self._kv.cache_loaded(request, len(payloads), self.tiers.priority, came_back)
             return True
@@ -112,8 +112,14 @@ class KVOffloader:
         return await self._ask(on_engine)
 
     async def locate(self, chains: Sequence[Sequence[BlockHash]]) -> list[list[int]]:
-        """The tier of each leading block that is here, for each chain of keys."""
-        return await asyncio.wrap_future(self._submit(lambda: list(map(self.tiers_of, chains))))
+        """The tier of each leading block that a request could reuse, for each chain of keys."""
+        spec, has = self._kv.spec, self.tiers.best.__contains__
+
+        def usable(keys: Sequence[BlockHash]) -> list[int]:
+            tiers = self.tiers_of(keys)
+            return tiers[: spec.resumable(keys[: len(tiers)], has)]
+
+        return await asyncio.wrap_future(self._submit(lambda: list(map(usable, chains))))
 
     def tiers_of(self, keys: Sequence[BlockHash]) -> list[int]:
         tiers = []
@@ -141,8 +147,8 @@ class KVOffloader:
             return self._submit(lambda: self.tiers.persist(read()))
 
         entries = sorted(await self._ask(self._pool.entries), key=lambda e: e.rank, reverse=True)
-        for first in range(0, min(len(entries), self.tiers.lower[-1].total), self._batch):
-            batch = entries[first : first + self._batch]
+        for first in range(0, min(len(entries), self.tiers.lower[-1].total), self.batch):
+            batch = entries[first : first + self.batch]
             await asyncio.wrap_future(await self._ask(partial(on_engine, batch)))
         await asyncio.wrap_future(self._submit(self.tiers.persist_host))
 
@@ -156,7 +162,8 @@ class KVOffloader:
         sizes = repeat(self.tiers.block_bytes)
         return await asyncio.to_thread(list, map(unseal, sealed, keys, sizes))
 
-    def _write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> bool:
+    def write(self, blocks: Sequence[int], payloads: Sequence[memoryview]) -> bool:
+        """On the engine's thread."""
         self.drain()
         try:
             self._engine.runner.submit(StepPlan(kv_operations=[WriteBlocks(blocks, payloads)]))
@@ -167,7 +174,7 @@ class KVOffloader:
 
     def _read(self, blocks: Sequence[tuple[Entry, int]]) -> Callable[[], Blocks]:
         """On the engine's thread. The result, called on another, gives their KV."""
-        places, size = [block for _, block in blocks], self._batch
+        places, size = [block for _, block in blocks], self.batch
         reads = [ReadBlocks(places[at : at + size]) for at in range(0, len(places), size)]
         try:
             future = self._engine.runner.submit(StepPlan(kv_operations=[*reads]))

@@ -10,7 +10,7 @@ import torch
 
 from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError, export_tokenizer
 from actors.kernels import load_kernels
-from actors.kernels.check import check_kernels
+from actors.kernels.check import check_kernels, check_latent, check_variants
 from actors.kernels.interface import AnyKernels, Chunk
 from actors.models.building import build_model
 from actors.models.checkpoint import Checkpoint
@@ -75,11 +75,8 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Par
     kernels.use_threads(threads)
     model = build_model(checkpoint, kernels, shard, settings)
     layout = Layout.of(model, settings)
-    heads = model.shape.heads
-    for kv_heads, head_dim in {cache[:2] for cache in model.caches if not cache.latent}:
-        shape = PageShape(1, kv_heads, settings.block_size, head_dim, layout.dtype)
-        if settings.kernels != "reference":
-            check_kernels(kernels, shape, heads, checkpoint.dtype)
+    if settings.kernels != "reference":
+        _check(kernels, model, layout, checkpoint.dtype)
 
     # Graphs are tied to their pages, so a trial set takes up their memory while the cache is sized.
     graphed = settings.cuda_graphs and on_gpu and settings.kernels == "cuda"
@@ -112,6 +109,17 @@ def _load(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Par
     return Parts(model, kernels, pages, graphs, settings, layout)
 
 
+def _check(kernels: AnyKernels, model: Model, layout: Layout, stored: torch.dtype) -> None:
+    heads = model.shape.heads
+    for kv_heads, head_dim, latent in {(*cache[:2], cache.latent) for cache in model.caches}:
+        shape = PageShape(1, kv_heads, layout.block_size, head_dim, layout.dtype)
+        if latent:
+            check_latent(kernels, shape, heads)
+        elif not (layout.is_plain and isinstance(model, Llama)):
+            check_variants(kernels, shape, heads)
+        check_kernels(kernels, replace(shape, head_dim=64) if latent else shape, heads, stored)
+
+
 def describe(
     runner: ModelRunner, checkpoint: Checkpoint, parts: Parts
 ) -> tuple[ModelRunner, ModelInfo]:
@@ -127,6 +135,7 @@ def describe(
     identity += (f"kv {settings.kv_dtype}",) if layout.dtype != kernels.dtype else ()
     identity += () if layout.is_plain else (layout.places, settings.tensor_parallel)
     identity += (vision,) if (vision := getattr(model, "vision", "")) else ()
+    identity += getattr(model, "identity", ())
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         vocab_size=checkpoint.config.vocab_size,

@@ -61,9 +61,9 @@ class ModelRunner:
         self._spare_pages = self.forward.layout.trial_pages(1, pages.device)
         self._caller: threading.Thread | None = None
 
-    def prepare(self, request: EngineRequest) -> Future[EngineError | None]:
+    def prepare(self, request: EngineRequest, cached: int = 0) -> Future[EngineError | None]:
         keep = partial(self.batch.prepared.__setitem__, request.id)
-        return self.preprocessor.prepare(request, keep)
+        return self.preprocessor.prepare(request, keep, cached)
 
     @memory_errors()
     def submit(self, plan: StepPlan) -> StepFuture:
@@ -80,7 +80,12 @@ class ModelRunner:
             if earlier:
                 earlier.wait()
             began = time.monotonic()
-            self.batch.append(results := self._isolating_errors(chunks))
+            results = self._isolating_errors(chunks)
+            for chunk in chunks:
+                (source, target), id = chunk.state_blocks, chunk.request_id
+                if target and source == target and not results[id].error:
+                    results[id] = RequestResult(void=True)
+            self.batch.append(results)
             seconds = time.monotonic() - began
             outcome, done = partial(StepResult, results, seconds=seconds), lambda: True
         else:

@@ -18,7 +18,7 @@ class Troubled(PagedEcho):
         super().__init__()
         self.hanging, self.release, self.preparing = threading.Event(), threading.Event(), Future()
 
-    def prepare(self, request):
+    def prepare(self, request, cached):
         return self.preparing
 
     def step(self, chunks):

@@ -1,13 +1,15 @@
 """Arrivals, cancellations, purges and up to two steps in flight, on a pool far too small."""
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from cache.checkpoints import KVCacheSpec
 from cache.shares import Share
-from tests.fakes import PagedEcho, continuation, make_request, make_scheduler, run_all
+from tests.fakes import BranchedEcho, continuation, make_request, make_scheduler, run_all
 
 BLOCKS, SLOTS, BUDGET = 10, 4, 7
+SPECS = [KVCacheSpec(), KVCacheSpec(2, 1), KVCacheSpec(0, 0, 2), KVCacheSpec(1, 2, 1)]
 tenants = st.sampled_from("abc")
 
 
@@ -16,14 +18,17 @@ class Traffic(RuleBasedStateMachine):
 
     @initialize(
         overlap=st.booleans(),
+        spec=st.sampled_from(SPECS),
         scheduling=st.sampled_from(["fair", "fair", "fcfs"]),
         capacity_policy=st.sampled_from(["max_utilization"] * 2 + ["guaranteed_no_evict"]),
     )
-    def start(self, overlap, **policies):
+    def start(self, overlap, spec, **policies):
         self.overlap, self.ended = overlap, set()
         self.shares = dict.fromkeys("abc", Share())
-        self.scheduler = make_scheduler(BLOCKS, 2, BUDGET, SLOTS, self.shares, **policies)
-        self.model, self.plans, self.requests, self.streams = PagedEcho(2), [], [], {}
+        self.scheduler = make_scheduler(
+            spec.blocks_to_run(BLOCKS), 2, BUDGET, SLOTS, self.shares, spec=spec, **policies
+        )
+        self.model, self.plans, self.requests, self.streams = BranchedEcho(2, spec), [], [], {}
         self.published, self.parents = set(), {}
 
     @rule(
@@ -87,7 +92,8 @@ class Traffic(RuleBasedStateMachine):
         holders, pool = {r for r in self.requests if r.blocks}, self.scheduler.pool
         assert holders == self.scheduler.running
         assert len(holders) <= SLOTS
-        assert pool.held == len({block for request in holders for block in request.blocks})
+        tables = [(r.blocks, r.state.blocks, r.spare.blocks, *r.windows.values()) for r in holders]
+        assert pool.held == len({block for own in tables for table in own for block in table})
         assert sum(map(pool.accounts.usage, "abc")) == pool.held + pool.cached
 
     @invariant()
@@ -103,9 +109,9 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def published_prefixes_have_no_holes(self):
-        for request in self.requests:
-            self.parents.update(zip(request.keys[1:], request.keys, strict=False))
         for event in self.scheduler.pool.take_events():
+            if event.entry.depth:
+                self.parents[event.entry.key] = event.entry.parent
             assert event.stored != (event.entry.key in self.published)
             self.published ^= {event.entry.key}
         assert all(self.parents.get(key, key) in self.published for key in self.published)
@@ -131,8 +137,11 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler.set_shares({})
         for number in range(SLOTS):
             self.scheduler.add(make_request(f"last {number}", [7], 1, "z", 2))
-        assert len(self.scheduler.schedule().scheduled) == SLOTS
+        fitting = self.scheduler.pool.total // self.scheduler.kv.spec.blocks_to_run(1)
+        assert len(self.scheduler.schedule().scheduled) >= min(SLOTS, fitting)
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=160, derandomize=True, deadline=None, database=None)
+TestTraffic.settings = settings(
+    max_examples=400, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import random
 import threading
 from itertools import count
@@ -10,18 +11,16 @@ import pytest
 import torch
 
 from actors.config import EngineSettings
-from actors.engine.core import Engine
 from actors.kv_transfer import loader
 from actors.kv_transfer.handover import hand_over, warm_up
-from actors.kv_transfer.loader import KVLoader, Rate
-from actors.kv_transfer.offloader import KVOffloader
+from actors.kv_transfer.loader import Rate
 from actors.protocol import Peer, SamplingParams
 from actors.worker.loading import load
-from cache.sealing import HEADER_BYTES
 from cache.shares import ACTIVE_SECONDS, Share
-from cache.stores import DiskStore, MemoryStore, sweep, tenant_folders
-from cache.tiers import DEVICE, DISK, HOST, Tiers
-from tests.fakes import make_request, make_scheduler
+from cache.stores import sweep, tenant_folders
+from cache.tiers import DEVICE, DISK, HOST
+from tests import replicas
+from tests.fakes import Unpaced, make_request
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.anyio
@@ -34,30 +33,13 @@ def document(seed, blocks=6):
     return random.Random(seed).choices(range(3, 257), k=16 * blocks + 1)
 
 
-class Replica:
+class Replica(replicas.Replica):
     """Eight blocks on the device, and as many as asked below it."""
 
     def __init__(self, model, device, folder, host=0, disk=0, blocks=8, load=load):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
-        runner, self.info = load(model, settings)
-        runner.copier.reserve(0)
-        self.copier, loop = runner.copier, asyncio.get_running_loop()
-        self.disk, sealed = (
-            DiskStore(folder, "pool") if disk else None,
-            self.copier.block_bytes + HEADER_BYTES,
-        )
-        sizes = [(HOST, MemoryStore(), host), (DISK, self.disk, disk)]
-        stores = {tier: (store, n * store.footprint(sealed)) for tier, store, n in sizes if n}
-        self.scheduler, self.peer, self.updates = make_scheduler(blocks), None, asyncio.Queue()
-        self.scheduler.pool._clock = lambda: next(_ids)  # one clock for all replicas
-
-        def report(outputs):
-            for output in outputs:
-                loop.call_soon_threadsafe(self.updates.put_nowait, output)
-
-        self.engine = Engine(self.scheduler, runner, report)
-        self.offloader = KVOffloader(self.engine, Tiers(self.copier.block_bytes, stores), list)
-        KVLoader(self.engine, self.offloader, lambda _: self.peer)
+        super().__init__(*load(model, settings), folder, host, disk, max_step_tokens=64)
+        self.scheduler.pacer = Unpaced(math.inf, 4096)
 
     async def run(self, prompt, tenant="acme", **more):
         """The greedy output, and the cached tokens."""
@@ -69,12 +51,6 @@ class Replica:
     async def tiers(self, prompt, tenant="acme"):
         return (await self.offloader.locate([make_request("", prompt, 1, tenant).keys]))[0]
 
-    def stop(self):
-        self.engine.stop()
-        self.offloader.check_health()
-        if self.disk and not self.disk._lock.closed:
-            self.disk.close()
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -84,15 +60,15 @@ def model(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
 async def start(request, model, tmp_path, monkeypatch):
     monkeypatch.setattr(Rate, "beats", lambda *_: True)  # A tiny model computes too fast to lose.
-    replicas = []
+    started = []
 
     async def start(model=model, **sizes):
-        replicas.append(Replica(model, request.param, tmp_path / "blocks", **sizes))
-        await replicas[-1].offloader.set_shares(SHARES)
-        return replicas[-1]
+        started.append(Replica(model, request.param, tmp_path / "blocks", **sizes))
+        await started[-1].offloader.set_shares(SHARES)
+        return started[-1]
 
     yield start
-    for replica in replicas:
+    for replica in started:
         replica.stop()
 
 
