@@ -23,7 +23,7 @@ _mixer: ContextVar[Any] = ContextVar("mixer", default=None)
 @contextmanager
 def our_scan(mixer: Any) -> Iterator[None]:
     """Outside it, and on other threads, transformers runs as it always does."""
-    _hook(type(mixer))
+    _hook(type(mixer).__module__)
     previous = _mixer.set(mixer)
     try:
         yield
@@ -77,13 +77,13 @@ def _update(state: Tensor, *inputs: Tensor, dt_bias: Tensor, z: Any = None, **_:
 
 
 @cache
-def _hook(kind: type) -> None:
+def _hook(module: str) -> None:
     """Each family's file has its own copy of the two functions."""
 
     def either(ours: Callable[..., Any], theirs: Any, *args: Any, **options: Any) -> Any:
         return (theirs if _mixer.get() is None else ours)(*args, **options)
 
-    names = vars(sys.modules[kind.__module__])
+    names = vars(sys.modules[module])
     ours: dict[str, Callable[..., Any]]
     ours = {"mamba2_chunk_scan": _chunk_scan, "mamba2_selective_state_update": _update}
     for name in ours.keys() & names:
