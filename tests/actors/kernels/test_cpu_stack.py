@@ -32,7 +32,7 @@ def test_one_call_and_shared_prefixes_change_no_bit_of_the_logits(tmp_path, fami
     folder = save_tiny_model(tmp_path, family, dtype="bfloat16", **SIZES, **config)
 
     def logits(plans, stacked=True, **settings):
-        runner, _ = load(folder, EngineSettings(kv_blocks=99, **settings))
+        runner, _ = load(folder, EngineSettings(kv_blocks=99, sliding_windows="keep", **settings))
         assert bool(runner._model._stack) == ("kernels" not in settings)
         runner._model._stack = runner._model._stack if stacked else None
         return torch.cat([runner.logits(plan) for plan in plans])

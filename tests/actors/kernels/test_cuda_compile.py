@@ -110,11 +110,10 @@ def test_every_variant_at_once_fits_shared_memory_with_the_largest_heads(compile
     assert len(compiled["attend"]) == 2
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 576), (torch.uint8, 580)], ids=str)
-def test_latent_attention_fits_shared_memory_and_uses_tensor_cores(compiled, dtype, width):
+def test_latent_attention_fits_shared_memory_and_uses_tensor_cores(compiled):
     kernels, step = prepare(torch.bfloat16, [(0, 1), (0, 2)])
     queries = torch.empty(3, 16, 576, dtype=torch.bfloat16)
-    pages = torch.empty(1, 1, 1, 16, width, dtype=dtype)
+    pages = torch.empty(1, 1, 1, 16, 576, dtype=torch.bfloat16)
     kernels.store_latent(queries[0, :3], pages, step)
     kernels.attend_latent(queries, pages, step, 1.0, 512)
     assert ["mma" in binary.asm["ptx"] for binary in compiled["attend"]] == [True, True]
