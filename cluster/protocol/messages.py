@@ -81,13 +81,13 @@ def image_part(part: Json, path: str, param: str = "") -> ImagePart:
     """In chat's form or in Responses'. `path` is its name in a list of ignored fields."""
     given = part.get("image_url")
     inner = given if isinstance(given, dict) else {"url": given}
-    if not isinstance(inner.get("url"), str):
+    if not isinstance(url := inner.get("url"), str):
         raise ValueError(f"an {part['type']} part needs a URL in image_url, and takes no file_id")
     ignore_others(path, part, ("type", "image_url", "detail", "cache_control"))
     ignore_others(f"{path}image_url.", inner, ("url", "detail"))
     if (inner.get("detail") or part.get("detail") or "auto") != "auto":
         ignore(f"{path}detail")  # The model's own processor chooses the size.
-    return ImagePart(inner["url"], param)
+    return ImagePart(url, param)
 
 
 def _part(part: object) -> str | ImagePart:
