@@ -84,7 +84,9 @@ def take_over_attention(modules: Any, tokens: Tensor) -> list[AttentionLayer]:
     parts = [key for key in modules.config.sub_configs if getattr(modules.config, key) is config]
     modules.set_attn_implementation(dict.fromkeys(parts or [""], PROBE))
     rows = torch.arange(len(tokens), device=tokens.device)
-    inputs = {"input_ids": tokens, "position_ids": rows, "attention_mask": torch.ones_like(rows)}
+    # Transformers looks at these values, or without them at the positions', which meta lacks.
+    unpadded = torch.ones_like(rows, device="cpu" if rows.is_meta else rows.device)
+    inputs = {"input_ids": tokens, "position_ids": rows, "attention_mask": unpadded}
     with attending(probe):
         run(modules, rows, **{name: each[None] for name, each in inputs.items()})
     modules.set_attn_implementation(dict.fromkeys(parts or [""], IMPLEMENTATION))
@@ -105,7 +107,7 @@ class _Probe:
         self._config = config
         self.layers: list[AttentionLayer] = []
         self._masks: list[tuple[Tensor, int | None]] = []  # each with its window
-        self._keys: list[Tensor] = []  # of each cache
+        self._kv: list[tuple[Tensor, Tensor]] = []  # of each cache
 
     def mask(
         self, q_length: int, kv_length: int, local_size: int | None = None, **asked: Any
@@ -140,9 +142,9 @@ class _Probe:
         if latent and (window or any(each is not None for each in variant)):
             raise unsupported(config, "its latent attention has a window, a soft cap or sinks")
         cache = LayerCache(key.shape[1], max(key.shape[3], value.shape[3]), window, latent)
-        index = next((n for n, each in enumerate(self._keys) if each is key), len(self._keys))
-        if stores := index == len(self._keys):
-            self._keys.append(key)
+        same = (n for n, (k, v) in enumerate(self._kv) if k is key and v is value)
+        if stores := (index := next(same, len(self._kv))) == len(self._kv):
+            self._kv.append((key, value))
         elif any(layer.index == index and layer.cache != cache for layer in self.layers):
             raise unsupported(config, "layers with different windows share their KV")
         scale = float(options.get("scaling") or query_size**-0.5)

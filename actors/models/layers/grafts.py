@@ -177,8 +177,9 @@ def _linear(model: Any, loader: LayerLoader, name: str, theirs: Any, style: str)
     shape, shard = (theirs.out_features, theirs.in_features), loader.shard
     count = shape[style.startswith("row")]
     own, (owner, _, kind) = shard.features(count), name.rpartition(".")
-    if kind in _BY_HEADS and style in ("colwise", "rowwise"):
-        parent = model.get_submodule(owner)
+    parent = model.get_submodule(owner)
+    by_heads = kind in _BY_HEADS or (kind == "out_proj" and hasattr(parent, "q_proj"))
+    if by_heads and style in ("colwise", "rowwise"):
         heads, kv_heads = head_counts(loader.checkpoint.config, getattr(parent, "layer_idx", None))
         units = kv_heads if kind in ("k_proj", "v_proj") else heads
         own = shard.heads(units, count // units)

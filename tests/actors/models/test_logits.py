@@ -12,7 +12,7 @@ from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk
 from actors.protocol import SamplingParams
 from actors.worker.loading import load
-from tests.architectures import ARCHITECTURES
+from tests.architectures import ARCHITECTURES, LATENT, WINDOWED
 from tests.tiny import save_tiny_model
 
 # The largest difference, as a share of the largest logit of transformers in float32.
@@ -59,6 +59,11 @@ MODELS = {
     "phi3-window": ("phi3", {"sliding_window": 9}),
     "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2}),
     "shared-granite": ("granitemoeshared", {"shared_intermediate_size": 24} | GRANITE),
+    "narrow-values": (
+        "mimo_v2_flash",
+        WINDOWED | {"v_head_dim": 8, "mlp_layer_types": ["dense"] * 2},
+    ),
+    "dense-latent": ("deepseek_v2", LATENT | {"first_k_dense_replace": 2, "q_lora_rank": 24}),
     "freed-windows": ("qwen2", SECOND_LAYER_SLIDES),
 }
 KEEP = {"sliding_windows": "keep"}
@@ -185,7 +190,7 @@ def test_any_block_size_gives_the_same_logits(saved, block_size, backend):
 
 @pytest.mark.parametrize("backend", ["reference", CUDA])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gemma2", "deepseek-v2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "gemma2", "dense-latent"])
 def test_sixteen_bit_arithmetic_stays_close(saved, name, dtype, backend):
     folder, expected = saved(name)
     runner, info = start(folder, backend, dtype, **KEEP)

@@ -8,6 +8,7 @@ from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.footprint import footprint
 from actors.models.preflight import check_model
 from actors.worker.loading import load
+from tests.architectures import ARCHITECTURES
 from tests.tiny import DEFAULTS, save_tiny_model
 
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
@@ -20,10 +21,9 @@ REORDERED = {"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_ac
         ("bert", {}, {}, "encoder"),
         ("llama", {"architectures": ["LlamaModel"]}, {}, "no head"),
         ("bloom", {}, {}, "AttentionInterface"),
-        ("gpt_oss", {}, {}, "sinks"),
-        ("llama4_text", {}, {}, "uses chunked attention"),
-        ("mistral3", {}, {}, "multimodal"),
-        ("qwen2_5_vl", {}, {}, "multimodal"),
+        ("deepseek_v32", {}, {}, "layers of the kind indexed_attention"),
+        ("doge", {}, {}, "another mask"),
+        ("mamba", {}, {}, "no attention layer"),
         ("mixtral", REORDERED, {}, "can't go with experts"),
         ("gpt_neox", AWQ, {}, "scaled its activation"),
         ("gpt2", AWQ, {}, "Conv1D"),
@@ -46,8 +46,40 @@ def test_the_footprint_is_that_of_the_loaded_model(tmp_path, family):
     settings = EngineSettings(device="cpu", kernels="reference", kv_blocks=1, block_size=1)
     facts = footprint(save_tiny_model(tmp_path, family), settings)
     stored = sum(each.nbytes for each in load_file(tmp_path / "model.safetensors").values())
-    assert facts["ranks"][0] == (1, stored, load(tmp_path, settings)[1].settings.kv_cache)
+    assert facts["ranks"][0] == (1, stored, load(tmp_path, settings)[1].settings.kv_cache, 0)
     assert (facts["own"], facts["probed"]) == (family == "qwen3", True)
+
+
+def facts_of(folder, name, fields=(), **settings):
+    family, overrides = ARCHITECTURES[name]
+    AutoConfig.for_model(family, **DEFAULTS | overrides | dict(fields)).save_pretrained(folder)
+    check_model(folder, settings := EngineSettings(device="cpu", **settings))
+    facts = footprint(folder, settings)
+    assert facts["probed"]
+    return {ranks: (token, request) for ranks, _, token, request in facts["ranks"]}
+
+
+def test_windows_count_for_a_request_and_not_for_each_token(tmp_path):
+    layer = 2 * 2 * 16 * 4  # keys and values, heads, head size, float32
+    held = 5 * 3 * 16 * layer  # in five layers, the three blocks that a window of 24 may touch
+    assert facts_of(tmp_path, "gemma3")[1] == (layer, held)
+    assert facts_of(tmp_path, "gemma3")[2] == (layer // 2, held // 2)
+    assert facts_of(tmp_path, "gemma3", sliding_windows="keep")[1] == (6 * layer, 0)
+
+
+def test_every_rank_has_a_whole_latent_and_a_whole_state(tmp_path):
+    assert set(facts_of(tmp_path, "deepseek-v3").values()) == {(2 * (32 + 8) * 4, 0)}
+    state = 2 * 4 * 64 * 64 * 4  # layers, heads, key size, value size, float32; and a convolution's
+    ranks = facts_of(tmp_path, "qwen3.5", {"linear_key_head_dim": 64, "linear_value_head_dim": 64})
+    assert (ranks[1][0], ranks[2][0]) == (256, 128)
+    assert all(state < request < 1.2 * state for _, request in ranks.values())
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen2_5_vl", "llama4", "gemma4", "t5"])
+def test_multimodal_and_encoder_decoder_models_are_sized(tmp_path, family):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    check_model(tmp_path, EngineSettings())
+    assert footprint(tmp_path, EngineSettings())["ranks"][0][2] > 0
 
 
 def test_experts_are_quantized_but_not_their_router_nor_what_was_left_out(tmp_path):

@@ -1,25 +1,23 @@
 """A quantized checkpoint gives the logits that transformers gives on its dequantized twin."""
 
+import json
 from functools import cache
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from actors.config import EngineSettings, UnsupportedModelError
-from actors.kernels import load_kernels
 from actors.kernels.check import relative_error
 from actors.kernels.weights import floats_of, quantize
 from actors.models.checkpoint import Checkpoint
-from actors.models.layers.grafts import GraftedExperts
-from actors.models.layers.loader import LayerLoader
 from actors.models.quantization import read_matrix
 from actors.models.quantization.parts import Part
 from actors.models.shard import Shard
 from actors.worker.loading import load
 from tests.actors.models.test_logits import BACKENDS, EXPERTS, PROMPTS, start, worst_error
+from tests.architectures import ARCHITECTURES
 from tests.quantized import FORMATS, SIZES, compressed, mxfp4, save_quantized
 from tests.tiny import save_tiny_model
 
@@ -30,9 +28,15 @@ MODELS = {
     # These run transformers' modules.
     "phi3": ("phi3", {}),
     "olmoe": ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2, "head_dim": 40}),
+    "deepseek": (
+        "deepseek_v3",
+        ARCHITECTURES["deepseek-v3"][1] | {"head_dim": 8, "moe_intermediate_size": 32},
+    ),
+    "nemotron-h": ARCHITECTURES["nemotron-h"],
 }
 CASES = [("qwen2", format) for format in FORMATS]
 CASES += [("qwen3-moe", "fp8-block"), ("mixtral", "awq"), ("phi3", "gptq"), ("olmoe", "w4a16")]
+CASES += [("deepseek", "fp8-block"), ("nemotron-h", "fp8-channel")]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +64,7 @@ def test_each_format_equals_its_twin(source, model, format, backend):
         assert worst_error(runner, info, logits_of(twin), [1, 1, 5, 40], batched) < 1e-4
 
 
-def test_a_multimodal_checkpoints_text_model_gets_its_scales_or_is_refused(tmp_path):
+def test_a_multimodal_checkpoints_text_model_gets_its_scales(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     text = sizes | {"vocab_size": 257, "head_dim": 8, "max_position_embeddings": 128}
     vision = sizes | {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
@@ -71,8 +75,6 @@ def test_a_multimodal_checkpoints_text_model_gets_its_scales_or_is_refused(tmp_p
     AutoModelForCausalLM.from_config(config).save_pretrained(source := tmp_path / "model")
     folder, twin = save_quantized(source, "fp8-channel", skip="vision")
     assert worst_error(*start(folder, "reference"), logits_of(twin), [1, 30], True) < 1e-4
-    with pytest.raises(UnsupportedModelError, match="weight_scale is the scale of a layer"):
-        start(save_quantized(source, "fp8-channel")[0], "reference")
 
 
 @pytest.mark.parametrize(("count", "size", "widths"), [(1536, 8, {192}), (640, 3, {128, 256})])
@@ -141,24 +143,17 @@ def test_quantizing_keeps_zeros_and_is_near_for_the_rest(format):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("quantized", [False, True])
-def test_gpt_oss_experts_in_mxfp4_equal_transformers_own(tmp_path, backend, quantized):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_local_experts": 5}
-    config = AutoConfig.for_model("gpt_oss", experts_implementation="eager", **sizes)
-    theirs, stored = GptOssExperts(config).requires_grad_(False), {"embed": torch.zeros(257, 4)}
-    for name, parameter in theirs.named_parameters():
-        stored[key := f"mlp.experts.{name}"] = parameter.normal_(std=0.3)
-        if quantized and parameter.ndim == 3:
-            stored[f"{key}_blocks"], stored[f"{key}_scales"], values = mxfp4(stored.pop(key).mT)
-            parameter.copy_(values.mT)
-    save_tiny_model(tmp_path)
-    save_file(
-        {name: each.contiguous() for name, each in stored.items()}, tmp_path / "model.safetensors"
-    )
-    device = torch.device("cuda" if backend == "cuda" else "cpu")
-    loader = LayerLoader(Checkpoint(tmp_path), load_kernels(backend, device, torch.float32))
-    (ours := GraftedExperts(loader, "mlp", theirs)).load()
-    for rows in 1, 30:
-        given = torch.randn(rows, 64), torch.rand(rows, 4).topk(2).indices, torch.rand(rows, 2)
-        assert relative_error(ours(*(each.to(device) for each in given)), theirs(*given)) < 1e-5
+def test_gpt_oss_in_mxfp4_equals_its_twin(tmp_path, backend):
+    overrides = ARCHITECTURES["gpt-oss"][1] | {"hidden_size": 64, "intermediate_size": 96}
+    folder = save_tiny_model(tmp_path, "gpt_oss", **overrides)
+    twin = dict(stored := load_file(file := folder / "model.safetensors"))
+    for key in [key for key in stored if stored[key].ndim == 3]:
+        stored[f"{key}_blocks"], stored[f"{key}_scales"], values = mxfp4(stored.pop(key).mT)
+        twin[key] = values.mT.contiguous()
+    save_file(twin, file)
+    expected = logits_of(folder)
+    save_file({name: each.contiguous() for name, each in stored.items()}, file)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert worst_error(*start(folder, backend), expected, [1, 30], True) < 1e-4

@@ -27,7 +27,9 @@ from cache.tiers import DISK, HOST
 from tests.actors.kv_transfer.test_moves import SHARES, Replica, document, push_down
 from tests.actors.models.test_vision import assert_greedy, oracle_of
 from tests.actors.parallel import graphed
+from tests.architectures import ARCHITECTURES
 from tests.fakes import Alternating, Overlap, make_request, make_scheduler, output_of, run_all, step
+from tests.hybrids import HYBRIDS
 from tests.multimodal import make_chat, picture, save_tiny_multimodal
 from tests.quantized import SIZES, save_quantized
 from tests.seq2seq import greedy_answer, save_tiny_seq2seq, seq2seq_request
@@ -134,7 +136,9 @@ def test_two_ranks_equal_one_and_transformers_cold_warm_preempted_and_with_adapt
         oracle = save_tiny_adapter(path := tmp_path / str(n), folder, n, **config)
         oracles[Adapter(str(path), AdapterFiles(path).digest())] = oracle
     adapters = [None, list(oracles)[1], None, list(oracles)[2]]
-    one, two = (generate(runner, adapters) for runner in both(leader, folder))
+    one, two = (
+        generate(runner, adapters) for runner in both(leader, folder, sliding_windows="keep")
+    )
     assert_same(two, one)
     assert_same(two, as_transformers(two, oracles))
 
@@ -154,6 +158,23 @@ def test_two_ranks_see_images_as_transformers_does_and_outlive_a_failed_tower(
     assert failed.finish_reason == "error"
     for chat, state in zip(chats, states, strict=False):
         assert_greedy(oracle_of(folder), chat, state)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gemma4", "gemma4-moe", "gpt-oss", "llama4", "deepseek-v3", "qwen3.5", "nemotron-h", "lfm2"],
+)
+def test_two_ranks_equal_transformers_with_windows_latents_and_states(leader, tmp_path, name):
+    family, overrides = (ARCHITECTURES | HYBRIDS)[name]
+    folder = save_tiny_model(tmp_path, family, **overrides)
+    runner, info = load_on_ranks(leader, folder, replace(TWO, kv_blocks=256))
+    assert runner._model.shape.heads == 2
+    prompts = (random.Random(seed).choices(range(257), k=32) for seed in range(2))
+    asked = [make_request(str(n), each, 24, sampling=SCORED) for n, each in enumerate(prompts)]
+    oracle = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    for done in run_all(make_scheduler(256, budget=20, spec=info.cache), runner, *asked):
+        best = oracle(torch.tensor([done.tokens[:-1]])).logits[0, 31:].argmax(1)
+        assert output_of(done) == best.tolist()
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "awq", "gptq"])

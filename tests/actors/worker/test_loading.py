@@ -175,23 +175,16 @@ def test_impossible_settings_are_refused(folder, settings, cause):
         start(folder, **settings)
 
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
-
-
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts"),
         ({"model_type": "mamba"}, "state-space"),
-        ({"model_type": "jamba"}, "hybrid"),
-        ({"model_type": "gemma2"}, "soft-capping"),
         ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "x.Y"}}, "own code is never run"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "GPTQ to 3 bits"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized by bitsandbytes"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
-        ({"rope_parameters": LONGROPE | {"factor": 2.0}}, "longrope RoPE"),
         ({"intermediate_size": 38}, "gate_proj.weight has shape"),
         ({"attention_bias": True}, "missing the tensor .*q_proj.bias"),
         ({"hidden_size": "wide"}, "config.json is invalid"),
@@ -212,7 +205,6 @@ def test_configs_that_cannot_be_served_are_refused_by_name(folder, fields, cause
         ("bert", {}, "encoder"),
         ("xlm", {}, "can't be served"),
         ("bloom", {}, "AttentionInterface"),
-        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32}, "sinks"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, "logits are not its own"),
     ],
 )
