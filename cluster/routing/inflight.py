@@ -44,7 +44,7 @@ class InflightTracker:
     def candidate(self, request: Request, listed: Match | None, now: float) -> Candidate:
         """`listed` is the directory's answer, or None if it gave none."""
         since = float("-inf") if listed is None else now - DIRECTORY_LAG_SECONDS
-        blocks, in_memory, on_device = listed or (0, 0, 0)
+        blocks, in_memory, on_device, _ = listed or Match(0, 0, 0)
         served = _leading(request.keys, lambda key: self._served.get(key, since) > since, blocks)
         size = request.block_size
         most = (request.prompt_tokens - 1) // size  # A prompt's last token is always computed.
