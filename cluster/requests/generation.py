@@ -15,6 +15,7 @@ from cluster.protocol.results import CompletionDelta, Prewarmed, collect
 from cluster.requests.admission import Admission
 from cluster.requests.choices import Choice
 from cluster.requests.dispatch import Dispatcher
+from cluster.requests.images import fetch_images
 from cluster.requests.preprocessing import make_choices
 from cluster.requests.request import GenerationRequest
 from cluster.requests.sharing import Sharing, shared_key
@@ -42,6 +43,7 @@ class Generator:
             return
         async with self.admission.ticket(request) as ticket:
             model = await self.model_for(request.tenant)
+            await fetch_images(request.tenant.name, request.prompts, model)
             ticket.choices, key = await offload.in_thread(
                 request.tenant.name, _prepare, request, model, large=request.is_large
             )
