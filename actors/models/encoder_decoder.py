@@ -123,7 +123,8 @@ class EncoderDecoder:
             encoded.append(functional.pad(hidden, (0, 0, 0, chunk.stop - len(hidden))))
         if encoded:
             return torch.cat(encoded)
-        return modules.get_input_embeddings().weight.new_zeros(1, modules.config.hidden_size)
+        table: Tensor = modules.get_input_embeddings().weight
+        return table.new_zeros(1, modules.config.hidden_size)
 
     def _send(self, array: NDArray[np.int64]) -> Tensor:
         return send(torch.from_numpy(array), self._kernels.device)
