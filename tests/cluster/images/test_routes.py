@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from actors.replica.recent import RecentPrompts
+from cluster.cache_api.explain import Explainer
 from cluster.cache_api.prefixes import CacheApi
 from cluster.errors import RequestError
 from cluster.images.limits import ImageLimits
 from cluster.protocol.options import Queries
-from tests.cluster.images.chats import CHAT, asked, b64, image, url, user
+from tests.cluster.images.chats import CHAT, asked, b64, image, request_of, url, user
 from tests.multimodal import picture
 
 pytestmark = pytest.mark.anyio
@@ -94,6 +96,23 @@ async def test_the_cache_api_has_a_requests_keys_and_portable_ones_of_its_image(
     _, (cat, dog) = await api._hash(tenant, queries.parsed(), queries, moves=True)
     assert cat.keys == model.requests[0].keys
     assert not {*cat.keys, *cat.portable} & {*dog.keys, *dog.portable}
+
+
+async def test_explain_says_when_it_is_the_image_that_differs(start, model, served):
+    gateway, recent = start(), RecentPrompts()
+    explainer = Explainer(gateway.fleet, gateway.generator.dispatcher.placer)
+    model.rpc = lambda method, *args: asyncio.sleep(0, recent.fork(*args))
+
+    async def divergence(*parts):
+        request = replace(request_of(user(*parts)), tenant=gateway.registry.active("default"))
+        return (await explainer.explain(request, served, reveal=True))["divergence"]
+
+    await gateway.http.post(CHAT, json={"messages": [user(CAT, "this")], "max_tokens": 1})
+    recent.add(first := model.requests[0], [])
+    found = await divergence(DOG, "this")
+    assert (found["cause"], found["token"]) == ("image", first.images[0].start)
+    assert found["after"].startswith("<image_soft_token>")
+    assert (await divergence(CAT, "that"))["cause"] == "differs"
 
 
 async def test_a_bad_image_is_refused_by_its_place_and_its_cause(start, model):

@@ -13,8 +13,6 @@ from huggingface_hub import snapshot_download
 
 from actors.config import export_tokenizer
 from actors.models.pixels import describe_vision
-from actors.replica.recent import RecentPrompts, marked
-from cluster.cache_api.explain import _divergence
 from cluster.errors import RequestError
 from cluster.requests.sharing import shared_key
 from cluster.text.tokenizer import ServedModel, Tokenizer
@@ -142,19 +140,6 @@ def test_another_image_shares_only_the_blocks_before_it(served):
     assert (cat.prompt, cat.keys, cat.cache_reuse) == (dog.prompt, again.keys, 0)
     request = request_of(user("-"), terms=terms)
     assert shared_key(request, [cat]) == shared_key(request, [again]) != shared_key(request, [dog])
-
-
-def test_explain_says_that_it_is_the_image_that_differs(served):
-    def divergence(*parts):
-        prompt = marked(later := asked(served, user(*parts)))
-        fork = recent.fork(later.root, prompt)
-        return _divergence(served, prompt, fork, fork.token // 16 * 16, True)
-
-    (recent := RecentPrompts()).add(first := asked(served, user("See", CAT, "this")), [])
-    found = divergence("See", DOG, "this")
-    assert (found["cause"], found["token"]) == ("image", first.images[0].start)
-    assert found["after"].startswith("<image_soft_token>")
-    assert divergence("See", CAT, "that")["cause"] == "differs"
 
 
 def test_a_truncation_drops_an_image_whole_or_is_refused(served):
