@@ -63,6 +63,8 @@ class EncoderDecoder:
     """Implements `Model`. Every rank has all the weights, and the KV of some of the heads."""
 
     rope = None
+    vision = ""
+    identity: tuple[str, ...] = ()
 
     def __init__(self, loader: LayerLoader) -> None:
         self._kernels, self._shard = loader.kernels, loader.shard
