@@ -26,9 +26,9 @@ test-long: test-setup
 test-setup: .venv/installed-dev redis
 	@# The tests start many processes, and where Python writes no bytecode each would compile ours.
 	$(BIN)/python -m compileall -q actors cache cluster
-	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().pinned().fetch()'
+	$(BIN)/python -c 'from cluster.config import Settings; Settings().source().fetch()'
 	$(BIN)/python -c 'from actors.config import ModelSource; \
-	  [ModelSource(name).pinned().fetch() for name in "$(TEST_MODELS)".split()]'
+	  [ModelSource(name).fetch() for name in "$(TEST_MODELS)".split()]'
 
 # The outside tools get their own environments: their dependencies would slow every start.
 test-tools: tools-setup
@@ -49,7 +49,7 @@ tools-setup: test-setup .venv/tools/installed .venv/clients/installed .venv/quan
 	.venv/clients/bin/pip install --quiet -r $<
 	cp tests/tools/clients/package.json .venv/clients
 	npm install --prefix .venv/clients --engine-strict --no-audit --no-fund
-	$(BIN)/python -c 'from cluster.config import Settings; Settings(model="$(GRANITE)").source().pinned().fetch()'
+	$(BIN)/python -c 'from cluster.config import Settings; Settings(model="$(GRANITE)").source().fetch()'
 	touch $@
 
 .venv/tools/installed: tests/tools/requirements.txt

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -61,6 +62,9 @@ class EngineSettings(SchedulerConfig):
     step_timeout: float = _number(300, most=86_400, unit="seconds")
     max_adapter_rank: int = _number(64, most=4096)
     adapter_cache: int = _number(2 << 30, least=0, unit="bytes")  # of host memory
+    # Whether `cache_reuse` is set, which comes with each request. Out of the repr, as no key of
+    # the config's, and since a change to it replaces no replica.
+    reuses_chunks: bool = field(default=False, repr=False)
 
     @property
     def threads_per_rank(self) -> int:
@@ -150,11 +154,14 @@ class ModelSource:
             if not folder.is_dir():
                 raise UnsupportedModelError(f"model {self.model!r} is not a folder")
             return folder
+        commit = self.commit
+        with suppress(Exception):  # A mirror may list another commit than the one that it serves.
+            commit = commit or self.pinned().commit
         try:
             return Path(
                 snapshot_download(
                     self.model,
-                    revision=self.commit or self.revision,
+                    revision=commit or self.revision,
                     allow_patterns=patterns,
                     ignore_patterns=_UNWANTED,
                 )

@@ -83,6 +83,9 @@ class Image(NamedTuple):
     digest: bytes  # of `data`, and in the key of every block from `start` on
     data: bytes  # the file, as it was sent
 
+    def __repr__(self) -> str:
+        return f"image {self.digest.hex()}"
+
 
 @dataclass(eq=False)
 class EngineRequest:
@@ -126,7 +129,9 @@ class EngineError(NamedTuple):
 
     scope: Literal["request", "replica"]
     # Of a replica: `failed` in a step with this request, `lost`, or `refused` to run it.
-    code: Literal["grammar", "adapter", "image", "cancelled", "expired", "failed", "lost", "refused"]
+    code: Literal[
+        "grammar", "adapter", "image", "cancelled", "expired", "failed", "lost", "refused"
+    ]
     message: str = ""
 
 

@@ -66,7 +66,10 @@ def launches(batch: ForwardBatch) -> int:
 class SimulatedModel:
     """Implements `Model`, and keeps the device's timeline."""
 
-    rope, state_bytes = None, ()
+    rope, vision = None, ""
+    state_bytes: Sequence[int] = ()
+    identity: tuple[str, ...] = ()
+    decoder_prefix: tuple[int, ...] = ()
 
     def __init__(self, real: ModelRunner, info: ModelInfo) -> None:
         self.shape, self.linears = real._model.shape, real._model.linears

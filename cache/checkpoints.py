@@ -65,6 +65,14 @@ class KVCacheSpec(NamedTuple):
                 blocks = index
         return blocks
 
+    def paths(self, keys: list[BlockHash]) -> list[tuple[int, list[BlockHash]]]:
+        """All that it takes to resume after `keys`: they, and then each branch, after its start."""
+        return [(0, keys)] + [
+            (index + 1, branch.keys(keys[index]))
+            for branch in self.branches
+            for index in branch.needed(len(keys))
+        ]
+
     def prompt_blocks(self, tokens: int, block_size: int) -> int:
         """After how many blocks a prompt of this length leaves a checkpoint."""
         return max(0, tokens - (PROMPT_SLACK_TOKENS if self.state_blocks else 1)) // block_size

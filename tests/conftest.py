@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 # Fixtures import what they need, so that the engine's tests run where only torch is installed.
-CLUSTERS = ("test_chaos.py", "test_lifecycle.py", "test_real_cluster.py", "/live/")
+CLUSTERS = ("test_chaos.py", "test_lifecycle.py", "_cluster.py", "/live/")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 def real_model():
     from cluster.config import Settings
 
-    return Settings().source().pinned().fetch()
+    return Settings().source().fetch()
 
 
 @pytest.fixture(scope="session")

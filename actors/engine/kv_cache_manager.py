@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 from actors.config import SchedulerConfig
@@ -237,12 +237,19 @@ class KVCacheManager:
         hit = self.resumable(request, matched, self.pool.has)
         return self._next_keys(request, matched, [matched] * (matched > hit))
 
-    def follow(self, request: RequestState, leader: RequestState) -> None:
-        """Have `leader` make a checkpoint where `request`, which waits for it, will leave it."""
-        if self._groups:
-            ours, theirs = self.reusable_keys(request), leader.keys
-            both = range(min(len(ours), len(theirs)))
-            leader.checkpoints.add(bisect_left(both, True, key=lambda n: ours[n] != theirs[n]))
+    def follow(self, request: RequestState, others: Iterable[RequestState]) -> None:
+        """Have the prefill that a new request follows furthest checkpoint where they part."""
+        ours = self.reusable_keys(request)
+
+        def shared(other: RequestState) -> int:
+            both = range(min(len(ours), len(other.keys)))
+            return bisect_left(both, True, key=lambda index: ours[index] != other.keys[index])
+
+        prefills = (other for other in others if other is not request and not other.decoding)
+        leader = max(prefills, key=shared, default=None)
+        if leader and (blocks := shared(leader)) >= self.hit(request) + LEAST_BRANCH_BLOCKS:
+            leader.checkpoints.add(blocks)
+            request.checkpoints.add(blocks)  # in case it goes first
 
     def reusable_keys(self, request: RequestState) -> list[BlockHash]:
         return self._keys(request)[: self._reusable(request)]

@@ -162,7 +162,6 @@ class Planner:
             return False
         for leader in map(self._coming.get, self._blocks.awaited(request) if self._coming else ()):
             if leader and leader.service_tier <= request.service_tier:
-                self._blocks.follow(request, leader)
                 return False  # That one is computing its next block, which will then be free.
         if any(resource.size(request) for resource in self._exhausted):
             self._blocked.add(request.tenant)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from itertools import count
+from itertools import count, islice
 
 from actors.config import SchedulerConfig
 from actors.engine.kv_cache_manager import KVCacheManager
@@ -18,6 +18,7 @@ from cache.shares import Share
 
 # After the last arrival that differed from the one before in tenant or tier.
 CONTENDED_SECONDS = 60.0
+COMPARED_ARRIVALS = 32  # with a new one, for a place where their prompts branch
 
 
 class Scheduler:
@@ -71,6 +72,9 @@ class Scheduler:
 
     def enqueue(self, request: RequestState) -> None:
         request.preparing, request.uncached = False, self.kv.uncached(request)
+        if self.kv.spec.branches:
+            latest = islice(reversed(self.requests.values()), COMPARED_ARRIVALS)
+            self.kv.follow(request, [*self.running, *latest])
         self.policy.enqueue(request)
 
     def abort(self, request_id: str, error: EngineError | None = None) -> None:

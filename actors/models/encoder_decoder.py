@@ -62,7 +62,8 @@ def _span(chunk: Chunk, start: int, stop: int, blocks: Sequence[int]) -> Chunk:
 class EncoderDecoder:
     """Implements `Model`. Every rank has all the weights, and the KV of some of the heads."""
 
-    rope = None
+    rope, vision = None, ""
+    identity: tuple[str, ...] = ()
     vision = ""
     identity: tuple[str, ...] = ()
 

@@ -34,6 +34,9 @@ class Model(Protocol):
     kv_heads: tuple[range, int]  # which it has, of how many
     caches: Sequence[LayerCache]  # one for each of the `pages`
     state_bytes: Sequence[int]  # of each tensor that its recurrent layers keep for a request
+    identity: tuple[str, ...]  # what else its KV depends on, beside its files and the settings
+    vision: str  # as in `ModelInfo`, like the next
+    decoder_prefix: tuple[int, ...]
 
     @property
     def linears(self) -> Mapping[str, Part]:

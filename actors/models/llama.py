@@ -50,6 +50,10 @@ class Llama(Generic[Array, Weight, Step]):
     are public so that graphs can capture them, together or apart.
     """
 
+    identity: tuple[str, ...] = ()
+    vision = ""
+    decoder_prefix: tuple[int, ...] = ()
+
     def __init__(self, loader: LayerLoader) -> None:
         config, shard = loader.checkpoint.config, loader.shard
         heads, hidden = config.num_attention_heads, config.hidden_size

@@ -38,7 +38,8 @@ MOST_CHECKED_WINDOW = 128  # The check at the start goes past windows up to this
 class ModuleModel:
     """Implements `Model`. The modules see a packed batch as one sequence with given positions."""
 
-    rope = None
+    rope, vision = None, ""
+    decoder_prefix: tuple[int, ...] = ()
 
     def __init__(self, loader: LayerLoader) -> None:
         self._config, self._kernels = loader.checkpoint.config, loader.kernels

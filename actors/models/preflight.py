@@ -11,14 +11,16 @@ from typing import Any
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.checkpoint import read_config, read_json
 from actors.models.schemes import is_reordered, quantization_of
-from actors.models.support import check_settings, takes_own_pass, whole_config
+from actors.models.support import check_chunk_reuse, check_settings, takes_own_pass, whole_config
 
 
 def check_model(folder: Path, settings: EngineSettings) -> None:
     """Raises `UnsupportedModelError` if the model, or the settings for it, can't be served."""
     config, quantization = read_config(folder), quantization_of(read_json(folder / "config.json"))
-    # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
     whole = whole_config(folder)
+    if settings.reuses_chunks:
+        check_chunk_reuse(whole)
+    # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.
     if whole.is_encoder_decoder:
         from actors.models.cross_attention import seq2seq_skeleton
 

@@ -44,6 +44,8 @@ class Skeleton:
             raise unsupported(config, "its Conv1D layers can't be read quantized")
         if quantization.get("quant_method") == "awq" and config.model_type in AWQ_SCALES_MAPPINGS:
             raise unsupported(config, "AWQ has scaled its activation function")
+        if settings.reuses_chunks and any(hasattr(m, "sinks") for m in self.modules.modules()):
+            raise unsupported(config, "engine.cache_reuse (chunk reuse) can't go with sinks")
         if settings.tensor_parallel > 1:
             split_styles(self.modules)
 

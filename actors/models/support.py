@@ -49,7 +49,8 @@ def takes_own_pass(config: Any, settings: EngineSettings) -> bool:
     if not in_llama_family(config):
         return False
     windows, choice = layer_windows(config), settings.sliding_windows
-    return choice == "keep" or windows == {None} or (len(windows) == 1 and choice != "free")
+    keeps = choice == "keep" or settings.reuses_chunks
+    return keeps or windows == {None} or (len(windows) == 1 and choice != "free")
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
@@ -171,6 +172,21 @@ def check_config(config: Any) -> None:
         raise unsupported(config, NO_ATTENTION)
     if any(rope.get("rope_type") == "dynamic" for rope in rope_settings(text)):
         raise unsupported(config, "with dynamic RoPE, KV depends on the sequence's length")
+
+
+def check_chunk_reuse(config: Any) -> None:
+    """Of a checkpoint's whole config. On any other model outside the Llama family it is idle."""
+    text = config.get_text_config()
+    features = {
+        "an encoder": config.is_encoder_decoder,
+        "images": has_vision(config),
+        "recurrent layers": is_hybrid(text),
+        "latent attention": getattr(text, "kv_lora_rank", None),
+        "chunked attention": getattr(text, "attention_chunk_size", None),
+        "soft-capped attention": getattr(text, "attn_logit_softcapping", None),
+    }
+    if feature := next(filter(features.get, features), None):
+        raise unsupported(config, f"engine.cache_reuse (chunk reuse) can't go with {feature}")
 
 
 def check_settings(config: Any, quantization: dict[str, Any], settings: EngineSettings) -> None:

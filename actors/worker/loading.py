@@ -134,8 +134,7 @@ def describe(
     identity += (settings.quantization,) if settings.quantization != "auto" else ()
     identity += (f"kv {settings.kv_dtype}",) if layout.dtype != kernels.dtype else ()
     identity += () if layout.is_plain else (layout.places, settings.tensor_parallel)
-    identity += (vision,) if (vision := getattr(model, "vision", "")) else ()
-    identity += getattr(model, "identity", ())
+    identity += (*filter(None, [model.vision]), *model.identity)
     info = ModelInfo(
         fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest(),
         vocab_size=checkpoint.config.vocab_size,
@@ -146,8 +145,8 @@ def describe(
         can_shift=model.rope is not None and pages.is_floating_point(),
         linears={name: part.shape for name, part in model.linears.items()},
         cache=layout.spec,
-        decoder_prefix=getattr(model, "decoder_prefix", ()),
-        vision=vision,
+        decoder_prefix=model.decoder_prefix,
+        vision=model.vision,
     )
     runner.preprocessor = RequestPreprocessor(info, partial(export_tokenizer, checkpoint.folder))
     return runner, info

@@ -34,6 +34,7 @@ class Explainer:
         cached = usable(max(each.cached_tokens for each in costs), encoded)
         forks = await self._fleet.ask(survey.members.values(), "fork", asked.root, prompt)
         fork = max([Fork(cached, []), *forks], key=lambda each: (each.token, len(each.instead)))
+        seen = max(each.seen_tokens for each in costs)
         candidates = [
             {
                 "replica": each.id,
@@ -51,12 +52,12 @@ class Explainer:
             "pool": survey.pool,
             "replica": choice.id,
             "candidates": candidates,
-            "divergence": _divergence(model, prompt[: encoded or None], fork, cached, reveal),
+            "divergence": _divergence(model, prompt[: encoded or None], fork, cached, seen, reveal),
         }
 
 
 def _divergence(
-    model: ServedModel, prompt: list[int], fork: Fork, cached: int, reveal: bool
+    model: ServedModel, prompt: list[int], fork: Fork, cached: int, seen: int, reveal: bool
 ) -> dict[str, Any] | None:
     def decode(tokens: list[int]) -> str:
         image = model.layout.token if model.layout else 0
@@ -64,7 +65,7 @@ def _divergence(
 
     at = fork.token
     if min(at, len(prompt) - 1) >= cached + model.settings.block_size:
-        at, cause = cached, "evicted"
+        at, cause = cached, "no_checkpoint" if seen > cached else "evicted"
     elif at >= len(prompt):
         return None
     elif fork.instead and is_mark(prompt[at]) and is_mark(fork.instead[0]):

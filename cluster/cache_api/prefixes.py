@@ -6,6 +6,7 @@ import time
 from array import array
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
 
 from actors.kv_transfer.remote import TRANSFER_ERRORS
@@ -43,13 +44,19 @@ class Found(TypedDict):
 
 class Prefix(TypedDict):
     tokens: list[int]
-    payloads: list[bytes]  # one per block
+    payloads: list[bytes]  # one per block, and then those of its checkpoint
 
 
 class Hashed(NamedTuple):
     tokens: "array[int]"
     keys: list[BlockHash]
     portable: list[BlockHash]  # of the model and adapter alone, and so equal in every cluster
+
+
+class Place(NamedTuple):
+    key: BlockHash
+    parent: BlockHash
+    depth: int
 
 
 class CacheApi:
@@ -80,18 +87,19 @@ class CacheApi:
 
     async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
         model, ((tokens, keys, portable),) = await self._hash(tenant, [prompt], asked, moves=True)
-        sealed: list[bytes] = []
-        if holder := await self._warmest(
-            tenant, model, keys, self._fleet.holders(tenant.name, model.info)
-        ):
-            with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far is a prefix too.
-                while batch := await holder.client.rpc("export", keys, len(sealed)):
-                    sealed += batch
-        if model.info.decoder_prefix and len(sealed) < len(keys):  # A part of an input is useless.
-            sealed = []
-        payloads = await offload.in_thread(tenant.name, _reseal, model, sealed, keys, portable)
+        holders, spec = self._fleet.holders(tenant.name, model.info), model.info.cache
+        holder, blocks = await self._warmest(tenant, model, keys, holders)
+        wanted, sealed = _places(model, keys[:blocks]), list[bytes]()
+        with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far may be a prefix too.
+            ids = [place.key for place in wanted]
+            while holder and (batch := await holder.client.rpc("export", ids, len(sealed))):
+                sealed += batch
+        whole = len(keys) if model.info.decoder_prefix else len(wanted) if spec.branches else 0
+        sealed = sealed if len(sealed) >= whole else []
+        moved = _places(model, portable[:blocks])
         return Prefix(
-            tokens=list(tokens[: len(sealed) * model.settings.block_size]), payloads=payloads
+            tokens=list(tokens[: min(blocks, len(sealed)) * model.settings.block_size]),
+            payloads=await offload.in_thread(tenant.name, _reseal, model, sealed, wanted, moved),
         )
 
     async def write(
@@ -102,18 +110,23 @@ class CacheApi:
         model, ((tokens, keys, portable),) = await self._hash(tenant, [prompt], asked, moves=True)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
-        if len(payloads) > len(keys):
-            message = f"there are {len(payloads)}, and the tokens fill {len(keys)} blocks"
+        places, spec = _places(model, keys), model.info.cache
+        if len(payloads) > len(places) or (spec.branches and len(payloads) < len(places)):
+            message = f"there are {len(payloads)}, and the tokens fill {len(places)} blocks"
             raise RequestError(message, param="payloads")
-        sealed = await offload.in_thread(tenant.name, _reseal, model, payloads, portable, keys)
+        moved = _places(model, portable)
+        sealed = await offload.in_thread(tenant.name, _reseal, model, payloads, moved, places)
         pool = await self._fleet.wait_for_pool(tenant.name)
-        if not (target := await self._warmest(tenant, model, keys, pool.members())):
+        if not (target := (await self._warmest(tenant, model, keys, pool.members()))[0]):
             raise UnavailableError("no replica answered")
-        chain, held = Chain(tenant.name, tenant.generation, keys), 0
         step = max(1, BATCH_BYTES // _block_bytes(model))
         try:
-            for start in range(0, len(sealed), step):
-                held = await target.client.rpc("insert", chain, start, sealed[start : start + step])
+            for start, path in spec.paths(keys):
+                chain = Chain(tenant.name, tenant.generation, keys[:start] + path)
+                own, sealed = sealed[: len(path)], sealed[len(path) :]
+                for at in range(0, len(own), step):
+                    await target.client.rpc("insert", chain, start + at, own[at : at + step])
+            held = len((await target.client.rpc("locate", [keys]))[0])
         except TRANSFER_ERRORS as error:
             raise UnavailableError(f"the replica didn't take the blocks: {error}") from None
         target.inflight.remember(keys[:held], time.monotonic())
@@ -154,12 +167,14 @@ class CacheApi:
 
     async def _warmest(
         self, tenant: Tenant, model: ServedModel, keys: list[BlockHash], among: dict[str, Member]
-    ) -> Member | None:
+    ) -> tuple[Member | None, int]:
+        """And how many of the blocks it could reuse."""
         located = await self._ask_all(tenant, model, "locate", [keys])
         ranks = {
             id: (len(located[id][0]), -among[id].inflight.requests) for id in located.keys() & among
         }
-        return among[max(ranks, key=ranks.__getitem__)] if ranks else None
+        best = max(ranks, key=ranks.__getitem__, default=None)
+        return (among[best], ranks[best][0]) if best else (None, 0)
 
     async def _ask_all(
         self, tenant: Tenant, model: ServedModel, method: str, *args: object
@@ -191,14 +206,25 @@ def _block_bytes(model: ServedModel) -> int:
     return model.settings.kv_cache // model.settings.kv_blocks
 
 
+def _places(model: ServedModel, keys: list[BlockHash]) -> list[Place]:
+    """Of a prefix's blocks, and then of its checkpoint's."""
+    return [
+        Place(key, parent, depth)
+        for start, path in model.info.cache.paths(keys)
+        for depth, (parent, key) in enumerate(
+            pairwise([keys[start - 1] if start else NO_PARENT, *path]), start
+        )
+    ]
+
+
 def _reseal(
-    model: ServedModel, blocks: list[bytes], old: list[BlockHash], new: list[BlockHash]
+    model: ServedModel, blocks: list[bytes], old: list[Place], new: list[Place]
 ) -> list[bytes]:
     resealed = []
     for index, block in enumerate(blocks):
         try:
-            payload = unseal(block, old[index], _block_bytes(model))
+            payload = unseal(block, old[index].key, _block_bytes(model))
         except BadBlockError as error:
             raise RequestError(str(error), param=f"payloads.{index}") from None
-        resealed.append(seal(new[index], new[index - 1] if index else NO_PARENT, index, payload))
+        resealed.append(seal(*new[index], payload))
     return resealed

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from cache.blocks import Entry
+from cache.checkpoints import is_branch
 from cache.keys import NO_PARENT, BlockHash
 from cache.tiers import TIER_NAMES
 
@@ -21,6 +22,8 @@ def build_tree(entries: Mapping[str, Sequence[tuple[Entry, int]]], block_size: i
     children: dict[BlockHash, set[BlockHash]] = defaultdict(set)
     for replica, held in entries.items():
         for entry, tier in held:
+            if is_branch(entry.key, entry.parent):
+                continue
             holders[entry.key][replica] = TIER_NAMES[tier]
             children[entry.parent].add(entry.key)
     nodes: list[Node] = []

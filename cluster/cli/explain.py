@@ -18,6 +18,7 @@ _SHOWN = 32  # characters on each side, so that no line wraps
 _CAUSES = {
     "differs": "differs from the nearest earlier one",
     "image": "has another image than the nearest earlier one",
+    "no_checkpoint": "was seen before, but has no checkpoint to resume from yet",
     "evicted": "was seen before, but is no longer cached",
     "new": "goes beyond what is cached",
 }

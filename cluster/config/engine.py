@@ -25,7 +25,9 @@ def _checked(setting: "dataclasses.Field[Any]") -> tuple[Any, Any]:
 if TYPE_CHECKING:
     _Declared = Model
 else:
-    _fields = {setting.name: _checked(setting) for setting in dataclasses.fields(EngineSettings)}
+    _fields = {
+        each.name: _checked(each) for each in dataclasses.fields(EngineSettings) if each.repr
+    }
     _Declared = create_model("_Declared", __base__=Model, **_fields)
 
 
@@ -56,6 +58,12 @@ class EngineConfig(_Declared):
         return self
 
     @model_validator(mode="after")
+    def _reuse_needs_whole_windows(self) -> Self:
+        if self.cache_reuse and self.settings.sliding_windows == "free":
+            raise field_error("cache_reuse", "can't go with sliding_windows: free")
+        return self
+
+    @model_validator(mode="after")
     def _whole_gpus_for_ranks(self) -> Self:
         if self.settings.tensor_parallel > 1 and self.settings.gpu_fraction < 1:
             raise field_error(
@@ -65,11 +73,13 @@ class EngineConfig(_Declared):
 
     @property
     def settings(self) -> EngineSettings:
-        return EngineSettings(**self.model_dump(exclude={"cache_reuse"}, exclude_none=True))
+        given = self.model_dump(exclude={"cache_reuse"}, exclude_none=True)
+        return EngineSettings(**given, reuses_chunks=self.cache_reuse > 0)
 
     def explained(self, effective: EngineSettings) -> dict[str, dict[str, object]]:
         """Each setting's value on a replica, and where that came from."""
         values = dataclasses.asdict(effective) | {"cache_reuse": self.cache_reuse}
+        del values["reuses_chunks"]
         origins = dict.fromkeys(self.model_fields_set, "config")
         origins |= {name: "auto" for name, value in self if value is None}
         return {k: {"value": v, "from": origins.get(k, "default")} for k, v in values.items()}

@@ -126,7 +126,7 @@ function showTenants({ tenants }, usage) {
 }
 
 function divergence({ token, cause, before, after, earlier }) {
-  const why = { differs: "differs from an earlier one", evicted: "is no longer cached", new: "is new" }[cause];
+  const why = { differs: "differs from an earlier one", evicted: "is no longer cached", no_checkpoint: "has no checkpoint yet", new: "is new" }[cause];
   const line = (label, rest) => make("pre", {}, make("small", {}, label), before, make("mark", {}, rest));
   return [make("p", {}, `From token ${token} the prompt ${why}:`), ...(earlier ? [line("was ", earlier)] : []), line("now ", after)];
 }

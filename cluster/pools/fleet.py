@@ -235,7 +235,9 @@ class Fleet:
                 files = await client.rpc("tokenizer")
                 self._tokenizers[fingerprint] = await asyncio.to_thread(self._read_tokenizer, files)
         model = ServedModel(info.model, self._tokenizers[fingerprint], self._image_limits)
-        inflight = InflightTracker(replica, settings.kv_blocks, settings.max_adapters)
+        inflight = InflightTracker(
+            replica, settings.kv_blocks, settings.max_adapters, info.model.cache
+        )
         return Member(info, model, inflight, pool, client, {})
 
 

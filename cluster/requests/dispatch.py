@@ -13,7 +13,6 @@ from actors.protocol import (
     EngineError,
     EngineOutput,
     EngineRequest,
-    Peer,
     prefill_of,
 )
 from cluster import offload
@@ -128,7 +127,7 @@ class Dispatcher:
                 summary.pool, summary.routing_seconds = survey.pool, time.monotonic() - survey.began
                 if (
                     not attempt
-                    and len(asked.keys) <= room
+                    and model.cache.blocks_to_run(len(asked.keys)) <= room
                     and self.placer.splits(survey, placement)
                 ):
                     losses += await self._prefill(choice, survey, placement)
@@ -162,9 +161,7 @@ class Dispatcher:
                 choice.count, lambda new: (new.token_ids, new.finish_reason)
             )
         if not error:
-            asked.peer = Peer(
-                survey.members[placement.replica].client.address, len(asked.keys), True
-            )
+            asked.peer = placement.as_peer()
         elif error.code in ("cancelled", "expired"):
             raise _error_for_caller(error, asked)
         else:

@@ -65,7 +65,7 @@ class Placer:
             if all(m.model.info.fingerprint != model.fingerprint for m in pool.members().values()):
                 raise UnavailableError("the model was replaced during this request; try again")
             ids = list(self._fleet.holders(asked.tenant, model))
-            listed = await self._lookup(routed, ids) if exact or ids[1:] else {}
+            listed = await self._lookup(routed, ids, model) if exact or ids[1:] else {}
             if whole := asked.encoder_tokens:  # A part of an encoder's input can't be resumed.
                 listed = {
                     id: m for id, m in listed.items() if m.blocks * routed.block_size >= whole
@@ -77,6 +77,7 @@ class Placer:
     def place(self, asked: EngineRequest, survey: Survey, pool: str) -> "Placement":
         choice = self.router.on_request(survey.routed, candidates := survey.candidates(pool))
         asked.peer = self._peer(survey, choice, candidates)
+        asked.seen_blocks = max(each.seen_tokens for each in candidates) // survey.routed.block_size
         return Placement(asked, survey.routed, choice, survey.members[choice.id], self.router)
 
     async def uncached(self, asked: EngineRequest, model: ModelInfo) -> int:
@@ -101,9 +102,14 @@ class Placer:
             return None
         return Peer(survey.members[best.id].client.address, best.held_tokens // size)
 
-    async def _lookup(self, routed: Request, replicas: list[str]) -> dict[str, Match]:
-        lookup = partial(self._directory.lookup, routed.tenant, replicas, routed.keys)
-        return (await self._breaker.call(lookup) if routed.keys else None) or {}
+    async def _lookup(
+        self, routed: Request, replicas: list[str], model: ModelInfo
+    ) -> dict[str, Match]:
+        keys = routed.keys
+        if branches := model.cache.branches:  # A checkpoint after its last token is of no use.
+            keys = keys[: (routed.prompt_tokens - 1) // routed.block_size]
+        lookup = partial(self._directory.lookup, routed.tenant, replicas, keys, branches)
+        return (await self._breaker.call(lookup) if keys else None) or {}
 
 
 class Placement:
@@ -121,6 +127,14 @@ class Placement:
         on.inflight.open(routed, routed.prompt_tokens - choice.cached_tokens)
         if routed.adapter:
             on.inflight.note_adapters({routed.adapter: time.time()})
+
+    def as_peer(self) -> Peer:
+        """For a replica that is to fetch the prompt, once this one has computed it."""
+        asked, size, spec = self.request, self._routed.block_size, self._member.model.info.cache
+        checkpoint = max(
+            spec.prompt_blocks(len(asked.prompt), size), self._last.cached_tokens // size
+        )
+        return Peer(self._member.client.address, checkpoint, prefilled=True)
 
     def prefilled(self) -> None:
         self._member.inflight.prefilled(self._routed)

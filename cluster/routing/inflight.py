@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from cache.checkpoints import KVCacheSpec
 from cache.keys import BlockHash
 from cache.latest import Latest
 from cache.shares import count_down
@@ -20,8 +21,15 @@ LEAST_PASSABLE_TOKENS = 512  # A prompt is passed only between steps, and so not
 
 
 class InflightTracker:
-    def __init__(self, replica: str, total_blocks: int, adapter_slots: int = 0) -> None:
-        self._replica = replica
+    def __init__(
+        self,
+        replica: str,
+        total_blocks: int,
+        adapter_slots: int = 0,
+        spec: KVCacheSpec | None = None,
+    ) -> None:
+        self._replica, self._spec = replica, spec if spec and spec.branches else None
+        self._checkpoints = Latest[BlockHash, None](total_blocks)  # by the block that each follows
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
         self._queued_tokens: Counter[str] = Counter()  # by tenant
         self._long: dict[str, tuple[str, int]] = {}  # those that can be passed, with their tenant
@@ -30,6 +38,7 @@ class InflightTracker:
         self._adapter_slots = adapter_slots
         self._anchors = Latest[int, None](total_blocks)
         self._in_flight: Counter[BlockHash] = Counter()
+        self._prefilling: Counter[BlockHash] = Counter()  # of those, kept only with a `spec`
         self._served = Latest[BlockHash, float](total_blocks)  # and when; evicted like the pool
 
     @property
@@ -44,13 +53,18 @@ class InflightTracker:
     def candidate(self, request: Request, listed: Match | None, now: float) -> Candidate:
         """`listed` is the directory's answer, or None if it gave none."""
         since = float("-inf") if listed is None else now - DIRECTORY_LAG_SECONDS
-        blocks, in_memory, on_device, _ = listed or Match(0, 0, 0)
+        blocks, in_memory, on_device, seen = listed or Match(0, 0, 0)
         served = _leading(request.keys, lambda key: self._served.get(key, since) > since, blocks)
         size = request.block_size
         most = (request.prompt_tokens - 1) // size  # A prompt's last token is always computed.
         most = 0 if request.recomputes else most
-        held = min(served, most) * size
-        cached = min(_leading(request.keys, self._in_flight.__contains__, served), most) * size
+        coming = _leading(request.keys, self._in_flight.__contains__, served)
+        seen = max(seen, coming)
+        if self._spec:  # A prefill that is under way makes a checkpoint for whoever follows it.
+            ends = reversed(range(blocks, min(served, most)))
+            served = next((n + 1 for n in ends if request.keys[n] in self._checkpoints), blocks)
+            coming = _leading(request.keys, self._prefilling.__contains__, served)
+        held, cached = min(served, most) * size, min(coming, most) * size
         new, ahead, passable = request.prompt_tokens - cached, 0, 0
         if self._queued_tokens:
             # Tenants take turns, so another's queue delays it by no more than its own tenant's.
@@ -70,6 +84,7 @@ class InflightTracker:
             has_adapter=request.adapter in self.adapters,
             movable_tokens=max(0, min(familiar, request.prompt_tokens) - cached),
             passable_tokens=passable,
+            seen_tokens=seen * size if self._spec else 0,
         )
 
     def open(self, request: Request, uncached_tokens: int) -> None:
@@ -78,6 +93,8 @@ class InflightTracker:
         if uncached_tokens > LEAST_PASSABLE_TOKENS:
             self._long[request.id] = request.tenant, uncached_tokens
         self._in_flight.update(request.keys)
+        if self._spec and uncached_tokens:
+            self._prefilling.update(request.keys)
 
     def note_adapters(self, sent: Mapping[str, float]) -> None:
         """The replica keeps the most recently used, so the times of sending tell which it has."""
@@ -86,6 +103,8 @@ class InflightTracker:
         self.adapters = dict(recent[: self._adapter_slots])
 
     def prefilled(self, request: Request) -> None:
+        for key in request.keys if self._spec and self._queued[request.id] else ():
+            count_down(self._prefilling, key)
         self._queued_tokens -= Counter({request.tenant: self._queued[request.id]})
         self._queued[request.id] = 0
         self._long.pop(request.id, None)
@@ -97,10 +116,16 @@ class InflightTracker:
         for key in request.keys:
             count_down(self._in_flight, key)
         self.remember(computed, now)
+        if self._spec and computed:
+            prompt = self._spec.prompt_blocks(request.prompt_tokens, request.block_size)
+            self.remember(computed[:prompt], now)
         for anchor in request.anchors if computed else ():
             self._anchors.put(anchor, None)
 
     def remember(self, keys: Sequence[BlockHash], now: float) -> None:
+        """The replica can resume after these."""
+        if self._spec and keys:
+            self._checkpoints.put(keys[-1], None)
         for key in reversed(keys):
             self._served.put(key, now)
 

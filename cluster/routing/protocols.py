@@ -35,6 +35,7 @@ class Candidate:
     movable_tokens: int = 0  # beyond them, an estimate of what chunk reuse would find
     has_adapter: bool = False  # the request's, on its device
     passable_tokens: int = 0  # of `queued_tokens`, what its tenant's longer prompts have beyond it
+    seen_tokens: int = 0  # of this prompt, that it has computed, though perhaps with no checkpoint
 
     def __hash__(self) -> int:
         return hash(self.id)

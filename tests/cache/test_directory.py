@@ -1,9 +1,11 @@
 import asyncio
+import random
 import subprocess
 
 import pytest
 from redis import RedisError
 
+from cache.checkpoints import KVCacheSpec
 from cache.connection import Breaker, RedisAddress
 from cache.directory import Directory, Publisher
 from cache.keys import block_keys
@@ -35,9 +37,9 @@ async def test_a_lookup_gives_each_replicas_longest_prefix_for_that_tenant_alone
     for replica, length in lengths.items():
         await publisher_of(directory, replica, KEYS[:length]).flush()
     assert await directory.lookup("acme", list(lengths), KEYS) == {
-        r: (n, n, n) for r, n in lengths.items()
+        r: (n, n, n, 0) for r, n in lengths.items()
     }
-    assert set((await directory.lookup("other", list(lengths), KEYS)).values()) == {(0, 0, 0)}
+    assert set((await directory.lookup("other", list(lengths), KEYS)).values()) == {(0, 0, 0, 0)}
 
 
 async def test_evictions_and_a_leaving_replica_are_withdrawn(directory, redis_server):
@@ -121,4 +123,24 @@ async def test_a_lookup_says_which_part_is_in_which_tier(directory, counts):
     tiers = [0] * counts[0] + [HOST] * counts[1] + [DISK] * counts[2]
     await directory.update("acme", "r", dict(zip(KEYS, tiers, strict=False)), [])
     match = (await directory.lookup("acme", ["r"], KEYS))["r"]
-    assert match == (sum(counts), counts[0] + counts[1], counts[0])
+    assert match == (sum(counts), counts[0] + counts[1], counts[0], 0)
+
+
+@pytest.mark.parametrize("spec", [KVCacheSpec(0, 0, 3), KVCacheSpec(2, 3), KVCacheSpec(1, 2, 2)])
+async def test_a_replica_is_credited_only_with_what_it_can_resume(directory, spec):
+    rng, credits = random.Random(0), set()
+    for replica in map(str, range(30)):
+        chain = KEYS[: rng.randrange(len(KEYS))]
+        branches = (branch.keys(key) for key in chain for branch in spec.branches)
+        held = {*chain, *(key for keys in branches for key in keys[: rng.choice([1, 9, 9])])}
+        await publisher_of(directory, replica, held).flush()
+        match = (await directory.lookup("acme", [replica], KEYS, spec.branches))[replica]
+        whole = (
+            blocks
+            for blocks in range(len(chain) + 1)
+            if held.issuperset(key for _, path in spec.paths(chain[:blocks]) for key in path)
+        )
+        assert match.blocks == max(whole) == spec.resumable(chain, held.__contains__)
+        assert max(match.blocks, match.seen) == len(chain)
+        credits.add(match.blocks == len(chain))
+    assert credits == {False, True}

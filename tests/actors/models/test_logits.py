@@ -57,6 +57,10 @@ MODELS = {
     "gpt-neox": ("gpt_neox", {}),
     "opt": ("opt", {"ffn_dim": 37, "word_embed_proj_dim": 48}),
     "phi3-window": ("phi3", {"sliding_window": 9}),
+    "glm4-moe": (
+        "glm4_moe",
+        {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
+    ),
     "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2}),
     "shared-granite": ("granitemoeshared", {"shared_intermediate_size": 24} | GRANITE),
     "narrow-values": (
