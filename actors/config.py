@@ -79,6 +79,16 @@ def kv_head_bytes(kv_dtype: str, head_dim: int) -> int:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """What a gateway must know of a model that embeds or reranks."""
+
+    task: Literal["embed", "rerank"]
+    dimensions: int  # of `EngineOutput.pooled`
+    causal: bool  # whether an input can be computed in chunks, and from a cached prefix
+    normalized: bool = False
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """A loaded model."""
 
@@ -94,6 +104,7 @@ class ModelInfo:
     decoder_prefix: tuple[int, ...] = ()  # with which an encoder-decoder's answers start
     # For a model that takes images: its `config.json` and its processor's settings, as JSON.
     vision: str = field(default="", repr=False)
+    pooling: Pooling | None = None  # if it embeds or reranks, in place of generating
 
     @property
     def capacity(self) -> int:

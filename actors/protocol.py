@@ -117,6 +117,7 @@ class EngineRequest:
     encoder_tokens: int = 0  # The prompt starts with so many, which are the encoder's input.
     # The starts and stops of runs whose tokens see each other, so that no step may end in one.
     unsplit: tuple[tuple[int, int], ...] = ()
+    second_segment: int = 0  # where a cross-encoder's document starts, if it has token types
 
 
 def parent_of(request_id: str) -> str:
@@ -146,6 +147,7 @@ class EngineOutput:
     computed_tokens: int = 0
     logprobs: Sequence[TokenLogprobs] = ()  # of more of the prompt, and then of `token_ids`
     error: EngineError | None = None
+    pooled: bytes = b""  # little-endian float32: an embedding, or a reranker's one score
 
     @classmethod
     def failure(cls, request_id: str, error: EngineError) -> "EngineOutput":
@@ -231,3 +233,17 @@ def prefill_of(pool: str) -> str:
 
 def base_of(pool: str) -> str:
     return pool.removesuffix(_PREFILL)
+
+
+def pool_name(model: str, owner: str) -> str:
+    """`model` is its key in the catalog, which for the default model is empty."""
+    return f"{model}/{owner}" if model else owner
+
+
+def model_of(pool: str) -> str:
+    return pool.rpartition("/")[0]
+
+
+def owner_of(pool: str) -> str:
+    """A tenant, or `SHARED`."""
+    return base_of(pool).rpartition("/")[2]
