@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,12 @@ from cache.checkpoints import KVCacheSpec
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
 _UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
+# What sentence-transformers keeps beside `config.json`. The first lists its modules' folders.
+MODULES, ST_CONFIG, ST_INPUT = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+)
 _INDEX = "model.safetensors.index.json"
 _OTHER_WEIGHTS = {".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth"}
 
@@ -31,6 +38,7 @@ def _number(default: float, least: float = 1, most: float | None = None, unit: s
 class SchedulerConfig:
     """The settings that the scheduler reads."""
 
+    task: Literal["auto", "generate", "embed", "rerank"] = "auto"  # as the model's files say
     block_size: int = _number(16, most=1024)
     kv_blocks: int = _number(AUTO)
     max_model_len: int = _number(AUTO, least=2)
@@ -86,6 +94,11 @@ class Pooling:
     dimensions: int  # of `EngineOutput.pooled`
     causal: bool  # whether an input can be computed in chunks, and from a cached prefix
     normalized: bool = False
+    # The rest are from its sentence-transformers files, as is `settings.max_model_len`.
+    prompts: Mapping[str, str] = field(default_factory=dict)  # to go before a text, by name
+    default_prompt: str = ""  # the text of the one that is used unless another is named
+    lowercase: bool = False  # whether texts are lowercased before they are tokenized
+    asks_yes_or_no: bool = False  # a reranker whose score is that of answering yes to its prompt
 
 
 @dataclass(frozen=True)
@@ -138,17 +151,18 @@ class ModelSource:
 
     def fetch(self) -> Path:
         """The model's folder on this node, downloaded with progress bars if need be."""
-        folder = self._download(_WANTED)
+        folder = self._with_modules(self._download(_WANTED))
         self._check_files([file.name for file in folder.glob("*")])
         return folder
 
     def fetch_config(self) -> Path:
-        """The same folder, of which only `config.json` is downloaded."""
+        """The same folder, without the model's weights and tokenizer."""
         from huggingface_hub import list_repo_files
 
         if Path(self.model).is_absolute():
             return self.fetch()
-        if has_weights(folder := self._download(["config.json"])):
+        folder = self._with_modules(self._download(["config.json", MODULES, ST_CONFIG, ST_INPUT]))
+        if has_weights(folder):
             return folder
         try:
             names = list_repo_files(self.model, revision=folder.name)
@@ -157,7 +171,13 @@ class ModelSource:
         self._check_files(names)
         return folder
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _with_modules(self, folder: Path) -> Path:
+        files = "config.json", "model.safetensors"
+        if names := [f"{path}/{file}" for _, path in read_modules(folder) if path for file in files]:
+            replace(self, commit=folder.name)._download(names, unwanted=[])
+        return folder
+
+    def _download(self, patterns: list[str], unwanted: list[str] = _UNWANTED) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import IncompleteSnapshotError
 
@@ -174,7 +194,7 @@ class ModelSource:
                     self.model,
                     revision=commit or self.revision,
                     allow_patterns=patterns,
-                    ignore_patterns=_UNWANTED,
+                    ignore_patterns=unwanted,
                 )
             )
         except IncompleteSnapshotError as error:  # Offline, and what is missing may not matter.
@@ -195,6 +215,19 @@ class ModelSource:
             raise UnsupportedModelError(f"{refusal} {cause}; only safetensors are loaded")
         if "config.json" not in names:
             raise UnsupportedModelError(f"{refusal} has no config.json")
+
+
+def read_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each of its sentence-transformers modules, if it has any."""
+    if not (file := folder / MODULES).exists():
+        return []
+    try:
+        modules = [(each["type"].strip(), each["path"]) for each in json.loads(file.read_bytes())]
+        if strays := [path for _, path in modules if not re.fullmatch(r"(\w[\w.-]*)?", path)]:
+            raise ValueError(f"{strays[0]!r} is not the name of a subfolder")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UnsupportedModelError(f"can't read {file}: {error}") from error
+    return modules
 
 
 def has_weights(folder: Path) -> bool:
