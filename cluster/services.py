@@ -50,7 +50,9 @@ class Services:
         address, gateways = redis_address(settings), settings.gateway.replicas
         redis, prefix = address.connect(None if settings.redis_url else GATEWAY), address.prefix
         self.settings, self._name = settings, secrets.token_hex(8)
-        self.registry = Registry(redis, prefix, records, settings.default_fields())
+        self.registry = Registry(
+            redis, prefix, records, settings.default_fields(), settings.default_model(source)
+        )
         self.admin = TenantAdmin(
             self.registry, settings.admin_key, self._spread, self._vet, bool(settings.prices)
         )

@@ -5,16 +5,27 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from jinja2 import Environment, TemplateSyntaxError
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+from pydantic_core import PydanticCustomError
 
 from actors.config import EngineSettings as EngineSettings
-from actors.config import ModelSource, is_path
+from actors.config import ModelSource
 from cache.connection import RedisAddress
 from cluster.config.engine import Auto, EngineConfig
 from cluster.config.jobs import JobsConfig
 from cluster.config.keys import hash_configured_key
+from cluster.config.models import (
+    MAX_MODELS,
+    RECORD_PREFIX,
+    ModelConfig,
+    ModelKey,
+    ModelSpec,
+    located,
+    name_clashes,
+    unknown_models,
+)
 from cluster.config.prices import Prices
+from cluster.config.templates import TemplateOrFile, ToolFormat
 from cluster.config.tenants import (
     UNLIMITED,
     UNPRICED,
@@ -29,13 +40,10 @@ from cluster.config.tenants import ReuseLength as ReuseLength
 from cluster.config.workflows import Workflow, WorkflowName
 from cluster.images.limits import ImageLimits
 from cluster.routing.profiles import Profile
-from cluster.text.formats import FORMATS
 from cluster.validation import Duration, Integer, Listed, Model, Name, Positive, field_error
 from cluster.validation import Number as Number
 
 APP_NAME = "warmfront"
-SHIPPED = Path(__file__).parents[2] / "configs"
-_GENERATION = r"{%[-+ ]*(end)?generation[-+ ]*%}"  # transformers' own tags
 
 
 def _from_environment(value: object) -> object:
@@ -57,28 +65,6 @@ def _redis_url(url: str) -> str:
     except Exception:  # whose text could show part of a password
         raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
     return url
-
-
-def _known_format(name: str) -> str:
-    if name != "auto" and name not in FORMATS:
-        raise ValueError(f"should be auto or one of {', '.join(FORMATS)}")
-    return name
-
-
-def _template_text(template: str) -> str:
-    """A template itself, its file, or the name of one that comes with Warmfront."""
-    try:
-        if not re.search("{[{%]", template):
-            path = Path(template).expanduser()
-            shipped = SHIPPED / template.removeprefix("configs/")
-            path = shipped if shipped.is_file() and not path.exists() else path
-            template = path.read_text("utf-8-sig")
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(re.sub(_GENERATION, "", template))
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"should be a Jinja template, or its file in UTF-8: {error}") from None
-    except TemplateSyntaxError as error:
-        raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
-    return template
 
 
 def _origin(origin: str) -> str:
@@ -127,8 +113,9 @@ class Settings(Model):
     revision: Name | None = None
     release: str | int | float | None = None  # Only changing it matters: Serve then builds anew.
     served_model_name: Annotated[list[Name], Listed] = Field(default_factory=list)
-    chat_template: Annotated[Name, AfterValidator(_template_text)] | None = None
-    tool_format: Annotated[str, AfterValidator(_known_format)] = "auto"
+    chat_template: TemplateOrFile | None = None
+    tool_format: ToolFormat = "auto"
+    models: dict[ModelKey, ModelConfig] = Field(default_factory=dict, max_length=MAX_MODELS)
     control_tokens_in_messages: StrictBool = False
     state_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] = Field(
         default=Path(".warmfront"), validate_default=True
@@ -176,18 +163,40 @@ class Settings(Model):
 
     @model_validator(mode="after")
     def _every_tenant_can_be_served(self) -> Self:
-        for name, fields in self.declared().items():
-            if name != "shared" and TenantSettings(**self.default_fields() | fields).unservable:
+        for name, tenant in self._tenant_settings().items():
+            if tenant.unservable:
                 raise field_error(f"tenants.{name}.isolated", UNSERVABLE)
         return self
 
     @model_validator(mode="after")
     def _budgets_have_prices(self) -> Self:
         sections = {f"tenants.{name}": tenant for name, tenant in self.tenants.items()}
+        priced = self.prices or any(model.prices for model in self.models.values())
         for where, terms in {"tenant_defaults": self.tenant_defaults, **sections}.items():
-            if terms.budget_per_month != UNLIMITED and not self.prices:
+            if terms.budget_per_month != UNLIMITED and not priced:
                 raise field_error(f"{where}.budget_per_month", UNPRICED)
         return self
+
+    @model_validator(mode="after")
+    def _names_mean_one_model(self) -> Self:
+        specs, tenants = {"": self.default_model()}, self._tenant_settings()
+        for key, model in self.models.items():
+            try:
+                specs[key] = model.spec(key, specs[""])
+            except PydanticCustomError as error:
+                field = (error.context or {})["field"]
+                raise field_error(f"models.{key}.{field}", error.message()) from None
+            for field, problem in name_clashes(specs[key], specs.values(), tenants):
+                raise field_error(f"models.{key}.{field}".removesuffix(".name"), problem)
+        sections = {f"tenants.{name}": tenant for name, tenant in tenants.items()}
+        for where, terms in {"tenant_defaults": self.tenant_defaults, **sections}.items():
+            for field, problem in unknown_models(terms, specs):
+                raise field_error(f"{where}.{field}", problem)
+        return self
+
+    def _tenant_settings(self) -> dict[str, TenantSettings]:
+        declared, defaults = self.declared(), self.default_fields()
+        return {n: TenantSettings(**defaults | declared[n]) for n in ("default", *self.tenants)}
 
     def default_fields(self) -> dict[str, Any]:
         given = self.tenant_defaults.model_dump(mode="json", exclude_unset=True)
@@ -202,12 +211,17 @@ class Settings(Model):
         return self.served_model_name or [self.model]
 
     def source(self) -> ModelSource:
-        path = Path(self.model).expanduser().resolve()
-        return ModelSource(str(path) if is_path(self.model) else self.model, self.revision)
+        return ModelSource(located(self.model), self.revision)
+
+    def default_model(self, source: ModelSource | None = None) -> ModelSpec:
+        """`source` is `source()` where the config was read, whose folder may not be ours."""
+        names, text = tuple(self.model_names), (self.chat_template, self.tool_format)
+        return ModelSpec("", names, source or self.source(), self.engine, *text)
 
     def declared(self) -> dict[str, dict[str, Any]]:
-        """The fields that the config sets, for each tenant and for the shared pool."""
+        """The fields that the config sets, for each tenant and model, and for the shared pool."""
         sections: dict[str, Model] = {"default": TenantConfig(), "shared": self.shared}
+        sections |= {RECORD_PREFIX + key: model for key, model in self.models.items()}
         return {
             name: section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
             for name, section in (sections | self.tenants).items()

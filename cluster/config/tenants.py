@@ -1,6 +1,7 @@
 """A tenant's fields, the same in the config and over HTTP."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -20,6 +21,7 @@ from cluster.config.keys import hash_configured_key
 from cluster.validation import Duration, Integer, Listed, Model, Number, field_error
 
 DEFAULT = "default"
+EVERY_MODEL = "*"
 UNLIMITED = 2**53  # exact in Redis's Lua
 
 ServiceTier = Literal["priority", "default", "flex"]
@@ -81,6 +83,17 @@ def as_range(replicas: int | Autoscale) -> Autoscale:
     return replicas if isinstance(replicas, Autoscale) else Autoscale(min=replicas, max=replicas)
 
 
+Adapters = Annotated[dict[AdapterName, Source], Field(max_length=4096)]
+
+
+class TenantModel(Model):
+    """What a tenant has of one model: its own pool, and its adapters."""
+
+    replicas: Replicas = 0
+    prefill_replicas: Count = 0
+    adapters: Adapters = Field(default_factory=dict)
+
+
 class TenantTerms(Model):
     """Every field but the keys: what `tenant_defaults` can set."""
 
@@ -104,7 +117,28 @@ class TenantTerms(Model):
     max_jobs: Limit = 10_000
     max_result_bytes: Bytes = ByteSize(256 << 20)
     max_file_bytes: Bytes = ByteSize(4 << 30)
-    adapters: dict[AdapterName, Source] = Field(default_factory=dict, max_length=4096)
+    adapters: Adapters = Field(default_factory=dict)
+    allowed_models: Annotated[list[Source], Listed] = Field([EVERY_MODEL], max_length=4096)
+    models: dict[Source, TenantModel] = Field(default_factory=dict, max_length=4096)
+
+    def of_model(self, key: str) -> "TenantModel | TenantTerms":
+        """Its own fields are about the default model, whose key is empty."""
+        return self.models.get(key, _NOTHING) if key else self
+
+    def has_pool(self, key: str) -> bool:
+        replicas = self.of_model(key).replicas
+        return bool(replicas.max if isinstance(replicas, Autoscale) else replicas)
+
+    def allows(self, names: Iterable[str]) -> bool:
+        """Whether `allowed_models` has the model that goes by these names."""
+        return not {EVERY_MODEL, *names}.isdisjoint(self.allowed_models)
+
+    def adapter_models(self) -> dict[str, str]:
+        """The key of each adapter's model."""
+        return {name: key for key in (*self.models, "") for name in self.of_model(key).adapters}
+
+
+_NOTHING = TenantModel()
 
 
 class TenantSettings(TenantTerms):
@@ -112,8 +146,8 @@ class TenantSettings(TenantTerms):
 
     @property
     def unservable(self) -> bool:
-        return self.isolated and not as_range(self.replicas).max
+        return self.isolated and not any(map(self.has_pool, ["", *self.models]))
 
 
-UNSERVABLE = "an isolated tenant never uses the shared pool, so it needs replicas"
+UNSERVABLE = "an isolated tenant never uses a shared pool, so it needs replicas"
 UNPRICED = "a budget needs `prices` in the config, or nothing would count against it"

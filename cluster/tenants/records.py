@@ -1,4 +1,4 @@
-"""What is stored about tenants, and how the config and run-time changes combine. No I/O."""
+"""What is stored about tenants and models, and how the config and run-time changes combine."""
 
 import json
 import secrets
@@ -10,13 +10,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from cache.shares import Share
+from cluster.config.models import RECORD_PREFIX
 from cluster.config.tenants import TenantSettings
 
 Fields = dict[str, Any]
 
 # An older gateway, during an upgrade, refuses a field that it doesn't know but ignores an unknown
 # part of a record. So the fields that release 1f70679 lacks are stored apart, under `added`.
-_ADDED_FIELDS = {"budget_per_month"}
+_ADDED_FIELDS = {"budget_per_month", "allowed_models", "models"}
 
 
 def new_generation() -> str:
@@ -32,7 +33,7 @@ class KeyNote(BaseModel):
 
 
 class Record(BaseModel):
-    """One tenant, or (under the name `shared`) the shared pool."""
+    """One tenant, the shared pool (under the name `shared`), or a model (under `models.KEY`)."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -73,9 +74,15 @@ Records = dict[str, Record]
 
 def apply_config(records: Records, declared: Mapping[str, Fields]) -> Records:
     """Apply what changed in the config since it was last applied, and nothing else."""
-    return {
+    applied = {
         name: _apply(records.get(name) or Record(), declared.get(name))
         for name in sorted({*records, *declared})
+    }
+    # A tenant that leaves the config is only disabled, since it has data. A model is removed.
+    return applied | {
+        name: record.but(fields={}, declared=None, dropped=False, deleted=True)
+        for name, record in applied.items()
+        if record.dropped and name.startswith(RECORD_PREFIX)
     }
 
 
@@ -90,7 +97,7 @@ def _apply(record: Record, new: Fields | None) -> Record:
         return record.but(dropped=False)
     old, fields = record.declared or {}, dict(record.fields)
     if record.deleted:
-        record, old = record.but(deleted=False), {"api_keys": old.get("api_keys", [])}
+        record, old = record.but(deleted=False), {k: v for k, v in old.items() if k == "api_keys"}
     for name in {*old, *new}:
         if name == "api_keys":  # Key by key: the others may have been added or removed since.
             before, after = old.get(name, []), new.get(name, [])
