@@ -8,12 +8,13 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from cache.shares import count_down
+from cluster.config.models import ModelSpec
 from cluster.config.tenants import ServiceTier
 from cluster.errors import RateLimitError, RequestError
 from cluster.protocol.results import CompletionDelta, Tally
-from cluster.requests.choices import Choice
 from cluster.requests.request import GenerationRequest
 from cluster.telemetry.log import Summary
 from cluster.telemetry.metrics import Observer
@@ -30,8 +31,35 @@ LEFT = 499  # the status that proxies log when the caller has gone
 WAIT_MARGIN = 0.8  # of `queue_timeout`, so that a request which is let in seldom expires
 
 
+class Request(Protocol):
+    """To generate, embed or rerank."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def tenant(self) -> Tenant: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def service_tier(self) -> ServiceTier: ...
+    @property
+    def headers(self) -> dict[str, str]: ...
+    @property
+    def summary(self) -> Summary: ...
+
+
+class Work(Protocol):
+    """A choice, or an input to embed or score."""
+
+    index: int
+    reached: int  # tokens of the prompt, as are the next
+    cached: int
+    unbilled: int  # tokens that were made, and that the caller hasn't taken
+    task: asyncio.Task[None] | None
+
+
 class Backlog:
-    """One tenant's choices of one service tier that have no token yet."""
+    """One tenant's choices, of one model and service tier, that have no token yet."""
 
     def __init__(self) -> None:
         self.queued = 0
@@ -56,11 +84,12 @@ class Backlog:
 
 @dataclass(eq=False)
 class Ticket:
-    request: GenerationRequest
+    request: Request
+    spec: ModelSpec
     tally: Tally
     backlog: Backlog
     began: float = field(default_factory=time.monotonic)
-    choices: Sequence[Choice] = ()
+    choices: Sequence[Work] = ()
     begun: dict[int, float] = field(default_factory=dict)  # choices, and their last delta's time
     reservation: Reservation | None = None
     finished: bool = False
@@ -88,13 +117,15 @@ class Admission:
         self._observer, self._open, self._seen = observer, Counter[str](), set[str]()
         self._unanswered: set[Ticket] = set()  # that a caller waits for, and that have no token yet
         self._lull = asyncio.Event()
-        self._backlogs: dict[str, dict[str, Backlog]] = {}  # by tier, of those with open requests
+        # Of the tenants with open requests, by model and tier: each model has its own pace.
+        self._backlogs: dict[str, dict[tuple[str, str], Backlog]] = {}
 
     async def screen(self, tenant: Tenant, key: str) -> None:
         """Refuse a request unread, if even one choice of the tenant's highest tier would be."""
         tier = tenant.settings.max_service_tier
+        model = None if len(self.budgets.registry.models) > 1 else ""
         try:
-            if refusal := self._refusal(tenant, tier, choices=1):
+            if refusal := self._refusal(tenant, model, tier, choices=1):
                 raise refusal
             await self._limiter.screen(tenant)
         except RequestError as error:
@@ -104,17 +135,23 @@ class Admission:
             raise
 
     @asynccontextmanager
-    async def ticket(self, request: GenerationRequest) -> AsyncIterator[Ticket]:
-        """Covers the whole request, and settles it however it ends."""
+    async def ticket(self, request: Request, spec: ModelSpec) -> AsyncIterator[Ticket]:
+        """Covers the whole request, and settles it however it ends.
+
+        One to embed or rerank takes one place in the queue, until its last input is answered.
+        """
+        places, n, fields = 1, 1, dict[str, str]()
+        if isinstance(request, GenerationRequest):
+            places, n, fields = request.choices, request.options.n, {**request.options.FIELDS}
         name, tier, summary = request.tenant.name, request.service_tier, request.summary
         summary.id, summary.tenant, summary.key = request.id, name, request.key
-        summary.service_tier, summary.status = tier, LEFT
-        refusal, refused = self._refusal(request.tenant, tier, request.choices), False
-        backlog = self._backlogs.setdefault(name, {}).setdefault(tier, Backlog())
-        ticket = Ticket(request, Tally(request.options.n), backlog)
+        summary.model, summary.service_tier, summary.status = spec.name, tier, LEFT
+        refusal, refused = self._refusal(request.tenant, spec.key, tier, places), False
+        backlog = self._backlogs.setdefault(name, {}).setdefault((spec.key, tier), Backlog())
+        ticket = Ticket(request, spec, Tally(n), backlog)
         self._open[name] += 1
         self._seen.add(name)
-        backlog.queued += request.choices
+        backlog.queued += places
         if not summary.job and tier != "flex":
             self._unanswered.add(ticket)
         try:
@@ -129,7 +166,7 @@ class Admission:
                     ticket.watch.stop = ticket.stop
                 yield ticket
         except RequestError as error:
-            error.param = request.options.FIELDS.get(error.param or "", error.param)
+            error.param = fields.get(error.param or "", error.param)
             error.headers, error.logged = request.headers | error.headers, True
             summary.status, summary.limit, refused = error.status, error.limit, True
             raise
@@ -138,7 +175,7 @@ class Admission:
             raise
         finally:
             self._answered(ticket)
-            backlog.leave(request.choices - len(ticket.begun))
+            backlog.leave(places - len(ticket.begun))
             count_down(self._open, name)
             if name not in self._open:
                 del self._backlogs[name]
@@ -178,6 +215,15 @@ class Admission:
         # It has none if the delta was another request's.
         choice.unbilled = max(0, choice.unbilled - len(delta["token_ids"]))
 
+    def record_input(self, ticket: Ticket, replica: str) -> None:
+        """Call it when an input has been embedded or scored. Its tokens are in `ticket.choices`."""
+        summary = ticket.request.summary
+        summary.inputs, summary.replica = summary.inputs + 1, replica
+        self._answered(ticket)
+        if summary.inputs == len(ticket.choices):
+            ticket.begun[0] = now = time.monotonic()
+            ticket.backlog.start(ticket.began, now)
+
     def take_active(self) -> set[str]:
         """The tenants that have had a request in hand since the last call."""
         active, self._seen = self._seen, set(self._open)
@@ -196,7 +242,10 @@ class Admission:
         if not self._unanswered:
             self._lull.set()
 
-    def _refusal(self, tenant: Tenant, tier: ServiceTier, choices: int) -> RequestError | None:
+    def _refusal(
+        self, tenant: Tenant, model: str | None, tier: ServiceTier, choices: int
+    ) -> RequestError | None:
+        """`model` is its key, or None if that isn't known yet."""
         if spent := self.budgets.refusal(tenant):
             return spent
         name, terms = tenant.name, tenant.settings
@@ -206,7 +255,8 @@ class Admission:
         if queued and queued + choices > math.ceil(terms.max_queued / self._gateways):
             message = f"tenant {name!r} is at its max_queued of {terms.max_queued}"
             return RateLimitError("max_queued", message, headers=headers)
-        if tier in backlogs and (excess := backlogs[tier].wait() - WAIT_MARGIN * patience) > 0:
+        backlog = None if model is None else backlogs.get((model, tier))
+        if backlog and (excess := backlog.wait() - WAIT_MARGIN * patience) > 0:
             message = f"the queue of {name!r} is too long for its queue_timeout of {patience:g} s"
             return RateLimitError("queue_timeout", message, excess, headers)
         return None
@@ -227,6 +277,8 @@ class Admission:
                 request.service_tier,
                 tokens,
                 finished=ticket.finished,
+                model=ticket.spec.name,
+                own_prices=ticket.spec.prices,
             )
         summary.prompt_tokens, summary.cached_tokens, summary.completion_tokens = tokens
         self._observer.ended(summary)

@@ -23,11 +23,13 @@ class Summary:
     tenant: str = ""
     key: str = ""  # its id
     job: str = ""  # that it is a part of
+    model: str = ""  # its first name; empty if the request was refused unread
     service_tier: str = ""
     pool: str = ""  # the last one, as is the replica
     replica: str = ""
     status: int = 200  # 499 if the caller left
     limit: str = ""  # that refused it
+    inputs: int = 0  # that were embedded or scored
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

@@ -16,7 +16,7 @@ from cluster.tenants.usage import Meter, this_month
 
 @dataclass
 class Budgets:
-    _registry: Registry
+    registry: Registry
     _meter: Meter
 
     def refusal(self, tenant: Tenant) -> BudgetError | None:
@@ -29,7 +29,7 @@ class Budgets:
         )
 
     def describe(self, name: str) -> dict[str, Any] | None:
-        if not (tenant := self._registry.tenants.get(name)) or not _has_budget(tenant):
+        if not (tenant := self.registry.tenants.get(name)) or not _has_budget(tenant):
             return None
         budget, spent = exact(tenant.settings.budget_per_month), self._meter.spent(name)
         remaining = max(Decimal(0), budget - spent)
@@ -37,7 +37,7 @@ class Budgets:
 
     async def refresh(self) -> None:
         """While Redis is away, what was last read stands, and our own requests add to it."""
-        tenants = filter(_has_budget, self._registry.tenants.values())
+        tenants = filter(_has_budget, self.registry.tenants.values())
         with contextlib.suppress(*REDIS_ERRORS):
             await self._meter.read_spending([tenant.name for tenant in tenants])
 

@@ -22,14 +22,14 @@ from cluster.protocol.results import Tokens
 from cluster.stored import reachable
 
 FLUSH_SECONDS = 0.1
-Grouping = Literal["day", "month", "key", "service_tier"]
+Grouping = Literal["day", "month", "key", "model", "service_tier"]
 FINISHED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 COUNTS = (*FINISHED, *(f"cancelled_{metric}" for metric in FINISHED))
 AMOUNTS = ("cost", "cancelled_cost", "cache_savings", "replica_seconds")
 METRICS = (*COUNTS, *AMOUNTS)
 
 # A tenant's two hashes, as `_ADD` numbers them. The second repeats little enough to be polled.
-_USAGE = 1  # from `DAY KEY TIER PRICES METRIC` to a count
+_USAGE = 1  # from `DAY KEY TIER PRICES METRIC MODEL` to a count. Only the model may hold spaces.
 _SPENT = 2  # from `MONTH PRICE` to the tokens at that price
 _FREE = "0/0/0"
 
@@ -69,12 +69,21 @@ class Meter:
         self._lag = 3 * FLUSH_SECONDS * (gateways > 1)  # of the others' counts
 
     def count(
-        self, tenant: str, key: str, tier: ServiceTier, tokens: Tokens, *, finished: bool
+        self,
+        tenant: str,
+        key: str,
+        tier: ServiceTier,
+        tokens: Tokens,
+        *,
+        finished: bool,
+        model: str = "",
+        own_prices: Prices | None = None,
     ) -> None:
-        prices, batch = self._prices.at(tier), self._unsealed[tenant]
+        """`own_prices` are the model's, if it has any."""
+        prices, batch = self._prices_at(tier, own_prices), self._unsealed[tenant]
         group = f"{today()} {key} {tier} {'/'.join(map(str, prices))}"
         for metric, amount in zip(FINISHED, (1, *tokens), strict=True):
-            batch[_USAGE, f"{group} {'' if finished else 'cancelled_'}{metric}"] += amount
+            batch[_USAGE, f"{group} {'' if finished else 'cancelled_'}{metric} {model}"] += amount
         priced = tokens.prompt - tokens.cached, tokens.cached, tokens.completion
         for price, amount in zip(prices, priced, strict=True):
             if price:
@@ -82,8 +91,8 @@ class Meter:
                 self._spent[tenant][field] += amount
         self._counted.set()
 
-    def count_replicas(self, tenant: str, seconds: float) -> None:
-        field = f"{today()} pool none {_FREE} replica_milliseconds"
+    def count_replicas(self, tenant: str, seconds: float, model: str = "") -> None:
+        field = f"{today()} pool none {_FREE} replica_milliseconds {model}"
         self._unsealed[tenant][_USAGE, field] += round(1000 * seconds)
         self._counted.set()
 
@@ -104,7 +113,7 @@ class Meter:
             revisions = await self._redis.hmget(self._revisions, tenants) if tenants else []
             for name, revision in zip(tenants, revisions, strict=True):
                 if self._read_at.get(name, "never") != revision:
-                    spent = await self._read(f"{self._name(name)}:spent")
+                    spent = await self._read(self._spending(name))
                     for batch in self._sealed.get(name), self._unsealed.get(name):
                         spent.update({f: n for (to, f), n in (batch or {}).items() if to == _SPENT})
                     self._spent[name], self._read_at[name] = spent, revision
@@ -140,19 +149,32 @@ class Meter:
         end: date = date.max,
         *,
         everyone: bool = False,
+        default_model: str = "",
     ) -> list[dict[str, Any]]:
-        """A row for each tenant and each group of `by`, over the days from `start` to `end`."""
+        """A row for each tenant and each group of `by`, over the days from `start` to `end`.
+
+        What was counted without a model's name is the `default_model`'s.
+        """
         with reachable("Redis, which stores usage,"):
             await asyncio.gather(self.flush(), asyncio.sleep(self._lag))
             names = sorted({*tenants, *(await self.tenants() if everyone else ())})
             stored = {name: await self._usage_of(name) for name in names}
-        return await asyncio.to_thread(_rows, stored, by, start.isoformat(), end.isoformat())
+        days = start.isoformat(), end.isoformat()
+        return await asyncio.to_thread(_rows, stored, by, *days, default_model)
+
+    def _prices_at(self, tier: ServiceTier, own: Prices | None) -> TokenPrices:
+        if own is None:
+            return self._prices.at(tier)
+        factors = self._prices.service_tiers | own.service_tiers
+        return own.model_copy(update={"service_tiers": factors}).at(tier)
 
     async def _usage_of(self, tenant: str) -> Counter[str]:
         usage = await self._read(self._name(tenant))
+        for field, amount in (await self._read(self._name(tenant, format=2))).items():
+            usage[f"{field} "] += amount
         for field, amount in (await self._read(self._name(tenant, format=1))).items():
             day, key, metric = field.split()
-            usage[f"{day} {key} unknown {_FREE} {metric}"] = amount
+            usage[f"{day} {key} unknown {_FREE} {metric} "] += amount
         return usage
 
     async def _read(self, name: str) -> Counter[str]:
@@ -164,26 +186,31 @@ class Meter:
             name = self._name(tenant)
             amounts = [part for place, amount in batch.items() for part in (*place, amount)]
             await self._redis.sadd(self._index, tenant)
-            keys = [name, f"{name}:spent", f"{name}:{self._writer}"]
+            keys = [name, self._spending(tenant), f"{name}:{self._writer}"]
             await self._add(keys, [self._batch, *amounts])
             await self._redis.hset(self._revisions, tenant, secrets.token_hex(8))
             del self._sealed[tenant]
 
-    def _name(self, tenant: str, format: int = 2) -> str:
+    def _spending(self, tenant: str) -> str:
+        """Shared with gateways that write format 2, so that each sees what the other has spent."""
+        return f"{self._name(tenant, format=2)}:spent"
+
+    def _name(self, tenant: str, format: int = 3) -> str:
         return f"{self._prefix}:usage:{format}:{{{tenant}}}"
 
 
 def _rows(
-    stored: Mapping[str, Counter[str]], by: Sequence[Grouping], start: str, end: str
+    stored: Mapping[str, Counter[str]], by: Sequence[Grouping], start: str, end: str, default: str
 ) -> list[dict[str, Any]]:
     groups = defaultdict[tuple[str, ...], dict[str, Counter[str]]](lambda: defaultdict(Counter))
     for tenant, fields in stored.items():
         if not by:
             groups[tenant,] = defaultdict(Counter)
         for field, amount in fields.items():
-            day, key, tier, prices, metric = field.split()
+            day, key, tier, prices, metric, model = field.split(" ", 5)
             if start <= day <= end:
                 labels = {"day": day, "month": day[:7], "key": key, "service_tier": tier}
+                labels["model"] = model or default
                 groups[tenant, *(labels[each] for each in by)][prices][metric] += amount
     return [
         dict(zip(("tenant", *by), group, strict=True)) | _totals(groups[group])

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -12,7 +13,7 @@ from pydantic import AfterValidator, Field
 
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.parsing import TenantRoute
-from cluster.tenants.budgets import Budgets
+from cluster.services import Services
 from cluster.tenants.usage import METRICS, Grouping
 from cluster.validation import Model
 
@@ -33,21 +34,22 @@ Asked = Annotated[UsageQuery, Query()]
 
 @routes.get("/admin/usage")
 async def all_usage(query: Asked, cluster: Cluster) -> Response:
-    rows = await cluster.meter.report(
-        cluster.registry.tenants, query.by, query.start, query.end, everyone=True
-    )
-    return await _respond(rows, query, cluster.budgets)
+    return await _report(cluster, query, cluster.registry.tenants, everyone=True)
 
 
 @routes.get("/v1/usage")
 async def own_usage(query: Asked, tenant: CallingTenant, cluster: Cluster) -> Response:
-    rows = await cluster.meter.report([tenant.name], query.by, query.start, query.end)
-    return await _respond(rows, query, cluster.budgets)
+    return await _report(cluster, query, [tenant.name], everyone=False)
 
 
-async def _respond(rows: list[dict[str, Any]], query: UsageQuery, budgets: Budgets) -> Response:
+async def _report(
+    cluster: Services, query: UsageQuery, names: Iterable[str], *, everyone: bool
+) -> Response:
+    default, budgets = cluster.registry.models[""].name, cluster.budgets
+    rows = await cluster.meter.report(
+        names, query.by, query.start, query.end, everyone=everyone, default_model=default
+    )
     if query.format == "csv":
-        # Names, days and key ids start with a letter or a digit, so none is a formula.
         text = io.StringIO()
         writer = csv.DictWriter(text, ["tenant", *query.by, *METRICS])
         writer.writeheader()
@@ -67,4 +69,6 @@ async def _respond(rows: list[dict[str, Any]], query: UsageQuery, budgets: Budge
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # A model's name, which a spreadsheet would run as a formula.
     return f"{value.normalize():f}" if isinstance(value, Decimal) else value
