@@ -14,6 +14,7 @@ from cache.keys import KEY_BYTES, BlockHash
 WINDOW, STATE = 1, 2
 # Of a prompt's end, which its checkpoint leaves out: a template words them otherwise in a history.
 PROMPT_SLACK_TOKENS = 8
+LEAST_ANSWER_TOKENS = 33  # since the last checkpoint, for an answer's end to get its own
 _SHARED_BYTES = KEY_BYTES - 4  # of a block's key, with which its branches' keys begin
 
 
@@ -76,6 +77,12 @@ class KVCacheSpec(NamedTuple):
     def prompt_blocks(self, tokens: int, block_size: int) -> int:
         """After how many blocks a prompt of this length leaves a checkpoint."""
         return max(0, tokens - (PROMPT_SLACK_TOKENS if self.state_blocks else 1)) // block_size
+
+    def left_by(self, prompt_tokens: int, blocks: int, block_size: int) -> list[int]:
+        """After how many blocks others can resume, once a request has ended with so many."""
+        prompt = self.prompt_blocks(prompt_tokens, block_size)
+        close = prompt and (blocks - prompt) * block_size < LEAST_ANSWER_TOKENS
+        return [prompt] if self.state_blocks and close else [blocks, prompt]
 
     def blocks_to_run(self, blocks: int) -> int:
         """The least that a request must hold, once its chain has this many."""

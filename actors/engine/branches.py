@@ -9,12 +9,11 @@ from typing import NamedTuple, Protocol
 from actors.engine.plan import ScheduledRequest
 from actors.engine.request import RequestState, State
 from cache.blocks import SPARE, BlockPool, BlockTable
-from cache.checkpoints import Branch
+from cache.checkpoints import LEAST_ANSWER_TOKENS, Branch
 from cache.keys import BlockHash
 
 # Windows are also kept for so long before a checkpoint: a document's next question starts there.
 WINDOW_SLACK_TOKENS = 256
-LEAST_ANSWER_TOKENS = 33  # since the last checkpoint, for an answer's end to get its own
 
 
 class Claim(NamedTuple):

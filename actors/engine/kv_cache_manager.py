@@ -8,7 +8,7 @@ from itertools import islice
 from actors.config import SchedulerConfig
 from actors.engine.branches import Claim, Group, RecurrentStates, Windows
 from actors.engine.plan import CopyBlock, ScheduledRequest, ShiftBlocks
-from actors.engine.request import RequestState
+from actors.engine.request import RequestState, State
 from actors.engine.reuse import ChunkReuse, Tails
 from cache.blocks import BlockEvent, BlockPool, BlockTable
 from cache.chains import Chain
@@ -85,6 +85,18 @@ class KVCacheManager:
         for group in self._groups:
             chunk = group.schedule(request, chunk)
         return chunk
+
+    def rewind(self, request: RequestState) -> bool:
+        """Go back from a spoiled state to that at the start of its block, if it still has that.
+
+        Unlike a restart, this loses little even if its tenant keeps no checkpoints.
+        """
+        start = request.computed - request.computed % self._size
+        if request.spare.position != start:
+            return False
+        request.state, request.spare = request.spare, State(blocks=request.state.blocks)
+        request.computed, request.synced, request.spoiled = start, None, False
+        return True
 
     def skip(self, request: RequestState) -> list[CopyBlock | ShiftBlocks]:
         """Count as computed what can be copied from cached blocks, and return those copies."""

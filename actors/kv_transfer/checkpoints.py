@@ -1,7 +1,7 @@
 """Fetches a prefix that is of use only whole: with its checkpoint, or with all an encoder's input.
 
 The request starts at the end of that prefix, holding the places of all that is missing. If any of
-it can't be had, the request starts again, from what is on the device.
+it can't be had, the request starts again, from what this replica has.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from functools import partial
 from actors.engine.core import Engine
 from actors.engine.request import Missing, RequestState
 from actors.kv_transfer.offloader import KVOffloader
-from actors.protocol import LinkAddress
+from actors.protocol import LinkAddress, Peer
 from cache.chains import Holder
 from cache.keys import BlockHash
 from cache.sealing import BadBlockError
@@ -24,11 +24,11 @@ class CheckpointFetcher:
     ) -> None:
         self._engine, self._offloader, self._reach = engine, offloader, reach
 
-    async def fetch(self, request: RequestState, missing: Missing) -> None:
+    async def fetch(self, request: RequestState, missing: Missing, peer: Peer | None) -> None:
         """Fill the blocks. Raises what a transfer does."""
         keys, done, sources = [key for key, _ in missing], 0, dict[BlockHash, str]()
         while done < len(keys):
-            batch = await self._read(request, keys[done : done + self._offloader.batch], sources)
+            batch = await self._read(peer, keys[done : done + self._offloader.batch], sources)
             blocks = [block for _, block in missing[done : done + len(batch)]]
             if not await self._ask(partial(self._write, request, missing, blocks, batch)):
                 raise BadBlockError("the checkpoint, or a block before it, is gone")
@@ -39,9 +39,9 @@ class CheckpointFetcher:
         request.fetched = [sources.get(key, last) for key in chain]
 
     async def _read(
-        self, request: RequestState, keys: list[BlockHash], sources: dict[BlockHash, str]
+        self, peer: Peer | None, keys: list[BlockHash], sources: dict[BlockHash, str]
     ) -> list[memoryview]:
-        offloader, peer = self._offloader, request.peer
+        offloader = self._offloader
         tier = offloader.tiers.best.get(keys[0], DEVICE)
         read = await asyncio.wrap_future(self._engine.ask(partial(offloader.read, keys, 0)))
         batch, source = (

@@ -178,21 +178,24 @@ class KVLoader:
     async def _run_whole(self, request: RequestState, missing: Missing) -> None:
         best, clock, fetched = self._offloader.tiers.best, self._engine.idle_clock, False
         peer = None if all(key in best for key, _ in missing) else request.peer
-        spared = request.fetchable
+        spared, began = request.fetchable, None
         with _computing_instead():
             async with asyncio.timeout(peer and self._patience(peer, spared)), self._turns:
                 began = clock()
-                await self._checkpoints.fetch(request, missing)
-                self._rates["peer" if peer else "tiers"].observe(spared, max(0.0, clock() - began))
+                await self._checkpoints.fetch(request, missing, peer)
                 fetched = True
+        if began is not None and request.missing is missing:
+            rate = self._rates["peer" if peer else "tiers"]
+            rate.observe(spared * fetched, max(0.0, clock() - began))
 
         def on_engine() -> None:
             if request.missing is not missing:  # It was preempted or cancelled.
                 return
-            request.missing, request.fetch_failed = (), not fetched
+            request.missing = ()
             if fetched:
                 self._scheduler.kv.cache_blocks(request, self._offloader.tiers.priority)
-            else:
+            else:  # After a peer, the tiers may still have an earlier checkpoint.
+                request.peer, request.fetch_failed = None, not peer
                 self._scheduler.restart(request)
 
         await asyncio.wrap_future(self._engine.ask(on_engine))
