@@ -115,10 +115,11 @@ class InflightTracker:
         del self._queued[request.id]
         for key in request.keys:
             count_down(self._in_flight, key)
-        self.remember(computed, now)
+        points = [len(computed)]
         if self._spec and computed:
-            prompt = self._spec.prompt_blocks(request.prompt_tokens, request.block_size)
-            self.remember(computed[:prompt], now)
+            points = self._spec.left_by(request.prompt_tokens, len(computed), request.block_size)
+        for blocks in points:
+            self.remember(computed[:blocks], now)
         for anchor in request.anchors if computed else ():
             self._anchors.put(anchor, None)
 
