@@ -5,6 +5,7 @@ ARGS ?= -n 2 --dist loadgroup -m 'not long'
 TOOLS ?= tests/tools
 GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
 TEST_MODELS := google/flan-t5-small HuggingFaceTB/SmolVLM-256M-Instruct
+TEST_MODELS += sentence-transformers/all-MiniLM-L6-v2 intfloat/e5-small-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # With a GPU, `===` rules out a CPU-only build (2.13.0+cpu) that an index may offer.
@@ -33,10 +34,18 @@ test-setup: .venv/installed-dev redis
 # The outside tools get their own environments: their dependencies would slow every start.
 test-tools: tools-setup
 	WARMFRONT_TOOLS=$(CURDIR)/.venv/tools/bin WARMFRONT_CLIENTS=$(CURDIR)/.venv/clients \
+	  WARMFRONT_EMBEDDERS=$(CURDIR)/.venv/embedders \
 	  WARMFRONT_QUANTIZERS=$(CURDIR)/.venv/quantizers $(BIN)/python -m pytest -s $(TOOLS)
 
 # All that `test-tools` downloads, so that it can then run without a network.
 tools-setup: test-setup .venv/tools/installed .venv/clients/installed .venv/quantizers/installed
+tools-setup: .venv/embedders/installed
+
+.venv/embedders/installed: tests/tools/embedders/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)' -r $<
+	$(@D)/bin/python tests/tools/embedders/compare.py fetch
+	touch $@
 
 .venv/quantizers/installed: tests/tools/quantizers/requirements.txt | .venv/installed
 	rm -rf $(@D)

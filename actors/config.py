@@ -98,7 +98,8 @@ class Pooling:
     prompts: Mapping[str, str] = field(default_factory=dict)  # to go before a text, by name
     default_prompt: str = ""  # the text of the one that is used unless another is named
     lowercase: bool = False  # whether texts are lowercased before they are tokenized
-    asks_yes_or_no: bool = False  # a reranker whose score is that of answering yes to its prompt
+    # For a decoder that reranks: the texts before the query, before the document, and after it.
+    template: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,9 @@ class ModelSource:
 
     def _with_modules(self, folder: Path) -> Path:
         files = "config.json", "model.safetensors"
-        if names := [f"{path}/{file}" for _, path in read_modules(folder) if path for file in files]:
+        if names := [
+            f"{path}/{file}" for _, path in read_modules(folder) if path for file in files
+        ]:
             replace(self, commit=folder.name)._download(names, unwanted=[])
         return folder
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from actors.config import ModelInfo, SchedulerConfig
+from actors.engine.cacheless import cache_manager
 from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.plan import RequestResult, Runner, StepPlan, StepResult
 from actors.engine.scheduler import Scheduler
@@ -23,8 +24,7 @@ def bare_scheduler(
 
 
 def scheduler_for(runner: Runner, model: ModelInfo) -> Scheduler:
-    kv = KVCacheManager(model.cache, model.settings)
-    return Scheduler(model.settings, kv, model.double_cost_context)
+    return Scheduler(model.settings, cache_manager(model), model.double_cost_context)
 
 
 def step(scheduler: Scheduler, runner: Runner) -> list[EngineOutput]:

@@ -27,6 +27,11 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
     """Save a model whose `model_type` is `family`. The override `dtype` is the stored type."""
     fields = DEFAULTS | FAMILY_DEFAULTS.get(family, {}) | config_overrides
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    randomize(model, seed).save_pretrained(folder)
+    return Path(folder)
+
+
+def randomize(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     # The usual initialization is so faint that output ignores context, and biases and gains start
     # at values that would hide their being skipped.
@@ -39,8 +44,7 @@ def save_tiny_model(folder, family="llama", seed=0, **config_overrides) -> Path:
         if name.endswith("A_log"):  # or a recurrent state would be forgotten within a few tokens
             noise -= 5
         parameter.data.copy_(noise)
-    model.save_pretrained(folder)
-    return Path(folder)
+    return model
 
 
 def save_tiny_adapter(folder, model_folder, seed=0, **config):

@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from actors.config import EngineSettings
-from actors.engine.plan import Runner, StepFuture, StepPlan
+from actors.engine.plan import Interruptible, Runner, StepFuture, StepPlan
 from actors.engine.scheduler import Scheduler
 from actors.protocol import EngineError, EngineOutput, EngineRequest, Load
 
@@ -24,6 +24,7 @@ logger = logging.getLogger("ray.serve")
 T = TypeVar("T")
 
 EXPIRY_SECONDS = 0.25  # between two looks for requests that have waited too long
+MOST_PAUSED = 2  # steps at once, each in the middle of the one before
 
 
 class _Flight(NamedTuple):
@@ -49,6 +50,9 @@ class Engine:
         self._step_began: float | None = None
         self._turn_began: float | None = None
         self._failure, self._stopping = "", False
+        self._paused, self._paused_seconds = 0, 0.0  # steps; and of those, the running one's pauses
+        if isinstance(runner, Interruptible):
+            runner.pause_with(self._give_way)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -87,6 +91,9 @@ class Engine:
             raise RuntimeError(f"a step has been running for over {self._stuck_seconds:g} s")
 
     def _add(self, asked: EngineRequest) -> None:
+        if self._paused and asked.id in self.scheduler.requests:  # A paused step has its namesake.
+            self.add(asked)
+            return
         if self._flight and asked.id in self.scheduler.requests:  # Its namesake has just ended.
             self._report(self._step(StepPlan()))
         request = self.scheduler.add(
@@ -130,6 +137,20 @@ class Engine:
         if self._flight and (outputs := self._step(StepPlan())):
             self._report(outputs)
 
+    def _give_way(self) -> None:
+        """In the middle of a step, run another for any newcomers who outrank its requests."""
+        if self._commands.empty() or self._paused == MOST_PAUSED:
+            return
+        began, before, self._paused_seconds = time.monotonic(), self._paused_seconds, 0.0
+        self._paused += 1
+        try:
+            self._take_commands(wait=False)
+            if outputs := self._step(self.scheduler.schedule(interrupting=True)):
+                self._report(outputs)
+        finally:
+            self._paused -= 1
+            self._paused_seconds = before + time.monotonic() - began
+
     def _take_commands(self, *, wait: bool) -> None:
         self._turn_began, commands = None, []
         with contextlib.suppress(Empty):
@@ -171,7 +192,8 @@ class Engine:
     def _commit(self, plan: StepPlan, future: StepFuture) -> list[EngineOutput]:
         result = future.result()
         if plan.scheduled:
-            self.scheduler.pacer.observe(plan, result.seconds)
+            self.scheduler.pacer.observe(plan, result.seconds - self._paused_seconds)
+            self._paused_seconds = 0.0
         for each in result.results.values():
             if each.late_mask:
                 each.late_mask.add_done_callback(lambda _: self.wake())

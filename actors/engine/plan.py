@@ -8,7 +8,7 @@ schedule the token that the step before it, which is still in flight, is about t
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from actors.protocol import EngineError, EngineRequest, SamplingParams, TokenLogprobs
 
@@ -22,6 +22,7 @@ class NewRequest(NamedTuple):
     sampling: SamplingParams
     lora_slot: int | None = None
     encoder_tokens: int = 0
+    second_segment: int = 0
 
 
 class ScheduledRequest(NamedTuple):
@@ -89,6 +90,7 @@ class RequestResult(NamedTuple):
     # was planned on it, and the request must be sent as new before it is scheduled again.
     late_mask: Future[bytes] | None = None
     void: bool = False  # Its chunk was computed twice, which spoils a state that changes in place.
+    pooled: bytes = b""  # as in `EngineOutput`, in the place of `token`
 
 
 class StepResult(NamedTuple):
@@ -117,3 +119,11 @@ class Runner(Protocol):
         that the step was to change. Any other error is the end.
         A plan that schedules nothing is no step: any thread may take its result, at any time.
         """
+
+
+@runtime_checkable
+class Interruptible(Protocol):
+    """A runner whose steps share no state, so that one can run in the middle of another."""
+
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        """Call `pause` often during a step, from `submit`. It may submit other steps."""

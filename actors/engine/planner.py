@@ -67,8 +67,8 @@ class Planner:
             if request.computed < len(request.tokens) - 1:
                 self._announce(request)
 
-    def fill(self, tokens: int) -> dict[str, int]:
-        """Returns how many of the tokens each tenant got.
+    def fill(self, tokens: int, bar: Rank | None = None) -> dict[str, int]:
+        """Returns how many of the tokens each tenant got. Only those who rank below `bar` get any.
 
         A short prompt of a tenant with credit is computed whole, beside no other kind of prompt.
         """
@@ -79,6 +79,8 @@ class Planner:
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=self._rank):
             if tokens < 1 or work < (1 if request.decoding else TILE_ROWS / 2):
+                break
+            if bar is not None and self._rank(request) >= bar:
                 break
             if express and not (request.decoding or self._is_express(request)):
                 self._admitting &= request in self._holdings.running
@@ -132,7 +134,8 @@ class Planner:
     ) -> ScheduledRequest:
         if request.synced is None:
             known = list(request.tokens), len(request.prompt), request.sampling, request.lora_slot
-            self._plan.new.append(NewRequest(request.id, *known, request.encoder_tokens))
+            parts = request.encoder_tokens, request.second_segment
+            self._plan.new.append(NewRequest(request.id, *known, *parts))
         kept, request.synced = request.synced or 0, len(request.blocks)
         start, blocks = request.computed + request.in_flight, request.blocks[kept:]
         if kept and start >= len(request.tokens) - 1 and not request.scores_prompt:  # a decode

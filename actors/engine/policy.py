@@ -48,6 +48,10 @@ class Policy:
         """Whom to preempt so that `request` can start. The candidates rank after it, in order."""
         return None
 
+    def bar(self, paused: Iterable[RequestState]) -> Rank:
+        """The rank below which a request may interrupt the step that has these."""
+        return ()
+
     def credit(self, tenant: str) -> float:
         """The tokens that it may have before any tenant with a backlog has its next."""
         return 0
@@ -130,6 +134,9 @@ class FairShare(Policy):
         ours = (usage[tenant] + size(request)) / weight(tenant)
         richer = [victim for victim in reversed(candidates) if left_with(victim) >= ours]
         return max(richer, key=left_with, default=None)
+
+    def bar(self, paused: Iterable[RequestState]) -> Rank:
+        return min(map(self._turn, {(r.service_tier, r.tenant) for r in paused}), default=())
 
     def credit(self, tenant: str) -> float:
         if self._laggard is None:

@@ -72,6 +72,7 @@ class RequestState(EngineRequest):
     late_mask: Future[bytes] | None = None  # nor this, which its last step went without
     finish_reason: FinishReason | None = None
     error: EngineError | None = None
+    pooled: bytes = b""
 
     def __post_init__(self) -> None:
         self.tokens, self.keys = [*self.prompt, *self.output], list(self.keys)
@@ -123,4 +124,5 @@ class RequestState(EngineRequest):
         reached = prompt if self.reached > prompt else self.reached  # `min` is slow, for each token
         cached = reached if cached > reached else cached
         computed = reached - cached
-        return EngineOutput(self.id, token_ids, reason, cached, computed, logprobs, self.error)
+        error, pooled = self.error, self.pooled
+        return EngineOutput(self.id, token_ids, reason, cached, computed, logprobs, error, pooled)

@@ -34,6 +34,7 @@ class Scheduler:
         self.pacer = Pacer(config.max_step_ms / 1000, double_cost_context)
         self.locate: Callable[[RequestState], None] = lambda request: None
         self.fetch: Fetch = lambda request: None
+        self._pools = config.task in ("embed", "rerank")  # Its answer takes no position.
         self._fair = config.scheduling == "fair"
         self._may_preempt = config.capacity_policy == "max_utilization"
         self.policy = FairShare(self.pool.accounts.weight) if self._fair else Policy()
@@ -49,7 +50,7 @@ class Scheduler:
 
     def add(self, asked: EngineRequest, *, preparing: bool = False) -> RequestState:
         encoded = asked.unsplit[0][1] if asked.encoder_tokens else 0  # has positions of its own
-        limit = min(encoded + self.config.max_model_len, self._max_length)
+        limit = min(encoded + self.config.max_model_len + self._pools, self._max_length)
         longest = min(len(asked.prompt) + asked.max_tokens, limit)
         self.requests[asked.id] = request = RequestState(
             **vars(asked), arrival=next(self._arrivals), arrived_at=self.clock(), longest=longest
@@ -105,12 +106,16 @@ class Scheduler:
         self._tenants = len(shares)
         self._pace()
 
-    def schedule(self) -> StepPlan:
-        """Plan a step. The one before it may be in flight, and must be committed first."""
+    def schedule(self, *, interrupting: bool = False) -> StepPlan:
+        """Plan a step. The one before it may be in flight, and must be committed first.
+
+        One that is `interrupting` those in flight has only requests that outrank all of theirs.
+        """
+        bar = self.policy.bar(r for r in self.running if r.in_flight) if interrupting else None
         self.pacer.contended = self.clock() < self._contended_until
         parts = self._holdings, self.kv, self.policy, self.pacer, self._may_preempt, self._requeue
         planner = Planner(Parts(*parts, self.locate, self.fetch), plan := self._next_plan)
-        if served := planner.fill(self._step_tokens):
+        if served := planner.fill(self._step_tokens, bar):
             self.policy.charge(served)  # now, so that the next plan knows of this one
         self._next_plan = StepPlan()
         return plan
@@ -167,7 +172,7 @@ class Scheduler:
         return self.commit(StepPlan(), StepResult())
 
     def _advance(self, request: RequestState, start: int, stop: int, result: RequestResult) -> None:
-        token, logprobs, error, late_mask, _ = result
+        token, logprobs, error, late_mask, _, pooled = result
         request.late_mask = late_mask
         if late_mask:  # Its last position is computed again, for the logits.
             token, logprobs, stop, request.synced = None, logprobs[:-1], stop - 1, None
@@ -184,6 +189,10 @@ class Scheduler:
         if error:
             request.finish_reason, request.error = "error", error
             self._outputs.append(request.standing())
+        elif pooled:
+            self._count_hits(request)
+            request.finish_reason, request.pooled = "stop", pooled
+            self._outputs.append(request.standing())
         elif token is not None:
             self._append(request, token)
             self._outputs.append(request.standing([token], logprobs))
@@ -192,16 +201,19 @@ class Scheduler:
 
     def _append(self, request: RequestState, token: int) -> None:
         if request.generated == len(request.output):  # Its first here tells where its hits were.
-            left, size = request.cached_tokens, self.config.block_size
-            for source, blocks in Counter(request.fetched[: left // size]).items():
-                self.hits[request.tenant, source] += blocks * size
-                left -= blocks * size
-            self.hits[request.tenant, "device"] += left
+            self._count_hits(request)
         request.tokens.append(token)
         if token in request.stop_ids:
             request.finish_reason = "stop"
         elif len(request.tokens) >= request.longest:
             request.finish_reason = "length"
+
+    def _count_hits(self, request: RequestState) -> None:
+        left, size = request.cached_tokens, self.config.block_size
+        for source, blocks in Counter(request.fetched[: left // size]).items():
+            self.hits[request.tenant, source] += blocks * size
+            left -= blocks * size
+        self.hits[request.tenant, "device"] += left
 
     def _requeue(self, request: RequestState) -> None:
         """It was preempted, and holds nothing."""

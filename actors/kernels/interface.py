@@ -39,6 +39,7 @@ class Chunk:
     state_blocks: tuple[Sequence[int], Sequence[int]] = ((), ())  # at `start`, and at `stop`
     encoder_tokens: int = 0  # the leading `tokens` that are an encoder's input
     images: Sequence[Any] = ()  # as the request's preprocessing made them
+    second_segment: int = 0  # where a cross-encoder's document starts
 
     @property
     def samples(self) -> bool:
@@ -125,6 +126,15 @@ class ForwardBatch:
         return cls(
             tokens, positions, slots, starts, lengths, tables, outputs, resident, None, chunks
         )
+
+    @classmethod
+    def of_inputs(cls, chunks: Sequence[Chunk]) -> Self:
+        """Lay out an encoder's whole inputs, which have no blocks."""
+        counts, none = np.array([chunk.stop for chunk in chunks], np.int64), np.empty(0, np.int64)
+        starts = np.concatenate([[0], counts.cumsum()])
+        tokens = np.concatenate([chunk.tokens for chunk in chunks], dtype=np.int64)
+        positions = np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
+        return cls(tokens, positions, none, starts, counts, none, starts[1:] - 1, chunks=chunks)
 
     @property
     def table_rows(self) -> NDArray[np.int64]:

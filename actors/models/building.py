@@ -15,11 +15,12 @@ def build_model(
     kernels: AnyKernels,
     shard: Shard | None = None,
     settings: EngineSettings | None = None,
+    headless: bool = False,
 ) -> Model:
     """Or raise `UnsupportedModelError`. With several ranks, all must call it at once."""
     settings = settings or EngineSettings()
     quantization = None if settings.quantization == "auto" else settings.quantization
-    loader = LayerLoader(checkpoint, kernels, shard, quantization, settings.max_model_len)
+    loader = LayerLoader(checkpoint, kernels, shard, quantization, settings.max_model_len, headless)
     whole = whole_config(checkpoint.folder)
     if takes_own_pass(whole, settings):
         return Llama(loader)

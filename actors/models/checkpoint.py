@@ -19,6 +19,7 @@ SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 _TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|visual)\.")
 # Some tensors are stored under other names than their modules have. They answer to both.
 _RENAMED = ((r"^backbone\.", "model."),)
+_BODY_ALONE = ((r"^(?=layers\.|embed_tokens\.|norm\.)", "model."),)  # as an embedder is saved
 _MULTIMODAL = (
     (r"^(language_model\.)?model\.(?=layers\.|embed_tokens|norm\.)", "model.language_model."),
     (r"^language_model\.(?=lm_head\.)", ""),
@@ -30,9 +31,9 @@ _MULTIMODAL = (
 class Checkpoint:
     """Reads no weights until asked. Raises `UnsupportedModelError` for what can't be served."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, generates: bool = True) -> None:
         self.folder = folder
-        self.config = read_config(folder)
+        self.config = read_config(folder, generates)
         generation = folder / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
         self.quantization = quantization_of(read_json(folder / "config.json"))
@@ -56,7 +57,7 @@ class Checkpoint:
                 raise UnsupportedModelError(f"can't read {file}: {error}") from error
         self.has_tower = any(map(_TOWER.match, self._files))
         multimodal = "vision_config" in read_json(folder / "config.json")
-        for pattern, replacement in _RENAMED + (_MULTIMODAL if multimodal else ()):
+        for pattern, replacement in _RENAMED + (_MULTIMODAL if multimodal else _BODY_ALONE):
             for name in [*self._files]:
                 other = re.sub(pattern, replacement, name)
                 self._files.setdefault(other, self._files[name])
@@ -144,7 +145,13 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UnsupportedModelError(f"can't read {path}: {error}") from error
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path, generates: bool = True) -> Any:
+    """The text config, of a model that can be served as far as that shows."""
+    check_config(config := read_whole_config(folder), generates)
+    return config.get_text_config()
+
+
+def read_whole_config(folder: Path) -> Any:
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in CONFIG_MAPPING:
         raise UnsupportedModelError(
@@ -152,11 +159,9 @@ def read_config(folder: Path) -> Any:
             "and a checkpoint's own code is never run"
         )
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
         raise UnsupportedModelError(f"{folder / 'config.json'} is invalid: {error}") from error
-    check_config(config)
-    return config.get_text_config()
 
 
 def _weight_files(folder: Path) -> list[Path]:

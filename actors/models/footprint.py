@@ -16,6 +16,8 @@ from actors.models.cross_attention import seq2seq_skeleton
 from actors.models.interface import LayerCache
 from actors.models.layers.grafts import can_shrink, split_styles
 from actors.models.layout import Layout
+from actors.models.pooling.encoder import encoder_class
+from actors.models.pooling.recipe import read_recipe
 from actors.models.schemes import code_and_group, is_reordered, left_in_floats, quantization_of
 from actors.models.skeleton import Skeleton
 from actors.models.support import (
@@ -56,6 +58,16 @@ def footprint(folder: Path, settings: EngineSettings) -> dict[str, Any]:
     asked = None if settings.quantization == "auto" else settings.quantization
     facts = {"own": own, "format": quantization.get("quant_method") or asked or held}
     facts |= {"kv_dtype": kv_dtype, "length": length}
+    if recipe := read_recipe(folder, settings):
+        facts |= {"task": recipe.task, "length": min(length, recipe.max_length or length)}
+    if recipe and not recipe.causal:
+        with torch.device("meta"):
+            count = sum(p.numel() for p in encoder_class(recipe).from_config(whole).parameters())
+        ranks = [(1, count * getattr(torch, dtype).itemsize, 0, 0)]
+        return facts | {"own": False, "probed": False, "parameters": count, "ranks": ranks}
+    if recipe:
+        found = _decoder(Skeleton(folder, quantization), quantization, settings, itemsize, own)
+        return facts | found | {"ranks": found["ranks"][:1]}
     if whole.is_encoder_decoder:
         return facts | _encoder_decoder(folder, settings, itemsize)
     return facts | _decoder(Skeleton(folder, quantization), quantization, settings, itemsize, own)

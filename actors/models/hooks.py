@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -66,6 +66,11 @@ def attending(attend: Callable[..., Tensor]) -> Iterator[None]:
         yield
     finally:
         _attention.reset(previous)
+
+
+def attend(*args: Any, **options: Any) -> Tensor:
+    """What is in that place now, for a layer that doesn't go through `AttentionInterface`."""
+    return cast(Tensor, _attention.get()(*args, **options))
 
 
 def run(modules: Any, outputs: Tensor, **inputs: Any) -> Tensor:

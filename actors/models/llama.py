@@ -66,7 +66,7 @@ class Llama(Generic[Array, Weight, Step]):
         self.state_bytes: Sequence[int] = ()
         self.kernels: Kernels[Array, Weight, Step] = loader.kernels
         self.linears, self._eps = loader.adaptable, float(config.rms_norm_eps)
-        self.vocab_size: int = config.vocab_size
+        self.vocab_size: int = hidden if loader.headless else config.vocab_size  # of `logits`
         self.hidden_size: int = hidden
         self.rope = Rope(config, head_dim, self.kernels.device)
         self._scale, self._embedded, self._added, self._divisor = head_dim**-0.5, 1.0, 1.0, 1.0
@@ -75,7 +75,8 @@ class Llama(Generic[Array, Weight, Step]):
                 float(config.attention_multiplier),
                 config.embedding_multiplier,
             )
-            self._added, self._divisor = config.residual_multiplier, config.logits_scaling
+            self._added = config.residual_multiplier
+            self._divisor = 1.0 if loader.headless else config.logits_scaling
         # The largest matrices go first, while there is little else in memory beside their copies.
         self._vocabulary = Vocabulary(loader)
         self._layers = [self._load_layer(loader, index) for index in range(self.shape.layers)]

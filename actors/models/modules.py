@@ -44,12 +44,14 @@ class ModuleModel:
     def __init__(self, loader: LayerLoader) -> None:
         self._config, self._kernels = loader.checkpoint.config, loader.kernels
         self._lora: Lora | None = None
+        self._headless = False  # until its logits have been checked
         try:
             theirs, given = self._model_class(loader.checkpoint.folder)
             # What changes its KV, though the checkpoint and the KV's type are the same.
             self.identity = fix_longrope(given.get_text_config(), loader.max_model_len)
             self._modules = _load_modules(loader, theirs, given)
             self._switch_attention(loader)
+            self._headless = loader.headless
         except UnsupportedModelError:
             raise
         except Exception as error:  # hundreds of architectures, each failing in its own way
@@ -91,7 +93,11 @@ class ModuleModel:
         self, batch: ForwardBatch, tokens: Tensor, positions: Tensor, outputs: Tensor
     ) -> Tensor:
         """Call the modules, with the batch's arrays on the device."""
-        return run(self._modules, outputs, input_ids=tokens[None], position_ids=positions[None])
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        if self._headless:
+            hidden: Tensor = self._modules.base_model(**inputs, use_cache=False)[0]
+            return hidden[0, outputs]
+        return run(self._modules, outputs, **inputs)
 
     def _open_to_adapters(self, loader: LayerLoader) -> dict[str, Part]:
         def adapt(name: str, _: Any, inputs: tuple[Tensor, ...], result: Tensor) -> None:
@@ -167,7 +173,7 @@ def _load_modules(loader: LayerLoader, theirs: Any, given: Any) -> Any:
         output_loading_info=True,
     )
     modules, report = loaded
-    if missing := report["missing_keys"]:
+    if missing := set(report["missing_keys"]) - ({"lm_head.weight"} if loader.headless else set()):
         raise unsupported(config, f"the checkpoint is missing the tensor {min(missing)}")
     if mismatched := report["mismatched_keys"]:
         raise unsupported(config, f"the shape of {min(mismatched)[0]} is not the config's")

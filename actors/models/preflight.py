@@ -10,14 +10,19 @@ from typing import Any
 
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.checkpoint import read_config, read_json
+from actors.models.pooling.recipe import read_recipe
 from actors.models.schemes import is_reordered, quantization_of
 from actors.models.support import check_chunk_reuse, check_settings, takes_own_pass, whole_config
 
 
 def check_model(folder: Path, settings: EngineSettings) -> None:
     """Raises `UnsupportedModelError` if the model, or the settings for it, can't be served."""
-    config, quantization = read_config(folder), quantization_of(read_json(folder / "config.json"))
-    whole = whole_config(folder)
+    recipe = read_recipe(folder, settings)
+    config, whole = read_config(folder, generates=not recipe), whole_config(folder)
+    quantization = quantization_of(read_json(folder / "config.json"))
+    if recipe and not recipe.causal:  # It keeps no KV, so chunk reuse is idle.
+        check_settings(config, quantization, settings)
+        return
     if settings.reuses_chunks:
         check_chunk_reuse(whole)
     # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.

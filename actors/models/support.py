@@ -11,7 +11,10 @@ from actors.models.schemes import is_reordered, quantization_of, quantization_pr
 LLAMA_FAMILY = {"llama", "mistral", "qwen2", "qwen3", "granite"}
 LLAMA_FAMILY |= {"mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"}
 ROPE_SCALINGS = ("default", "linear", "llama3", "yarn")
-NOT_A_DECODER = "it is an encoder, or has no head that predicts the next token"
+NOT_A_DECODER = (
+    "it is an encoder, or has no head that predicts the next token; "
+    "if it embeds or reranks, set engine.task"
+)
 NO_ATTENTION = "it is a state-space model with no attention layer"
 RECURRENT_TYPES = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 WITHOUT_ATTENTION = {"linear_attention", "mamba", "conv", "moe", "mlp", "dummy"}
@@ -150,19 +153,19 @@ def tensor_parallel_sizes(config: Any) -> list[int]:
     ]
 
 
-def check_config(config: Any) -> None:
-    if any(name.endswith(OTHER_TASKS) for name in config.architectures or ()):
+def check_config(config: Any, generates: bool = True) -> None:
+    if generates and any(name.endswith(OTHER_TASKS) for name in config.architectures or ()):
         raise unsupported(config, NOT_A_DECODER)
     if problem := quantization_problem(quantization_of(config.to_dict())):
         raise unsupported(config, f"its checkpoint is quantized {problem}, which is not supported")
     text = config.get_text_config()
     headless = any(name.endswith("Model") for name in config.architectures or ())
-    if headless and config.model_type in LLAMA_FAMILY:
+    if generates and headless and config.model_type in LLAMA_FAMILY:
         raise unsupported(config, NOT_A_DECODER)
     if getattr(text, "alibi", None):
         raise unsupported(config, "it uses ALiBi")
     # Gemma 4's "vision" means only that an image's tokens see each other.
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+    if generates and getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise unsupported(config, "it uses bidirectional attention")
     types = set(layer_types(text))
     if others := types - LAYER_TYPES:

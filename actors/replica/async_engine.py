@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from actors.engine.cacheless import cache_manager
 from actors.engine.core import Engine
-from actors.engine.kv_cache_manager import KVCacheManager
 from actors.engine.plan import Runner
 from actors.engine.scheduler import Scheduler
 from actors.kv_transfer.handover import hand_over, warm_up
@@ -52,7 +52,7 @@ class AsyncEngine:
         tokenizer: Callable[[], dict[str, bytes]],
     ) -> None:
         soon, model = asyncio.get_running_loop().call_soon_threadsafe, info.model
-        kv = KVCacheManager(model.cache, model.settings)
+        kv = cache_manager(model)
         self._scheduler = scheduler = Scheduler(model.settings, kv, model.double_cost_context)
         self._info, self._tokenizer, self._recent = info, tokenizer, RecentPrompts()
         self._open: dict[str, _Open] = {}

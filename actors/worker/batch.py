@@ -20,10 +20,10 @@ class PersistentBatch:
             self.prepared.pop(id, None)
         for id in *plan.finished, *plan.preempted:
             self.chunks.pop(id, None)
-        for id, tokens, prompt_length, sampling, slot, encoder_tokens in plan.new:
+        for id, tokens, prompt_length, sampling, slot, encoder_tokens, second_segment in plan.new:
             self.chunks[id] = chunk = Chunk(id, tokens, prompt_length, 0, 0, [], sampling)
             chunk.masks, digest, weights, chunk.images = self.prepared.get(id, Prepared())
-            chunk.encoder_tokens = encoder_tokens
+            chunk.encoder_tokens, chunk.second_segment = encoder_tokens, second_segment
             chunk.lora_slot = None if slot is None else LoRASlot(slot, digest, weights)
         chunks = []
         for id, start, stop, kept, blocks, scored, window_blocks, state_blocks in plan.scheduled:

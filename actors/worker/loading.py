@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from actors.config import AUTO, EngineSettings, ModelInfo, UnsupportedModelError, export_tokenizer
+from actors.config import (
+    AUTO,
+    EngineSettings,
+    ModelInfo,
+    Pooling,
+    UnsupportedModelError,
+    digest_files,
+    export_tokenizer,
+)
 from actors.kernels import load_kernels
 from actors.kernels.check import check_kernels, check_latent, check_variants
 from actors.kernels.interface import AnyKernels, Chunk
@@ -17,11 +25,15 @@ from actors.models.checkpoint import Checkpoint
 from actors.models.interface import Model
 from actors.models.layout import Layout
 from actors.models.llama import Llama
+from actors.models.pooling.head import Head
+from actors.models.pooling.prompts import longest_input, pair_template
+from actors.models.pooling.recipe import Recipe, read_recipe
 from actors.models.shard import Shard
-from actors.models.support import check_settings
+from actors.models.support import check_settings, unsupported
 from actors.protocol import SamplingParams
 from actors.worker.capacity import kv_blocks, usable_cores
 from actors.worker.model_runner import ModelRunner
+from actors.worker.pooling import EncoderRunner, PoolingRunner
 from actors.worker.preprocessor import RequestPreprocessor
 from cache.pages import PageShape
 
@@ -50,6 +62,8 @@ def load(source: Path | Checkpoint, settings: EngineSettings) -> tuple[ModelRunn
 
     Raises `UnsupportedModelError` if the model, or the settings for it, can't be served.
     """
+    if isinstance(source, Path) and (recipe := read_recipe(source, settings)):
+        return _load_pooling(Checkpoint(source, generates=False), settings, recipe)
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
     model, kernels, pages, graphs, settings, layout = parts = load_parts(
         checkpoint, settings, Shard()
@@ -58,22 +72,87 @@ def load(source: Path | Checkpoint, settings: EngineSettings) -> tuple[ModelRunn
     return describe(runner, checkpoint, parts)
 
 
-def load_parts(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Parts:
+def _load_pooling(
+    checkpoint: Checkpoint, asked: EngineSettings, recipe: Recipe
+) -> tuple[ModelRunner, ModelInfo]:
+    template = pair_template(recipe, checkpoint)
+    parts = load_parts(checkpoint, replace(asked, task=recipe.task), Shard(), recipe)
+    model, kernels, pages, graphs, settings, layout = parts
+    head = Head(recipe, checkpoint, kernels.device)
+    kind = PoolingRunner if recipe.causal else EncoderRunner
+    runner = kind(head, model, kernels, pages, settings.threads, graphs, layout)
+    probe = layout.furnish(Chunk("probe", [0], 1, 0, 1, [0], SamplingParams()))
+    try:
+        pooled = runner.step([probe])["probe"].pooled
+    except (IndexError, RuntimeError) as error:
+        raise unsupported(checkpoint.config, f"its modules don't fit it: {error}") from error
+    if not pooled:
+        raise unsupported(checkpoint.config, f"in {settings.dtype} its results aren't finite")
+    pooling = Pooling(
+        recipe.task,
+        len(pooled) // 4,
+        recipe.causal,
+        normalized=any(each.kind == "Normalize" for each in recipe.modules[-1:]),
+        prompts={} if template else recipe.prompts,
+        default_prompt="" if template else recipe.default_prompt,
+        lowercase=recipe.lowercase,
+        template=template,
+    )
+    info = describe(runner, checkpoint, parts)[1]
+    # So that replicas whose results differ never share a pool's requests.
+    identity = info.fingerprint, recipe, template, digest_files(head.files)
+    fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()
+    return runner, replace(info, fingerprint=fingerprint, pooling=pooling)
+
+
+def load_parts(
+    checkpoint: Checkpoint, settings: EngineSettings, shard: Shard, recipe: Recipe | None = None
+) -> Parts:
     """All ranks call it at once."""
     assert shard.size == settings.tensor_parallel, "several ranks are loaded by actors.parallel"
     try:
-        return _load(checkpoint, resolve(settings, checkpoint), shard)
+        if recipe and not recipe.causal:
+            return _load_encoder(checkpoint, settings, recipe)
+        if recipe and not settings.max_model_len:
+            settings = replace(settings, max_model_len=longest_input(recipe, checkpoint))
+        return _load(checkpoint, resolve(settings, checkpoint), shard, recipe)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise UnsupportedModelError(f"no memory for the model and its KV cache: {error}") from error
 
 
-def _load(checkpoint: Checkpoint, settings: EngineSettings, shard: Shard) -> Parts:
+def _load_encoder(checkpoint: Checkpoint, asked: EngineSettings, recipe: Recipe) -> Parts:
+    """Its pages are nominal, and as many as make its `capacity` that of one input."""
+    settings = resolve(asked, checkpoint)
+    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+    kernels = load_kernels(settings.kernels, device, dtype)
+    kernels.use_threads(settings.threads)
+    from actors.models.pooling.encoder import Encoder  # imports transformers' modeling code
+
+    model = Encoder(checkpoint, recipe, kernels)
+    length = asked.max_model_len or min(longest_input(recipe, checkpoint), model.longest)
+    if length > model.longest:
+        cause = f"max_model_len is {length}, over the model's {model.longest}"
+        raise unsupported(checkpoint.config, cause)
+    layout, blocks = Layout(model, settings.block_size, dtype), -(-length // settings.block_size)
+    unused: dict[str, Any] = {"kv_cache": 0, "host_cache": 0, "disk_cache": 0, "cuda_graphs": False}
+    running = asked.max_running or settings.max_step_tokens
+    settings = replace(
+        settings, max_model_len=length, max_running=running, kv_blocks=blocks, **unused
+    )
+    return Parts(model, kernels, layout.allocate(blocks, device), None, settings, layout)
+
+
+def _load(
+    checkpoint: Checkpoint, settings: EngineSettings, shard: Shard, recipe: Recipe | None
+) -> Parts:
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
     on_gpu, threads = device.type == "cuda", settings.threads_per_rank
 
     kernels = load_kernels(settings.kernels, device, dtype)
     kernels.use_threads(threads)
-    model = build_model(checkpoint, kernels, shard, settings)
+    model = build_model(
+        checkpoint, kernels, shard, settings, headless=bool(recipe and not recipe.answers)
+    )
     layout = Layout.of(model, settings)
     if settings.kernels != "reference":
         _check(kernels, model, layout, checkpoint.dtype)
@@ -162,7 +241,7 @@ def resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
     if on_gpu and (ranks := asked.tensor_parallel) > (found := torch.cuda.device_count()):
         raise UnsupportedModelError(f"tensor_parallel is {ranks}, but torch finds {found} GPUs")
     usual = ON_GPU | {"dtype": str(checkpoint.dtype).removeprefix("torch.")} if on_gpu else ON_CPU
-    usual = usual | {"threads": usable_cores(), "max_model_len": length}
+    usual = usual | {"threads": usable_cores(), "max_model_len": length, "task": "generate"}
     usual["kv_dtype"] = usual["dtype"] if asked.dtype == "auto" else asked.dtype
     if asked.kv_dtype == "float32" != (dtype := usual["kv_dtype"]):
         raise UnsupportedModelError(f"engine.kv_dtype is float32, but dtype is {dtype}")

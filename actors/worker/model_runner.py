@@ -117,10 +117,13 @@ class ModelRunner:
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk], fed: Fed | None = None) -> torch.Tensor:
         """Compute every chunk. Returns float32 `[wanted positions, vocab]`, on the device."""
+        self._use_threads()
+        return self.forward.logits(chunks, fed)
+
+    def _use_threads(self) -> None:
         if self._caller is not threading.current_thread():  # thread pools are sized per caller
             self._kernels.use_threads(self._threads)
             self._caller = threading.current_thread()
-        return self.forward.logits(chunks, fed)
 
     @memory_errors()
     @torch.inference_mode()

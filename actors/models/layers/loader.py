@@ -42,10 +42,12 @@ class LayerLoader:
         shard: Shard | None = None,
         quantization: Format | None = None,
         max_model_len: int = 0,
+        headless: bool = False,
     ) -> None:
         """With `quantization`, float matrices are quantized as they are read."""
         self.checkpoint, self.kernels, self.shard = checkpoint, kernels, shard or Shard()
         self.quantization = quantization
+        self.headless = headless  # The model gives its last states in the place of logits.
         self.max_model_len = max_model_len or checkpoint.context_length or 0
         self.adaptable: dict[str, Part] = {}
         self._checked: set[tuple[object, ...]] = set()

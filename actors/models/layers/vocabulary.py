@@ -19,6 +19,7 @@ class Vocabulary:
         self.tokens, self.hidden = shape = config.vocab_size, config.hidden_size
         self._features = features = self._shard.features(self.hidden)
         table, head = (loader.part(name, *shape, columns=features) for name in (EMBEDDING, HEAD))
+        self._headless = loader.headless
         self._tied = config.tie_word_embeddings and (
             not is_stored(checkpoint, HEAD)
             or (
@@ -28,7 +29,7 @@ class Vocabulary:
         )
         self._head = loader.linear(table, adaptable=False)
         self._table = self._head.products[0].weight
-        if not self._tied:
+        if not (self._tied or self._headless):
             own = head._replace(rows=self._shard.features(self.tokens), columns=range(self.hidden))
             self._head = loader.linear(own, adaptable=False)
 
@@ -39,6 +40,8 @@ class Vocabulary:
 
     def logits(self, x: Any) -> torch.Tensor:
         kernels, features = self._kernels, self._features
+        if self._headless:
+            return kernels.tensor(x)
         if not self._tied:
             return self._shard.gather(kernels.tensor(self._head(x)), self.tokens)
         own = kernels.array(kernels.tensor(x)[:, features.start : features.stop])
