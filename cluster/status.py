@@ -6,12 +6,15 @@ from typing import Any, TypedDict
 
 from redis.asyncio import Redis
 
-from actors.protocol import POOL_APP_PREFIX, POOL_DEPLOYMENT, ReplicaInfo, base_of, prefill_of
+from actors.protocol import POOL_DEPLOYMENT, ReplicaInfo, base_of, model_of, prefill_of
+from actors.replica.names import app_of
 from cache.connection import REDIS_ERRORS
-from cluster.config import APP_NAME, Settings
+from cluster.config import APP_NAME
+from cluster.config.models import ModelSpec
 from cluster.control import embedded_redis, ray_serve
-from cluster.control.sizing import Hardware
+from cluster.control.targets import Targets
 from cluster.pools.fleet import Fleet, Member
+from cluster.tenants.registry import Registry
 
 Deployments = dict[tuple[str, str], ray_serve.Deployed]
 
@@ -31,46 +34,57 @@ class Status(TypedDict):
 
 
 class Inspector:
-    def __init__(self, settings: Settings, fleet: Fleet, redis: Redis) -> None:
-        self._settings, self._fleet, self._redis = settings, fleet, redis
+    def __init__(
+        self, registry: Registry, fleet: Fleet, redis: Redis, targets: Targets, *, embedded: bool
+    ) -> None:
+        self._registry, self._fleet, self._redis = registry, fleet, redis
+        self._targets, self._embedded = targets, embedded
 
-    def pool(
-        self, name: str, hardware: Hardware, deployments: Deployments | None = None
-    ) -> PoolState:
+    def pool(self, name: str, deployments: Deployments | None = None) -> PoolState:
         target, ready = self._fleet.targets.get(name, 0), len(self._fleet.members(name))
-        deployed = (deployments or {}).get((POOL_APP_PREFIX + name, POOL_DEPLOYMENT))
-        reason = hardware.shortage(self._fleet.targets) or (deployed.trouble if deployed else None)
-        stalled = ready < target or (deployed and deployed.failed)  # Old replicas may still serve.
-        return PoolState(target=target, ready=ready, reason=reason if stalled else None)
+        deployed = (deployments or {}).get((app_of(name), POOL_DEPLOYMENT))
+        reason = None if ready else self._targets.failures().get(name)
+        if not reason and deployed and deployed.failed:  # Old replicas may still serve.
+            reason = deployed.trouble
+        if not reason and ready < target:
+            reason = deployed.trouble if deployed else None
+            if not deployed or deployed.target < target or deployed.unplaced:
+                reason = self._targets.shortage(self._fleet.targets) or reason
+        return PoolState(target=target, ready=ready, reason=reason)
 
-    async def status(self, hardware: Hardware) -> Status:
+    async def status(self) -> Status:
         deployments = await asyncio.to_thread(ray_serve.deployments)
-        names = [name for name in self._fleet.targets if name == base_of(name)]
+        models = self._registry.models
+        names = [n for n in self._fleet.targets if n == base_of(n) and model_of(n) in models]
         redis, replicas = await asyncio.gather(
-            self._redis_status(deployments), asyncio.gather(*map(self._replicas, names))
+            self._redis_status(deployments),
+            asyncio.gather(*(self._replicas(name, models[model_of(name)]) for name in names)),
         )
         pids = {name: state.pids for (app, name), state in deployments.items() if app == APP_NAME}
         return Status(
-            model=self._settings.model_names[0],
+            model=models[""].name,
             gateways=[{"pid": pid} for pid in pids.get("Gateway") or [os.getpid()]],
             supervisor={"pid": next(iter(pids.get("Supervisor", [])), None)},
             redis=redis,
             pools={
                 name: {
-                    **self.pool(name, hardware, deployments),
-                    "prefill": self.pool(prefill_of(name), hardware, deployments),
+                    "model": models[model_of(name)].name,
+                    **self.pool(name, deployments),
+                    "prefill": self.pool(prefill_of(name), deployments),
                     "replicas": listed,
                 }
                 for name, listed in zip(names, replicas, strict=True)
             },
         )
 
-    async def _replicas(self, pool: str) -> list[dict[str, Any]]:
+    async def _replicas(self, pool: str, spec: ModelSpec) -> list[dict[str, Any]]:
         members = self._fleet.members(pool) | self._fleet.members(prefill_of(pool))
         infos = {info.id: info for info in await self._fleet.ask(members.values(), "describe")}
-        return [self._replica(infos[id], member) for id, member in members.items() if id in infos]
+        return [
+            self._replica(infos[id], member, spec) for id, member in members.items() if id in infos
+        ]
 
-    def _replica(self, info: ReplicaInfo, member: Member) -> dict[str, Any]:
+    def _replica(self, info: ReplicaInfo, member: Member, spec: ModelSpec) -> dict[str, Any]:
         settings, load, pool = info.model.settings, info.load, member.pool.name
         split = "decode" if self._fleet.targets.get(prefill_of(pool)) else "both"
         return {
@@ -90,11 +104,11 @@ class Inspector:
             },
             "tiers": info.tiers,
             "adapters": {"total": settings.max_adapters, "loaded": info.adapters},
-            "settings": self._settings.engine.explained(settings),
+            "settings": spec.engine.explained(settings),
         }
 
     async def _redis_status(self, deployments: Deployments) -> dict[str, Any]:
-        status = {"connected": False, "pid": None, "embedded": not self._settings.redis_url}
+        status = {"connected": False, "pid": None, "embedded": self._embedded}
         try:
             async with asyncio.timeout(1):
                 info = await self._redis.info("server")

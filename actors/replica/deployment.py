@@ -13,11 +13,12 @@ import ray
 from ray import serve
 
 from actors.config import EngineSettings, ModelSource
-from actors.protocol import POOL_APP_PREFIX, SHARED, LinkAddress, Reading, base_of
+from actors.protocol import SHARED, LinkAddress, Reading, model_of, owner_of, pool_name
 from actors.replica.discovery import PoolWatch
 from actors.replica.launch import EngineSpec, own_engine
 from actors.replica.link import SILENCE_SECONDS
 from actors.replica.link_client import LinkClient
+from actors.replica.names import pool_of
 from cache.connection import REDIS_ERRORS, RedisAddress
 from cache.directory import Directory, Publisher
 from cache.load_reports import LoadReports
@@ -31,7 +32,7 @@ BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0  # between two load reports
 class Surroundings(NamedTuple):
     """What a replica needs of the cluster."""
 
-    share_of_cores: Callable[[], int]
+    share_of_cores: Callable[[int], int]  # by its ranks
     meter_of: Callable[[str], Callable[[Reading], None]]  # by pool
 
 
@@ -45,20 +46,19 @@ class Replica:
         around: Surroundings,
     ) -> None:
         self._process, context = own_engine(), serve.get_replica_context()
-        self._id, self._pool = (
-            context.replica_id.unique_id,
-            context.app_name.removeprefix(POOL_APP_PREFIX),
-        )
-        self._pools = {pool: PoolWatch(pool) for pool in {self._pool, SHARED}}
-        threads = settings.threads or await asyncio.to_thread(around.share_of_cores)
+        self._id, self._pool = context.replica_id.unique_id, pool_of(context.app_name)
+        self._shared = pool_name(model_of(self._pool), SHARED)
+        self._pools = {pool: PoolWatch(pool) for pool in {self._pool, self._shared}}
+        ranks = settings.tensor_parallel
+        threads = settings.threads or await asyncio.to_thread(around.share_of_cores, ranks)
         host, node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         where = host, self._id, self._pool, node, disk_root
         self._hello = await self._process.start(
             EngineSpec(source, replace(settings, threads=threads), *where)
         )
         self._engine, client = LinkClient(self._hello.address), redis.connect()
-        tenant = None if base_of(self._pool) == SHARED else base_of(self._pool)
-        donors = self._others(self._pool) + (self._others(SHARED) if tenant else [])
+        tenant = None if owner_of(self._pool) == SHARED else owner_of(self._pool)
+        donors = self._others(self._pool) + (self._others(self._shared) if tenant else [])
         await self._engine.rpc("warm_up", donors, tenant)
         self._publisher = Publisher(Directory(client, redis.prefix), self._id)
         chores = (
@@ -79,7 +79,7 @@ class Replica:
     async def __del__(self) -> None:
         if hasattr(self, "_tasks"):  # Serve also calls this after a failed start.
             await self._vital(self._engine.rpc("drain"))
-            heirs = self._others(self._pool) or self._others(SHARED)
+            heirs = self._others(self._pool) or self._others(self._shared)
             await self._vital(self._engine.rpc("hand_over", heirs))
             for task in vars(self).pop("_tasks"):
                 task.cancel()

@@ -9,7 +9,8 @@ from ray.serve._private.common import DeploymentID
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.context import _get_global_client
 
-from actors.protocol import POOL_APP_PREFIX, POOL_DEPLOYMENT, PROTOCOL_VERSION, Hello
+from actors.protocol import POOL_DEPLOYMENT, PROTOCOL_VERSION, Hello
+from actors.replica.names import app_of
 
 
 def watch(app: str, deployment: str, changed: Callable[[dict[str, Any]], None]) -> LongPollClient:
@@ -29,7 +30,7 @@ class PoolWatch:
     def __init__(self, pool: str, changed: Callable[[], object] = lambda: None) -> None:
         self.live: dict[str, Hello] = {}
         self._changed = changed
-        self.stop = watch(POOL_APP_PREFIX + pool, POOL_DEPLOYMENT, self._update).stop
+        self.stop = watch(app_of(pool), POOL_DEPLOYMENT, self._update).stop
 
     def _update(self, replicas: dict[str, Any]) -> None:
         ours = {

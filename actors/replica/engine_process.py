@@ -23,6 +23,7 @@ from actors.protocol import PROTOCOL_VERSION, Hello, ReplicaInfo
 from actors.replica.async_engine import AsyncEngine
 from actors.replica.launch import EngineSpec
 from actors.replica.link_server import LinkServer
+from actors.replica.names import folder_of
 from actors.worker import loading
 from actors.worker.capacity import yield_to_others
 from cache.stores import DiskStore, MemoryStore, Store
@@ -59,7 +60,7 @@ def _open_tiers(spec: EngineSpec, block_bytes: int) -> Tiers:
         stores[HOST] = MemoryStore(), spec.settings.host_cache
     try:
         if spec.disk_root:
-            stores[DISK] = DiskStore(spec.disk_root, spec.pool), spec.settings.disk_cache
+            stores[DISK] = DiskStore(spec.disk_root, folder_of(spec.pool)), spec.settings.disk_cache
     except OSError as error:
         logger.error("Running without a disk tier: %s", error)
     return Tiers(block_bytes, stores)

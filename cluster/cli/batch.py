@@ -27,6 +27,7 @@ def batch(
         Path | None, typer.Option("--output", "-o", show_default="FILE's name, with .results.jsonl")
     ] = None,
     endpoint: Annotated[str | None, typer.Option(show_default="the lines' url")] = None,
+    model: Annotated[str | None, typer.Option(help="For the lines that name none.")] = None,
     tenant: Annotated[str | None, typer.Option(help="To act as, with the admin key.")] = None,
     url: Url = DEFAULT_URL,
     key: Annotated[
@@ -43,7 +44,7 @@ def batch(
     try:
         tempfile.TemporaryFile(dir=output.parent).close()  # Fail now, rather than hours later.
         with httpx.Client(base_url=url, headers=headers_of(key, tenant), timeout=300) as client:
-            ended = _wait(client, _start(client, file, endpoint or _usual_url(file)))
+            ended = _wait(client, _start(client, file, endpoint or _usual_url(file), model))
             _download(client, ended, output)
     except httpx.HTTPStatusError as error:
         fail(_message(error.response))
@@ -69,8 +70,21 @@ def _usual_url(file: Path) -> str:
     return max(urls, key=urls.__getitem__, default="/v1/chat/completions")
 
 
-def _start(client: httpx.Client, file: Path, endpoint: str) -> str:
-    with file.open("rb") as content:
+def _naming(model: str, line: bytes) -> bytes:
+    """A line that can't be read is left for the server to report."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        if (parsed := json.loads(line))["body"].get("model") is None:
+            parsed["body"]["model"] = model
+            return json.dumps(parsed).encode() + b"\n"
+    return line
+
+
+def _start(client: httpx.Client, file: Path, endpoint: str, model: str | None) -> str:
+    with file.open("rb") as lines, tempfile.TemporaryFile() as copy:
+        if model:
+            copy.writelines(_naming(model, line) for line in lines)
+            copy.seek(0)
+        content = file.name, copy if model else lines
         sent = client.post("/v1/files", data={"purpose": "batch"}, files={"file": content})
     id = sent.raise_for_status().json()["id"]
     created = client.post("/v1/batches", json={"input_file_id": id, "endpoint": endpoint})

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.client import DEFAULT_URL, AdminKey, Url, ask
+from cluster.cli.client import DEFAULT_URL, AdminKey, ModelName, Url, ask, query
 
 cache = typer.Typer(help="Look at a tenant's cache.", no_args_is_help=True)
 
@@ -12,11 +12,14 @@ cache = typer.Typer(help="Look at a tenant's cache.", no_args_is_help=True)
 @cache.command()
 def tree(
     tenant: Annotated[str, typer.Argument()] = "default",
+    model: ModelName = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
 ) -> None:
     """Print the tenant's cached prefixes, with their lengths, holders and tiers."""
-    nodes = ask(url, admin_key, "GET", "/v1/cache/tree", tenant=tenant)["nodes"]
+    nodes = ask(url, admin_key, "GET", "/v1/cache/tree" + query(model=model), tenant=tenant)[
+        "nodes"
+    ]
     print(f"{tenant}: {sum(node['tokens'] for node in nodes)} tokens cached")
     last_child = {node["parent"]: index for index, node in enumerate(nodes)}
     margins: dict[int | None, str] = {None: ""}

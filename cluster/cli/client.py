@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NoReturn
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 import typer
@@ -17,12 +17,17 @@ AdminKey = Annotated[
     str | None, typer.Option(envvar="WARMFRONT_ADMIN_KEY", help="If the server has one.")
 ]
 
+ModelName = Annotated[str | None, typer.Option("--model", show_default="the default model")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's whole answer.")]
 
 
 def path(*parts: str) -> str:
     # A dot is escaped too, or `..` would name another route.
     return "/admin/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
+
+
+def query(**given: object) -> str:
+    return "?" + urlencode({name: value for name, value in given.items() if value}, doseq=True)
 
 
 def headers_of(key: str | None, tenant: str | None) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len
 
-from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, print_table
+from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, ModelName, Url, ask, fail, print_table
 
 # Of a request's body, the fields that decide its tokens and its route.
 _ROUTED = {"prompt", "messages", "model", "cache_salt", "prompt_cache_key", "tools", "tool_choice"}
@@ -28,6 +28,7 @@ def explain(
     prompt: Annotated[str | None, typer.Argument(help="Text, or - to read it from stdin.")] = None,
     file: Annotated[Path | None, typer.Option(help="A request's JSON body, instead.")] = None,
     tenant: str = "default",
+    model: ModelName = None,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
@@ -36,6 +37,7 @@ def explain(
     if (prompt is None) == (file is None):
         fail("give either a prompt or --file")
     body = _read_body(file) if file else {"prompt": sys.stdin.read() if prompt == "-" else prompt}
+    body |= {"model": model} if model else {}
     answer = ask(url, admin_key, "POST", "/v1/cache/explain", body, tenant)
     if as_json:
         print(json.dumps(answer, indent=2))

@@ -17,7 +17,8 @@ import ray
 from ray import serve
 from ray.serve.schema import ApplicationStatusOverview
 
-from actors.protocol import POOL_APP_PREFIX
+from actors.protocol import model_of
+from actors.replica.names import pool_of
 from cluster.cli.configfile import Config
 from cluster.cli.model import fetch_if_servable
 from cluster.config import APP_NAME
@@ -34,6 +35,7 @@ class LaunchError(RuntimeError):
 def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
     """Serve until interrupted."""
     _check_machine(config, metrics_port)
+    # Only the default model can stop the start. The others' replicas fetch and judge their own.
     fetch_if_servable(config.settings.source(), config.settings.engine.settings)
     print("Starting Ray, Redis and the replicas...", file=sys.stderr)
     ray.init(
@@ -97,14 +99,16 @@ def _wait_until_ready() -> None:
         time.sleep(0.25)
         applications = serve.status().applications
         for name, application in applications.items():
-            if name != embedded_redis.APP:
+            if name != embedded_redis.APP and not model_of(pool_of(name)):
                 check_application(name, application)
         if APP_NAME not in applications or applications[APP_NAME].status != "RUNNING":
             continue
         pools = serve.get_app_handle(APP_NAME).status.remote().result()["pools"]
         pools |= {f"{name} (prefill)": pool["prefill"] for name, pool in pools.items()}
         short = {name: pool for name, pool in pools.items() if pool["ready"] < pool["target"]}
-        serving = not short or any(pool["ready"] for pool in pools.values())
+        serving = all(map(model_of, short)) or any(
+            pool["ready"] for name, pool in pools.items() if not model_of(name)
+        )
         if all(pool["reason"] for pool in short.values()):
             for name in short.keys() - reported:
                 print(f"Pool {name} is short: {short[name]['reason']}", file=sys.stderr)
@@ -118,7 +122,8 @@ def check_application(name: str, application: ApplicationStatusOverview) -> None
     messages = [d.message for d in application.deployments.values() if d.message]
     reason = ray_serve.last_line(next(iter(messages), application.message))
     if application.status == "DEPLOY_FAILED" or REFUSAL in reason:
-        raise LaunchError(f"{name.replace(POOL_APP_PREFIX, 'pool ')} failed: {reason}")
+        what = f"pool {pool}" if (pool := pool_of(name)) else name
+        raise LaunchError(f"{what} failed: {reason}")
 
 
 def _welcome(config: Config) -> str:

@@ -8,8 +8,18 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import batch, cache, explain, requests, tenants
-from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, path, print_table
+from cluster.cli import batch, cache, explain, models, requests, tenants
+from cluster.cli.client import (
+    DEFAULT_URL,
+    AdminKey,
+    AsJson,
+    ModelName,
+    Url,
+    ask,
+    fail,
+    path,
+    print_table,
+)
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
 RAY_DEFAULTS = {
@@ -21,11 +31,12 @@ RAY_DEFAULTS = {
 }
 
 main = typer.Typer(
-    help="Serve a language model to many tenants, from warm KV caches.",
+    help="Serve language models to many tenants, from warm KV caches.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+main.add_typer(models.models, name="models")
 main.add_typer(tenants.tenants, name="tenants")
 main.add_typer(tenants.keys, name="keys")
 main.add_typer(cache.cache, name="cache")
@@ -64,7 +75,8 @@ def serve(
 def check(
     config: Annotated[Path | None, typer.Argument()] = None,
     model: Annotated[
-        str | None, typer.Option(help="A hub id or a folder, to judge by its config.json.")
+        str | None,
+        typer.Option(help="A hub id, a folder, or a name in CONFIG, to judge by its config.json."),
     ] = None,
     device_memory: Annotated[
         list[str] | None, typer.Option(help="Of one device.", show_default="24GB and 80GB")
@@ -72,7 +84,7 @@ def check(
 ) -> None:
     """Check a config, or whether a model can be served and in how much memory."""
     from actors.config import is_path
-    from cluster.cli.model import describe
+    from cluster.cli.model import check_folders, describe, named
     from cluster.config import Settings
     from cluster.errors import RequestError
 
@@ -89,20 +101,19 @@ def check(
 
             settings = read_config(config).settings
             for terms in settings.tenant_defaults, *settings.tenants.values():
-                for name, origin in terms.adapters.items():
-                    if is_path(origin):
+                for name, key in terms.adapter_models().items():
+                    if is_path(origin := terms.of_model(key).adapters[name]):
                         identify(name, origin, None, "adapters")
         if model:
-            if model != settings.model:  # The config's revision is of its own model.
-                settings = settings.model_copy(update={"model": model, "revision": None})
-            print(describe(settings.source(), settings.engine.settings, device_memory))
+            spec = named(settings, model)
+            print(describe(spec.source, spec.engine.settings, device_memory))
             return
-        if Path((source := settings.source()).model).is_absolute():
-            source.fetch()
+        check_folders(settings)
     except (ValueError, RequestError) as error:
         fail(error)
     names = ", ".join(sorted({"default", *settings.tenants}))
-    print(f"The config is valid. Model: {settings.model}. Tenants: {names}.")
+    others = f" Other models: {', '.join(settings.models)}." if settings.models else ""
+    print(f"The config is valid. Model: {settings.model}.{others} Tenants: {names}.")
 
 
 @main.command()
@@ -127,10 +138,17 @@ def status(as_json: AsJson = False, url: Url = DEFAULT_URL, admin_key: AdminKey 
 
 
 @main.command()
-def scale(tenant: str, replicas: int, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
-    """Set the size of TENANT's own pool, or of the pool `shared`."""
-    state = ask(url, admin_key, "PATCH", path("pools", tenant), {"replicas": replicas})
-    print(_pool_line(tenant, state))
+def scale(
+    tenant: str,
+    replicas: int,
+    model: ModelName = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+) -> None:
+    """Set the size of TENANT's own pool of a model, or of its pool `shared`."""
+    body = {"replicas": replicas} | ({"model": model} if model else {})
+    state = ask(url, admin_key, "PATCH", path("pools", tenant), body)
+    print(_pool_line(f"{tenant} of {model}" if model else tenant, state))
 
 
 def _pool_line(name: str, pool: dict[str, Any]) -> str:

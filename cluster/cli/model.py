@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,38 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.filesize import decimal
 
 from actors.config import EngineSettings, ModelSource, UnsupportedModelError, has_weights
+from cluster.config import Settings
+from cluster.config.models import ModelSpec, located
 
 DEVICES = ["24GB", "80GB"]
 RESERVE = 2 << 30  # a guess at the CUDA context, a step's activations, graphs and adapters
 KV_SHARE = 0.92  # of the rest, as a replica takes on a GPU
+
+
+def specs_of(settings: Settings) -> list[ModelSpec]:
+    default = settings.default_model()
+    return [default, *(terms.spec(key, default) for key, terms in settings.models.items())]
+
+
+def named(settings: Settings, name: str) -> ModelSpec:
+    """The config's model of that name or source. Any other has the config's engine."""
+    specs = specs_of(settings)
+    found = [spec for spec in specs if name in spec.names]
+    found += [spec for spec in specs if located(name) == spec.source.model]
+    return found[0] if found else replace(specs[0], source=ModelSource(located(name)))
+
+
+def check_folders(settings: Settings) -> None:
+    """That each model which is a folder has its files. The hub isn't asked."""
+    problems = []
+    for spec in specs_of(settings):
+        try:
+            if Path(spec.source.model).is_absolute():
+                spec.source.fetch()
+        except UnsupportedModelError as error:
+            problems.append(f"models.{spec.key}: {error}" if spec.key else str(error))
+    if problems:
+        raise UnsupportedModelError("\n".join(problems))
 
 
 def fetch_if_servable(source: ModelSource, settings: EngineSettings) -> None:

@@ -1,22 +1,29 @@
 """`warmfront tenants`, `keys` and `usage`."""
 
+import csv
 import json
 import sys
 from datetime import UTC, datetime
-from typing import Annotated, Any
-from urllib.parse import urlencode
+from typing import Annotated
 
 import typer
-import yaml
 
-from cluster.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, ask, fail, path, print_table
+from cluster.cli.client import (
+    DEFAULT_URL,
+    AdminKey,
+    AsJson,
+    Url,
+    ask,
+    fail,
+    path,
+    print_table,
+    query,
+)
+from cluster.cli.fields import Assignments, parse_fields, print_fields
 
 tenants = typer.Typer(help="List and change tenants. Alone, it lists them.")
 keys = typer.Typer(help="Create, list and revoke a tenant's keys.", no_args_is_help=True)
 
-Assignments = Annotated[
-    list[str] | None, typer.Argument(metavar="[FIELD=VALUE]...", help="Values are YAML.")
-]
 _COLUMNS = "name enabled replicas weight requests_per_minute tokens_per_minute key_count"
 
 
@@ -48,7 +55,7 @@ def list_tenants(
 @tenants.command()
 def show(name: str, url: Url = DEFAULT_URL, admin_key: AdminKey = None) -> None:
     """Show all of a tenant's fields."""
-    _print_fields(ask(url, admin_key, "GET", path("tenants", name)))
+    print_fields(ask(url, admin_key, "GET", path("tenants", name)))
 
 
 @tenants.command()
@@ -58,7 +65,7 @@ def create(
     """Create a tenant."""
     if name in ask(url, admin_key, "GET", path("tenants"))["tenants"]:
         fail(f"tenant {name!r} exists; change it with `warmfront tenants set`")
-    _print_fields(ask(url, admin_key, "PUT", path("tenants", name), _parse(fields)))
+    print_fields(ask(url, admin_key, "PUT", path("tenants", name), parse_fields(fields)))
 
 
 @tenants.command("set")
@@ -66,7 +73,7 @@ def set_fields(
     name: str, fields: Assignments = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None
 ) -> None:
     """Change fields: weight=3 'replicas={min: 0, max: 4}'. `null` restores a default."""
-    _print_fields(ask(url, admin_key, "PATCH", path("tenants", name), _parse(fields)))
+    print_fields(ask(url, admin_key, "PATCH", path("tenants", name), parse_fields(fields)))
 
 
 @tenants.command()
@@ -127,7 +134,8 @@ def revoke(tenant: str, key_id: str, url: Url = DEFAULT_URL, admin_key: AdminKey
 
 def usage(
     by: Annotated[
-        list[str] | None, typer.Option(help="day, month, key or service_tier; may be repeated.")
+        list[str] | None,
+        typer.Option(help="day, month, key, model or service_tier; may be repeated."),
     ] = None,
     start: Annotated[str | None, typer.Option(help="The first day, as YYYY-MM-DD in UTC.")] = None,
     end: Annotated[str | None, typer.Option(help="The last day.")] = None,
@@ -136,28 +144,10 @@ def usage(
     admin_key: AdminKey = None,
 ) -> None:
     """Show what each tenant has used, and its cost."""
-    query = {"by": by, "start": start, "end": end, "format": "csv"}
-    route = path("usage") + "?" + urlencode({k: v for k, v in query.items() if v}, doseq=True)
+    route = path("usage") + query(by=by, start=start, end=end, format="csv")
     text = ask(url, admin_key, "GET", route)
     if as_csv:
         print(text, end="")
     else:
-        columns, *rows = (line.split(",") for line in text.splitlines())
+        columns, *rows = csv.reader(text.splitlines())
         print_table(columns, rows)
-
-
-def _parse(assignments: list[str] | None) -> dict[str, Any]:
-    fields = {}
-    for assignment in assignments or []:
-        name, equals, value = assignment.partition("=")
-        try:
-            fields[name] = json.loads(json.dumps(yaml.safe_load(value), allow_nan=False))
-        except (yaml.YAMLError, TypeError, ValueError):
-            equals = ""
-        if not equals:
-            fail(f"{name}: should be FIELD=VALUE, with the value as in the config")
-    return fields
-
-
-def _print_fields(fields: dict[str, Any]) -> None:
-    print(yaml.safe_dump(fields, sort_keys=False), end="")

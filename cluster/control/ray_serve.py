@@ -18,11 +18,12 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from actors.config import EngineSettings, ModelSource
-from actors.protocol import POOL_APP_PREFIX
-from cluster.control.sizing import Hardware
+from actors.replica.names import pool_of
+from cluster.control.hardware import Node, threads_of
 
 ON_HEAD = {"node:__internal_head__": 0.001}
-_STAMP, _MODEL = "WARMFRONT_SETTINGS", "WARMFRONT_MODEL"
+_STAMP, _MODEL, _CORES = "WARMFRONT_SETTINGS", "WARMFRONT_MODEL", "WARMFRONT_CORES"
+_UNPLACED = "to be scheduled"  # as Serve words it, after 30 s
 
 _ENVIRONMENT = {
     # Together these halve the cost of a call and of a streamed message.
@@ -41,10 +42,13 @@ class Deployed:
 
     stamp: str | None  # of the release and the settings that it was deployed with
     source: ModelSource | None  # of a pool
+    threads: int  # of each replica of a pool, or 0 for auto
+    ranks: int
     target: int
     pids: list[int]  # of its running replicas
     starting: bool  # whether any is still to run
     failed: bool  # Serve has given up starting it
+    unplaced: bool  # Ray has long found no node for a replica
     trouble: str | None
 
 
@@ -54,10 +58,12 @@ def options(
     num_cpus: float = 0,
     stamp: str = "",
     source: ModelSource | None = None,
+    engine: EngineSettings | None = None,
     **actor: Any,
 ) -> dict[str, Any]:
     """The options that all our deployments share. Serve's own let five calls in at a time."""
     notes = {_STAMP: stamp, _MODEL: json.dumps(astuple(source)) if source else ""}
+    notes |= {_CORES: json.dumps([engine.threads, engine.tensor_parallel])} if engine else {}
     notes |= (
         {WORKER_PROCESS_SETUP_HOOK_ENV_VAR: "actors.replica.launch.own_engine"} if source else {}
     )
@@ -111,6 +117,11 @@ def deployments() -> dict[tuple[str, str], Deployed]:
     }
 
 
+def is_deleting() -> bool:
+    """Whether any application is, and so is about to free its devices."""
+    return any(each["status"] == "DELETING" for each in _applications().values())
+
+
 def is_draining() -> bool:
     """Whether the replica that asks is being stopped. Serve says so only after its last call."""
     own, controller = serve.get_replica_context(), _client()._controller
@@ -141,34 +152,37 @@ def session_folder() -> Path:
     return Path(node.get_session_dir_path())
 
 
-def hardware(engine: EngineSettings) -> Hardware:
+def nodes() -> list[Node]:
     """Asks Ray, since the asking process itself sees no GPU."""
-    return Hardware.of(engine, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def share_of_cores() -> int:
-    """This node's cores over its part of the replicas that all pools should have."""
-    replicas = sum(
-        d.target for (app, _), d in deployments().items() if app.startswith(POOL_APP_PREFIX)
-    )
-    here = ray.get_runtime_context().get_node_id()
+def share_of_cores(ranks: int) -> int:
+    """A replica's part of this node's cores, beside the replicas that all pools should have."""
+    pools = [each for (app, _), each in deployments().items() if pool_of(app) and not each.failed]
+    fixed = sum(pool.target * pool.threads for pool in pools)
+    automatic = sum(pool.target * pool.ranks for pool in pools if not pool.threads)
     cores = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
-    neighbours = -(-replicas * cores[here] // (sum(cores.values()) or 1))
-    return max(1, int(cores[here] // max(1, neighbours)))
+    here = cores[ray.get_runtime_context().get_node_id()]
+    return threads_of(ranks, here, sum(cores.values()), fixed, automatic)
 
 
 def _deployed(details: dict[str, Any]) -> Deployed:
     actor = details["deployment_config"]["ray_actor_options"]
     notes = actor.get("runtime_env", {}).get("env_vars", {})
     failed, message = details["status"] == "DEPLOY_FAILED", details["message"].strip()
-    troubled = failed or any(sign in message for sign in ("Error", "to be scheduled"))
+    troubled = failed or any(sign in message for sign in ("Error", _UNPLACED))
+    threads, ranks = json.loads(notes.get(_CORES, "[0, 1]"))
     return Deployed(
         stamp=notes.get(_STAMP),
         source=ModelSource(*json.loads(notes[_MODEL])) if notes.get(_MODEL) else None,
+        threads=threads,
+        ranks=ranks,
         target=details["target_num_replicas"],
         pids=[r["pid"] for r in details["replicas"] if r["state"] == "RUNNING"],
         starting=any(replica["state"] == "STARTING" for replica in details["replicas"]),
         failed=failed,
+        unplaced=_UNPLACED in message,
         trouble=last_line(message) if troubled else None,
     )
 

@@ -6,7 +6,8 @@ import logging
 import time
 
 from actors.config import ModelSource
-from actors.protocol import SHARED, base_of
+from actors.protocol import SHARED, model_of, owner_of
+from actors.replica.names import pool_in
 from cache.connection import REDIS_ERRORS
 from cache.load_reports import LoadReports
 from cache.stores import sweep, tenant_folders
@@ -15,7 +16,7 @@ from cluster.config import Settings
 from cluster.control import embedded_redis
 from cluster.control.reconciler import Reconciler
 from cluster.control.scaling import Demand, Scaling
-from cluster.control.sizing import pool_ranges
+from cluster.control.sizing import model_name, pool_ranges
 from cluster.telemetry.log import log_change
 from cluster.telemetry.metrics import SupervisorMetrics
 from cluster.tenants.records import Record, Records, apply_config, shared_keys
@@ -33,12 +34,13 @@ REDIS_START_SECONDS = 20.0  # after which gateways start with the config's tenan
 class Supervisor:
     async def __init__(self, settings: Settings, source: ModelSource) -> None:  # type: ignore[misc]
         self._settings, self._metrics = settings, SupervisorMetrics()
-        self._reconciler = Reconciler(settings, source, self._metrics)
+        self._reconciler = Reconciler(settings, self._metrics)
         address = embedded_redis.redis_address(settings)
         self._redis, prefix = address.connect(), address.prefix
         self._withdrawn = WithdrawnKeys(settings)
         records = self._withdrawn.remove_from(apply_config({}, settings.declared()))
-        self._registry = Registry(self._redis, prefix, records, settings.default_fields())
+        defaults = settings.default_fields(), settings.default_model(source)
+        self._registry = Registry(self._redis, prefix, records, *defaults)
         self._scaling = Scaling(LoadReports(self._redis, prefix), Demand(self._redis, prefix))
         self._meter, self._metered_at = Meter(self._redis, prefix), time.monotonic()
         self._has_read_redis = False
@@ -112,14 +114,16 @@ class Supervisor:
 
     async def _autoscale(self) -> None:
         if self._has_read_redis:
-            await self._scaling.update(pool_ranges(self._registry))
+            await self._scaling.update(pool_ranges(self._registry), self._reconciler.failures)
 
     async def _count_replicas(self) -> None:
         """Here, since there is one supervisor however many gateways there are."""
         since, self._metered_at = self._metered_at, time.monotonic()
         for pool, replicas in self._reconciler.running.items():
-            if replicas and base_of(pool) != SHARED:
-                self._meter.count_replicas(base_of(pool), replicas * (self._metered_at - since))
+            if replicas and owner_of(pool) != SHARED:
+                seconds = replicas * (self._metered_at - since)
+                model = model_name(pool, self._registry.models)
+                self._meter.count_replicas(owner_of(pool), seconds, model)
 
     async def _sweep_disk(self) -> None:
         """Replicas purge their own slots of the disk tier. This reaches the idle ones."""
@@ -127,17 +131,25 @@ class Supervisor:
         if folders and self._has_read_redis and await self._registry.refresh():
             tenants = self._registry.tenants.values()
             keep = {(tenant.name, tenant.generation) for tenant in tenants if tenant.settings.cache}
+            models = {*self._registry.models, *self._registry.unusable}
+            removed = [f for f in folders if model_of(pool_in(f.parts[-3])) not in models]
             await asyncio.to_thread(sweep, folders, keep)
+            await asyncio.to_thread(sweep, removed, ())
 
     async def _keep_apps(self) -> None:
         while True:
-            wanted = self._registry.records, self._scaling.targets
+            wanted = self._wanted()
             try:
-                ranges = pool_ranges(self._registry)
-                await asyncio.to_thread(self._reconciler.reconcile, ranges, self._scaling.targets)
+                plan = self._registry.models, pool_ranges(self._registry), self._scaling.traffic
+                await asyncio.to_thread(self._reconciler.reconcile, *plan)
+                self._scaling.reset(self._reconciler.turns.gave_way)
             except Exception:
                 logger.exception("Couldn't bring the pools up to date; trying again.")
             for _ in range(int(SURVEY_SECONDS / TICK_SECONDS)):
                 await asyncio.sleep(TICK_SECONDS)
-                if (self._registry.records, self._scaling.targets) != wanted:
+                if self._wanted() != wanted:
                     break
+
+    def _wanted(self) -> object:
+        traffic = self._scaling.traffic
+        return self._registry.records, self._registry.models, traffic and traffic.targets

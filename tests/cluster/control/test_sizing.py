@@ -2,8 +2,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from actors.config import EngineSettings
 from cluster.config import Settings
-from cluster.control.sizing import Hardware, allot, pool_ranges, pool_targets
+from cluster.control.hardware import Hardware, threads_of
+from cluster.control.sizing import allot, hardware_for, pool_ranges, pool_targets
 from cluster.pools.fleet import Fleet, Pool
 from cluster.tenants.records import apply_config
 from cluster.tenants.registry import Registry
@@ -12,12 +14,17 @@ GPUS = [{"CPU": 16, "GPU": 4}, {"CPU": 16, "GPU": 2}, {"CPU": 4}]
 ACME = {"tenants": {"acme": {"replicas": 2}, "off": {"replicas": 3, "enabled": False}}}
 
 
-def plan(nodes, args):
+def plan(nodes, args, failed=()):
     settings = Settings.parse(args)
-    hardware = Hardware.of(settings.engine.settings, nodes)
-    registry = Registry(None, "", apply_config({}, settings.declared()), {})
-    targets = pool_targets(pool_ranges(registry), {}, hardware)
+    records = apply_config({}, settings.declared())
+    registry = Registry(None, "", records, {}, settings.default_model())
+    hardware = hardware_for(registry.models, nodes)
+    targets = pool_targets(pool_ranges(registry), {}, hardware, failed)
     return targets, hardware.shortage(targets)
+
+
+def room_for(replicas):
+    return lambda sizes: sum(sizes.values()) <= replicas
 
 
 @pytest.mark.parametrize(
@@ -47,10 +54,57 @@ def test_with_no_replica_a_tenant_can_be_served_only_by_a_pool_that_its_request_
 
 @pytest.mark.parametrize(("ranks", "room"), [(2, 3), (3, 1), (4, 1), (6, 0)])
 def test_a_replica_takes_a_gpu_for_each_rank_on_one_node(ranks, room):
-    hardware = Hardware.of(
-        Settings.parse({"engine": {"tensor_parallel": ranks}}).engine.settings, GPUS
+    hardware = Hardware(GPUS, {"": EngineSettings(tensor_parallel=ranks)})
+    assert hardware.needs("").resources == {"CPU": ranks / 4, "GPU": ranks}
+    assert hardware.room("") == room
+
+
+def test_each_model_has_its_own_pools():
+    models = {"org/a": {"model": "org/a"}, "b": {"model": "org/b", "prefill_replicas": 1}}
+    models["c"] = {"model": "org/c", "replicas": {"min": 0, "max": 3}}
+    tenants = {"acme": {"models": {"b": {"replicas": 2}, "c": {"replicas": 0}}}}
+    assert plan([{"CPU": 2}], {"models": models, "tenants": tenants})[0] == {
+        "shared": 2,
+        "org/a/shared": 1,
+        "b/shared": 1,
+        "b/shared.prefill": 1,
+        "b/acme": 2,
+        "c/shared": 0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("engines", "failed", "shared"),
+    [
+        ([{"gpu_fraction": 0.5}, {"gpu_fraction": 0.25}, {"gpu_fraction": 0.25}], [], 5),
+        ([{"gpu_fraction": 0.6}, {"gpu_fraction": 0.6}], [], 4),
+        ([{"tensor_parallel": 4}, {"device": "cpu"}], [], 2),
+        ([{"tensor_parallel": 4}, {}], ["m0/shared"], 5),
+    ],
+)
+def test_the_shared_pool_takes_the_gpus_that_other_models_leave(engines, failed, shared):
+    models = {f"m{n}": {"model": "org/m", "engine": engine} for n, engine in enumerate(engines)}
+    assert plan(GPUS, {"models": models}, failed)[0]["shared"] == shared
+
+
+def test_unequal_replicas_fit_only_if_each_finds_its_gpus_on_one_node():
+    engines = {"three": EngineSettings(tensor_parallel=3), "part": EngineSettings(gpu_fraction=0.6)}
+    hardware = Hardware(GPUS, engines)
+    assert hardware.fits({"three/shared": 1, "part/shared": 2, "part/acme": 1})
+    assert not hardware.fits({"three/shared": 1, "part/shared": 4})
+    assert hardware.shortage({"three/shared": 2, "part/shared": 1}).endswith(
+        "1 of 0.25 CPU and 0.6 GPU, 2 of 0.75 CPU and 3 GPU"
     )
-    assert (hardware.needs, hardware.room) == ({"CPU": ranks / 4, "GPU": ranks}, room)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fixed", "automatic", "threads"),
+    [(1, 0, 2, 8), (1, 0, 0, 16), (2, 0, 4, 8), (1, 12, 2, 2), (1, 40, 2, 1)],
+)
+def test_automatic_threads_share_the_cores_that_are_not_spoken_for(
+    ranks, fixed, automatic, threads
+):
+    assert threads_of(ranks, 16, 16, fixed, automatic) == threads
 
 
 def test_a_shortage_names_the_resource():
@@ -61,13 +115,13 @@ def test_a_shortage_names_the_resource():
 
 def test_pools_keep_what_they_have_and_share_the_room_that_is_left():
     targets = {"shared": 1, "a": 100, "b": 100}
-    assert allot(targets, {}, {"shared": 3}, room=7) == {"shared": 1, "a": 3, "b": 3}
-    assert allot(targets, {}, {"shared": 1, "a": 5}, room=7) == {"shared": 1, "a": 5, "b": 1}
+    assert allot(targets, {}, {"shared": 3}, room_for(7)) == {"shared": 1, "a": 3, "b": 3}
+    assert allot(targets, {}, {"shared": 1, "a": 5}, room_for(7)) == {"shared": 1, "a": 5, "b": 1}
 
 
 def test_one_pools_growth_gives_way_to_anothers_minimum():
     minimums = {"grown": 1, "new": 3}
-    assert allot({"grown": 4, "new": 3}, minimums, {"grown": 4}, room=4) == minimums
+    assert allot({"grown": 4, "new": 3}, minimums, {"grown": 4}, room_for(4)) == minimums
 
 
 @pytest.mark.parametrize(("kinds", "chosen"), [("aab", "a"), ("ab", "b"), ("abb", "b")])
