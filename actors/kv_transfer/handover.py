@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from actors.kv_transfer.remote import TRANSFER_ERRORS
 from cache.chains import Holder, copy_chain
+from cache.checkpoints import is_branch
 
 logger = logging.getLogger("ray.serve")
 
@@ -34,9 +35,15 @@ async def hand_over(own: Holder, heirs: Sequence[Holder], blocks: int) -> None:
     heirs = list(heirs)
     async with _limited("Handing over"):
         for chain in await own.hottest(None, blocks) if heirs else ():
+            # By an early block, so that a document and its questions stay together.
+            *before, early = chain.keys[:4]
+            if before and is_branch(early, before[-1]):  # Any heir's prefixes may need this window.
+                for heir in list(heirs):
+                    with _dropping(heir, heirs):
+                        await copy_chain(chain, own, heir)
+                continue
             while heirs:
-                # By an early block, so that a document and its questions stay together.
-                heir = heirs[chain.keys[min(3, len(chain.keys) - 1)][0] % len(heirs)]
+                heir = heirs[early[0] % len(heirs)]
                 with _dropping(heir, heirs):
                     await copy_chain(chain, own, heir)
                     break
