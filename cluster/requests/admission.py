@@ -114,7 +114,8 @@ class Admission:
     ) -> None:
         self.budgets, self.watchdog = budgets, watchdog
         self._limiter, self._meter, self._gateways = limiter, meter, gateways
-        self._observer, self._open, self._seen = observer, Counter[str](), set[str]()
+        self._observer, self._open = observer, Counter[str]()
+        self._in_hand, self._seen = Counter[tuple[str, str]](), set[tuple[str, str]]()
         self._unanswered: set[Ticket] = set()  # that a caller waits for, and that have no token yet
         self._lull = asyncio.Event()
         # Of the tenants with open requests, by model and tier: each model has its own pace.
@@ -150,7 +151,8 @@ class Admission:
         backlog = self._backlogs.setdefault(name, {}).setdefault((spec.key, tier), Backlog())
         ticket = Ticket(request, spec, Tally(n), backlog)
         self._open[name] += 1
-        self._seen.add(name)
+        self._in_hand[name, spec.key] += 1
+        self._seen.add((name, spec.key))
         backlog.queued += places
         if not summary.job and tier != "flex":
             self._unanswered.add(ticket)
@@ -177,6 +179,7 @@ class Admission:
             self._answered(ticket)
             backlog.leave(places - len(ticket.begun))
             count_down(self._open, name)
+            count_down(self._in_hand, (name, spec.key))
             if name not in self._open:
                 del self._backlogs[name]
             summary.status = 200 if ticket.finished else summary.status
@@ -224,9 +227,9 @@ class Admission:
             ticket.begun[0] = now = time.monotonic()
             ticket.backlog.start(ticket.began, now)
 
-    def take_active(self) -> set[str]:
-        """The tenants that have had a request in hand since the last call."""
-        active, self._seen = self._seen, set(self._open)
+    def take_active(self) -> set[tuple[str, str]]:
+        """The tenant and the model's key of each request that was in hand since the last call."""
+        active, self._seen = self._seen, set(self._in_hand)
         return active
 
     async def give_way(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.config.keys import key_id
+from cluster.config.models import RECORD_PREFIX
 
 logger = logging.getLogger("ray.serve")
 
@@ -53,11 +54,12 @@ def log_admin(action: str, **fields: object) -> None:
 
 
 def log_change(action: str, name: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
-    """An admin's or the config's change to a tenant's or the shared pool's fields."""
+    """An admin's or the config's change to a tenant's, a model's or the shared pool's fields."""
     names = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
     changes = {name: after.get(name) for name in names}
     keys = {}
     if "api_keys" in changes:
         old, new = (list(map(key_id, each.get("api_keys", ()))) for each in (before, after))
         changes["api_keys"], keys["removed_keys"] = new, [id for id in old if id not in new]
-    log_admin(action, tenant=name, changes=changes, **keys)
+    subject = "model" if name.startswith(RECORD_PREFIX) else "tenant"
+    log_admin(action, **{subject: name.removeprefix(RECORD_PREFIX)}, changes=changes, **keys)
