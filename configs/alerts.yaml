@@ -16,21 +16,23 @@ groups:
 
       - alert: WarmfrontRequestsFailing
         expr: >
-          sum by (pool) (rate(ray_warmfront_requests_total{outcome="failed"}[5m]))
-          / sum by (pool) (rate(ray_warmfront_requests_total[5m])) > 0.01
+          sum by (model, pool) (rate(ray_warmfront_requests_total{outcome="failed"}[5m]))
+          / sum by (model, pool) (rate(ray_warmfront_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.pool }} fail."}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.model }} in {{ $labels.pool }} fail."
 
       - alert: WarmfrontPoolShort
         expr: >
-          max by (pool) (ray_warmfront_replicas_ready) < max by (pool) (ray_warmfront_replicas_target)
+          max by (model, pool) (ray_warmfront_replicas_ready)
+          < max by (model, pool) (ray_warmfront_replicas_target)
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.pool }} is under its target. `warmfront status` says why."}
 
       - alert: WarmfrontLosingReplicas
-        expr: sum by (pool) (rate(ray_warmfront_resumes_total[5m])) > 0
+        expr: sum by (model, pool) (rate(ray_warmfront_resumes_total[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Requests to {{ $labels.pool }} keep losing their replicas."}
@@ -38,10 +40,21 @@ groups:
       - alert: WarmfrontSlowFirstToken
         expr: >
           histogram_quantile(0.9,
-            sum by (le, tenant) (rate(ray_warmfront_first_token_seconds_bucket[5m]))) > 5
+            sum by (le, model, tenant) (rate(ray_warmfront_first_token_seconds_bucket[5m]))) > 5
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "{{ $labels.tenant }} waits {{ $value | humanizeDuration }} at p90."}
+        annotations:
+          summary: "{{ $labels.tenant }} waits {{ $value | humanizeDuration }} for {{ $labels.model }} at p90."
+
+      - alert: WarmfrontSlowEmbeddings
+        expr: >
+          histogram_quantile(0.9,
+            sum by (le, model, tenant) (rate(ray_warmfront_request_seconds_bucket[5m]))) > 10
+          and on (model) rate(ray_warmfront_inputs_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} takes {{ $value | humanizeDuration }} to answer {{ $labels.tenant }} at p90."
 
       - alert: WarmfrontCacheTooSmall
         expr: sum by (pool) (rate(ray_warmfront_pauses_total[5m])) > 1

@@ -19,37 +19,37 @@ _BINS_PER_DOUBLING = 4
 class History:
     def __init__(self, redis: Redis, prefix: str) -> None:
         self._redis, self._prefix = redis, f"{prefix}:history:1"
-        self._unsent: dict[int, Counter[str]] = defaultdict(Counter)
+        self._unsent: dict[str, Counter[str]] = defaultdict(Counter)  # by hash
 
     def add(self, summary: Summary) -> None:
-        counts = self._unsent[_slot()]
-        counts["requests"] += 1
-        counts["errors"] += summary.outcome in ("limited", "failed")
+        counts = Counter(requests=1, errors=int(summary.outcome in ("limited", "failed")))
         counts.update(prompt_tokens=summary.prompt_tokens, cached_tokens=summary.cached_tokens)
         if summary.first_token_seconds:
             counts[f"bin {round(_BINS_PER_DOUBLING * math.log2(summary.first_token_seconds))}"] += 1
+        for model in {"", summary.model}:
+            self._unsent[self._name(_slot(), model)].update(counts)
 
     async def flush(self) -> None:
         """What Redis doesn't take is dropped."""
         unsent, self._unsent = self._unsent, defaultdict(Counter)
         async with self._redis.pipeline() as batch:
-            for slot, counts in unsent.items():
+            for name, counts in unsent.items():
                 for field, count in counts.items():
-                    batch.hincrby(self._name(slot), field, count)
-                batch.expire(self._name(slot), SLOT_SECONDS * SLOTS)
+                    batch.hincrby(name, field, count)
+                batch.expire(name, SLOT_SECONDS * SLOTS)
             await batch.execute()
 
-    async def points(self) -> list[dict[str, Any]]:
-        """Oldest first."""
+    async def points(self, model: str = "") -> list[dict[str, Any]]:
+        """Oldest first. Of all models, unless one is named."""
         slots = range(_slot() + 1)[-SLOTS:]
         with reachable("Redis, which holds the history,"):
             async with self._redis.pipeline(transaction=False) as batch:
                 for slot in slots:
-                    batch.hgetall(self._name(slot))
+                    batch.hgetall(self._name(slot, model))
                 return list(map(_point, slots, await batch.execute()))
 
-    def _name(self, slot: int) -> str:
-        return f"{self._prefix}:{slot}"
+    def _name(self, slot: int, model: str) -> str:
+        return f"{self._prefix}:{slot}:{model}" if model else f"{self._prefix}:{slot}"
 
 
 def _slot() -> int:

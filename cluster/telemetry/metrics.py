@@ -8,7 +8,8 @@ from actors.protocol import Reading
 from cluster.telemetry.history import History
 from cluster.telemetry.log import Summary, log_event
 
-_BOTH = "tenant", "pool"
+_BOTH = "tenant", "pool"  # A replica doesn't know its model's name, which can change while it runs.
+_ALL = *_BOTH, "model"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
@@ -21,7 +22,7 @@ def _gauge(name: str, description: str, *labels: str) -> Gauge:
 
 
 def _seconds(name: str, description: str) -> Histogram:
-    return Histogram(f"warmfront_{name}_seconds", description, _SECONDS, _BOTH)  # type: ignore[arg-type]
+    return Histogram(f"warmfront_{name}_seconds", description, _SECONDS, _ALL)  # type: ignore[arg-type]
 
 
 class Observer:
@@ -29,10 +30,14 @@ class Observer:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._requests = _counter("requests", "Requests that ended.", *_BOTH, "outcome")
-        self._tokens = _counter("tokens", "Prompt, cached and completion tokens.", *_BOTH, "kind")
-        self._limited = _counter("limited", "Requests that a limit refused.", "tenant", "limit")
-        self._resumes = _counter("resumes", "Requests that lost a replica.", *_BOTH)
+        self._requests = _counter("requests", "Requests that ended.", *_ALL, "outcome")
+        self._tokens = _counter("tokens", "Prompt, cached and completion tokens.", *_ALL, "kind")
+        self._limited = _counter(
+            "limited", "Requests that a limit refused.", "tenant", "model", "limit"
+        )
+        self._inputs = _counter("inputs", "Texts that were embedded or scored.", *_ALL)
+        self._resumes = _counter("resumes", "Requests that lost a replica.", *_ALL)
+        self._whole = _seconds("request", "Time from admission to the end, if all went well.")
         self._routing = _seconds("routing", "Time to choose a replica.")
         self._first_token = _seconds("first_token", "Time from admission to the first token.")
         self._inter_token = _seconds("inter_token", "Time between deltas, over their tokens.")
@@ -52,8 +57,12 @@ class Observer:
         for kind in "prompt", "cached", "completion":
             _add(self._tokens, getattr(summary, f"{kind}_tokens"), labels | {"kind": kind})
         _add(self._resumes, summary.resumes, labels)
+        _add(self._inputs, summary.inputs, labels)
         if summary.limit:
-            self._limited.inc(1, {"tenant": summary.tenant, "limit": summary.limit})
+            by = {"tenant": summary.tenant, "model": labels["model"], "limit": summary.limit}
+            self._limited.inc(1, by)
+        if summary.outcome == "ok":
+            self._whole.observe(summary.seconds, labels)
         if summary.routing_seconds is not None:
             self._routing.observe(summary.routing_seconds, labels)
 
@@ -94,16 +103,23 @@ class ReplicaMetrics:
 class SupervisorMetrics:
     def __init__(self) -> None:
         self.redis_up = _gauge("redis_up", "1 while Redis answers.")
-        self._target = _gauge("replicas_target", "Replicas that a pool should have.", "pool")
-        self._ready = _gauge("replicas_ready", "Replicas that are running.", "pool")
+        self._target = _gauge(
+            "replicas_target", "Replicas that a pool should have.", "pool", "model"
+        )
+        self._ready = _gauge("replicas_ready", "Replicas that are running.", "pool", "model")
 
-    def pool(self, name: str, target: int, ready: int) -> None:
-        self._target.set(target, {"pool": name})
-        self._ready.set(ready, {"pool": name})
+    def pool(self, name: str, target: int, ready: int, model: str = "") -> None:
+        labels = {"pool": name, "model": model or "none"}
+        self._target.set(target, labels)
+        self._ready.set(ready, labels)
 
 
 def _labels(summary: Summary) -> dict[str, str]:
-    return {"tenant": summary.tenant, "pool": summary.pool or "none"}
+    return {
+        "tenant": summary.tenant,
+        "pool": summary.pool or "none",
+        "model": summary.model or "none",
+    }
 
 
 def _add(counter: Counter, amount: int, labels: dict[str, str]) -> None:
