@@ -30,7 +30,7 @@ def fleet_of(replicas: int) -> Any:
         inflight, model = InflightTracker(id, ENTRIES // replicas), SimpleNamespace(info=INFO)
         members[id] = SimpleNamespace(inflight=inflight, pool=pool, model=model, client=Mock())
     return SimpleNamespace(
-        wait_for_pool=lambda _: asyncio.sleep(0, pool), holders=lambda *_: members
+        wait_for_pool=lambda *_: asyncio.sleep(0, pool), holders=lambda *_: members
     )
 
 

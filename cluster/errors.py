@@ -60,6 +60,10 @@ class NotFoundError(RequestError):
     status = 404
 
 
+class ConflictError(RequestError):
+    status = 409
+
+
 class CancelledWorkError(RequestError):
     status = 409
 

@@ -26,8 +26,10 @@ from cluster.jobs.records import BATCHES, HANDLE, WORKFLOWS, Job, Outcome
 from cluster.offload import forks
 from cluster.protocol.auxiliary import WorkflowBody
 from cluster.protocol.completions import HandleBody
+from cluster.protocol.embeddings import EmbeddingsBody
 from cluster.protocol.messages import parse_prompt
 from cluster.protocol.options import CacheOptions, Namespace, Options, Queries
+from cluster.protocol.rerank import RerankBody
 from cluster.protocol.results import CompletionDelta, Prewarmed, Result, result_of
 from cluster.requests.request import GenerationRequest
 from cluster.services import Services
@@ -83,6 +85,21 @@ class Gateway:
             async with aclosing(self._services.generator.generate(request)) as deltas:
                 async for delta in deltas:
                     yield delta
+
+    async def embed(self, input: object, tenant: str = DEFAULT, **options: object) -> Json:
+        """Embed a string, a list of token ids, or a list of either."""
+        with builtin_errors():
+            body = await _parsed(tenant, EmbeddingsBody, {"input": input, **options})
+            return await self._services.jobs.pooler.for_handle(body, tenant)
+
+    async def rerank(
+        self, query: object, documents: object, tenant: str = DEFAULT, **options: object
+    ) -> Json:
+        """Score each document against the query. The best comes first."""
+        with builtin_errors():
+            fields = {"query": query, "documents": documents, **options}
+            body = await _parsed(tenant, RerankBody, fields)
+            return await self._services.jobs.pooler.for_handle(body, tenant)
 
     async def workflow(self, name: str, inputs: object = None, tenant: str = DEFAULT) -> Json:
         """Run one of the config's workflows."""
@@ -165,11 +182,13 @@ class Gateway:
             prompt = parse_prompt(tokens, "tokens")
             return await self._services.cache.write(caller, prompt, payloads, asked)
 
-    async def scale(self, tenant: str, replicas: int | dict[str, float]) -> PoolState:
+    async def scale(
+        self, tenant: str, replicas: int | dict[str, float], model: str | None = None
+    ) -> PoolState:
         """Set the size of a tenant's pool, or of `shared`. Returns at once."""
         acting.set({"actor": "handle"})
         with builtin_errors():
-            return await self._services.scale(tenant, {"replicas": replicas})
+            return await self._services.scale(tenant, {"replicas": replicas, "model": model})
 
     async def status(self) -> Status:
         return await self._services.status()

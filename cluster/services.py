@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Mapping
 from functools import partial
 
 from actors.config import ModelSource
-from actors.protocol import SHARED
+from actors.protocol import SHARED, owner_of
 from actors.replica.discovery import PoolWatch
 from cache.connection import REDIS_ERRORS
 from cache.directory import Directory
@@ -16,10 +15,8 @@ from cluster.cache_api.explain import Explainer
 from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
 from cluster.config import Settings
-from cluster.control import ray_serve
 from cluster.control.embedded_redis import GATEWAY, redis_address
-from cluster.control.scaling import Demand
-from cluster.control.sizing import pool_ranges, pool_targets
+from cluster.control.targets import Targets
 from cluster.jobs.hub import Jobs
 from cluster.jobs.queue import JobQueue
 from cluster.pools.fleet import Fleet
@@ -34,6 +31,7 @@ from cluster.telemetry.metrics import Observer
 from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.budgets import Budgets
+from cluster.tenants.catalog import ModelAdmin
 from cluster.tenants.last_use import LastUse
 from cluster.tenants.limits import LEASE_SECONDS, Limiter
 from cluster.tenants.records import Fields, Records
@@ -56,15 +54,10 @@ class Services:
         self.admin = TenantAdmin(
             self.registry, settings.admin_key, self._spread, self._vet, bool(settings.prices)
         )
+        self.catalog = ModelAdmin(self.registry, self.admin, self._spread)
         self.fleet = Fleet(
-            source,
             self.registry,
-            partial(
-                Tokenizer,
-                chat_template=settings.chat_template,
-                tool_format=settings.tool_format,
-                control_tokens_in_messages=settings.control_tokens_in_messages,
-            ),
+            partial(Tokenizer, control_tokens_in_messages=settings.control_tokens_in_messages),
             lambda pool: PoolWatch(pool, self.follow_pools),
             image_limits=settings.images,
         )
@@ -77,23 +70,24 @@ class Services:
             limiter, self.meter, self.budgets, self.watchdog, gateways, Observer(self.history)
         )
         placer = Placer(self.fleet, Directory(redis, prefix), settings.routing)
-        dispatcher, self.explainer = Dispatcher(placer), Explainer(self.fleet, placer)
         self.cache = CacheApi(self.fleet)
         store, queue = settings.jobs.open_store(redis, prefix), JobQueue(redis, prefix, self._name)
-        path = self.fleet, self.admission, dispatcher, Sharing(store, settings.jobs.result_ttl)
-        self.generator = Generator(*path, settings.model_names)
+        sharing = Sharing(store, settings.jobs.result_ttl)
+        self.generator = Generator(self.fleet, self.admission, Dispatcher(placer), sharing)
+        self.explainer = Explainer(self.generator)
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
-        self._inspector = Inspector(settings, self.fleet, redis)
-        self._reports, self._demand = LoadReports(redis, prefix), Demand(redis, prefix)
-        self._hardware = ray_serve.hardware(settings.engine.settings)
-        self._autoscaled: dict[str, int] = {}
+        self._reports = LoadReports(redis, prefix)
+        self._targets = Targets(self.registry, redis, prefix)
+        self._inspector = Inspector(
+            self.registry, self.fleet, redis, self._targets, embedded=not settings.redis_url
+        )
         self.follow_pools()
         self._chores = start_chores(
             (self._refresh_tenants, TENANTS_SECONDS),
             (self.last_use.flush, TENANTS_SECONDS),
             (self._refresh_pools, TENANTS_SECONDS),
             (self._exchange_demand, 0.5),
-            (self._refresh_hardware, 5),
+            (self._targets.refresh_hardware, 5),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush_soon, 0),
             (self.history.flush, 1),
@@ -106,19 +100,19 @@ class Services:
         )
 
     def follow_pools(self) -> None:
-        ranges = pool_ranges(self.registry)
-        self.fleet.follow(pool_targets(ranges, self._autoscaled, self._hardware))
+        self.fleet.follow(self._targets.current())
+        self.fleet.failures = self._targets.failures()
 
-    async def scale(self, pool: str, fields: Fields) -> PoolState:
-        await self.admin.scale(pool, fields)
-        state = self._inspector.pool(pool, self._hardware)
-        if pool != SHARED and not self.registry.find(pool).settings.enabled:
+    async def scale(self, name: object, fields: Fields) -> PoolState:
+        owner = owner_of(pool := await self.catalog.scale(name, fields))
+        state = self._inspector.pool(pool)
+        if owner != SHARED and not self.registry.find(owner).settings.enabled:
             state["reason"] = "the tenant is disabled"
         return state
 
     async def status(self) -> Status:
         self.follow_pools()
-        return await self._inspector.status(self._hardware)
+        return await self._inspector.status()
 
     async def close(self) -> None:
         await stop(self._chores)
@@ -134,10 +128,9 @@ class Services:
         others = 1.5 * TENANTS_SECONDS if self.settings.gateway.replicas > 1 else 0
         await asyncio.gather(self.fleet.briefed(), self.budgets.refresh(), asyncio.sleep(others))
 
-    async def _vet(self, adapters: Mapping[str, str]) -> None:
-        for name, source in adapters.items():
-            model, param = self.fleet.any_model(), f"adapters.{name}"
-            await asyncio.to_thread(identify, name, source, model, param)
+    async def _vet(self, model: str, name: str, source: str) -> None:
+        known, param = self.fleet.known(model), f"adapters.{name}"
+        await asyncio.to_thread(identify, name, source, known.info if known else None, param)
 
     async def _refresh_tenants(self) -> None:
         try:
@@ -151,10 +144,7 @@ class Services:
         self._limiter.keep_only(self.registry.tenants)
 
     async def _exchange_demand(self) -> None:
-        tenants = self.admission.take_active() | self.fleet.take_waiting()
-        on_shared = any(self.fleet.pool_names(t) == [SHARED] for t in tenants)
-        await self._demand.announce([*tenants, *([SHARED] if on_shared else [])])
-        self._autoscaled = await self._demand.targets() or self._autoscaled
-
-    async def _refresh_hardware(self) -> None:
-        self._hardware = await asyncio.to_thread(ray_serve.hardware, self.settings.engine.settings)
+        active = set[str]()
+        for tenant, model in self.admission.take_active():
+            active.update(self.fleet.pool_names(tenant, model)[:1])
+        await self._targets.exchange(active, self.fleet.take_waiting())

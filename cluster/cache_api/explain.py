@@ -4,12 +4,8 @@ from typing import Any
 
 from actors.protocol import Fork
 from actors.replica.recent import SHOWN_TOKENS, is_mark, marked
-from cluster import offload
-from cluster.pools.fleet import Fleet
 from cluster.requests.encoder_input import usable
-from cluster.requests.images import fetch_images
-from cluster.requests.placement import Placer
-from cluster.requests.preprocessing import make_choices
+from cluster.requests.generation import Generator
 from cluster.requests.request import GenerationRequest
 from cluster.text.tokenizer import ServedModel
 
@@ -17,18 +13,16 @@ from cluster.text.tokenizer import ServedModel
 class Explainer:
     """Computes nothing, and changes nothing."""
 
-    def __init__(self, fleet: Fleet, placer: Placer) -> None:
-        self._fleet, self._placer = fleet, placer
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self._fleet = generator, generator.fleet
+        self._placer = generator.dispatcher.placer
 
-    async def explain(
-        self, request: GenerationRequest, model: ServedModel, *, reveal: bool
-    ) -> dict[str, Any]:
+    async def explain(self, request: GenerationRequest, *, reveal: bool) -> dict[str, Any]:
         """With `reveal`, it quotes how an earlier prompt went on."""
-        tenant, large = request.tenant.name, request.is_large
-        await fetch_images(tenant, request.prompts, model)
-        (only,) = await offload.in_thread(tenant, make_choices, request, model, large=large)
+        spec = self._fleet.registry.resolve(request.tenant, request.options.model)
+        model, (only,), _ = await self._generator.prepare(request, spec)
         asked = only.engine_request
-        survey = await self._placer.survey(asked, model.info)
+        survey = await self._placer.survey(asked, model.info, spec.key)
         costs, choice = self._placer.router.rehearse(survey.routed, survey.candidates(survey.pool))
         encoded, prompt = asked.encoder_tokens, marked(asked)
         cached = usable(max(each.cached_tokens for each in costs), encoded)
@@ -47,6 +41,7 @@ class Explainer:
             for each, parts in costs.items()
         ]
         return {
+            "model": spec.name,
             "prompt_tokens": encoded or len(prompt),
             "cached_tokens": usable(choice.cached_tokens, encoded),
             "pool": survey.pool,

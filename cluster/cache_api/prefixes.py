@@ -59,6 +59,14 @@ class Place(NamedTuple):
     depth: int
 
 
+class Scope(NamedTuple):
+    """One tenant's cache of one model."""
+
+    tenant: Tenant
+    key: str  # of the model
+    model: ServedModel
+
+
 class CacheApi:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -66,9 +74,10 @@ class CacheApi:
     async def query(
         self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace
     ) -> list[Found]:
-        model, hashed = await self._hash(tenant, prompts, asked)
+        scope = await self._scope(tenant, asked.model)
+        model, hashed = scope.model, await self._hash(scope, prompts, asked)
         chains = [each.keys for each in hashed]
-        located = await self._ask_all(tenant, model, "locate", chains)
+        located = await self._ask_all(scope, "locate", chains)
         answers = []
         for index, (tokens, *_) in enumerate(hashed):
             holdings = [_holding(id, at[index], model, len(tokens)) for id, at in located.items()]
@@ -80,15 +89,19 @@ class CacheApi:
             )
         return answers
 
-    async def tree(self, tenant: Tenant) -> list[Node]:
-        model = (await self._fleet.wait_for_pool(tenant.name)).model()
-        entries = await self._ask_all(tenant, model, "entries", tenant.name)
-        return await offload.in_thread(tenant.name, build_tree, entries, model.settings.block_size)
+    async def tree(self, tenant: Tenant, model: str | None = None) -> list[Node]:
+        scope = await self._scope(tenant, model)
+        entries, size = (
+            await self._ask_all(scope, "entries", tenant.name),
+            scope.model.settings.block_size,
+        )
+        return await offload.in_thread(tenant.name, build_tree, entries, size)
 
     async def read(self, tenant: Tenant, prompt: Prompt, asked: Namespace) -> Prefix:
-        model, ((tokens, keys, portable),) = await self._hash(tenant, [prompt], asked, moves=True)
-        holders, spec = self._fleet.holders(tenant.name, model.info), model.info.cache
-        holder, blocks = await self._warmest(tenant, model, keys, holders)
+        scope = await self._scope(tenant, asked.model)
+        ((tokens, keys, portable),) = await self._hash(scope, [prompt], asked, moves=True)
+        model, spec = scope.model, scope.model.info.cache
+        holder, blocks = await self._warmest(scope, keys, self._holders(scope))
         wanted, sealed = _places(model, keys[:blocks]), list[bytes]()
         with contextlib.suppress(*TRANSFER_ERRORS):  # What was read so far may be a prefix too.
             ids = [place.key for place in wanted]
@@ -107,7 +120,8 @@ class CacheApi:
     ) -> Holding:
         if prompt == [] == payloads:  # what `read` gives on a miss
             return Holding(replica="", cached_tokens=0, tiers=dict.fromkeys(TIER_NAMES, 0))
-        model, ((tokens, keys, portable),) = await self._hash(tenant, [prompt], asked, moves=True)
+        _, key, model = scope = await self._scope(tenant, asked.model)
+        ((tokens, keys, portable),) = await self._hash(scope, [prompt], asked, moves=True)
         if not isinstance(payloads, list) or not all(isinstance(p, bytes) for p in payloads):
             raise RequestError("should be the list of bytes that read_cache gave", param="payloads")
         places, spec = _places(model, keys), model.info.cache
@@ -116,8 +130,8 @@ class CacheApi:
             raise RequestError(message, param="payloads")
         moved = _places(model, portable)
         sealed = await offload.in_thread(tenant.name, _reseal, model, payloads, moved, places)
-        pool = await self._fleet.wait_for_pool(tenant.name)
-        if not (target := (await self._warmest(tenant, model, keys, pool.members()))[0]):
+        pool = await self._fleet.wait_for_pool(tenant.name, key)
+        if not (target := (await self._warmest(scope, keys, pool.members()))[0]):
             raise UnavailableError("no replica answered")
         step = max(1, BATCH_BYTES // _block_bytes(model))
         try:
@@ -132,11 +146,18 @@ class CacheApi:
         target.inflight.remember(keys[:held], time.monotonic())
         return _holding(target.info.id, [0] * held, model, len(tokens))
 
+    async def _scope(self, tenant: Tenant, name: str | None) -> Scope:
+        key = self._fleet.registry.resolve(tenant, name).key
+        return Scope(tenant, key, (await self._fleet.wait_for_pool(tenant.name, key)).model())
+
+    def _holders(self, scope: Scope) -> dict[str, Member]:
+        return self._fleet.holders(scope.tenant.name, scope.model.info, scope.key)
+
     async def _hash(
-        self, tenant: Tenant, prompts: Iterable[Prompt], asked: Namespace, *, moves: bool = False
-    ) -> tuple[ServedModel, list[Hashed]]:
+        self, scope: Scope, prompts: Iterable[Prompt], asked: Namespace, *, moves: bool = False
+    ) -> list[Hashed]:
         """Only a prefix that `moves` gets portable keys."""
-        model = (await self._fleet.wait_for_pool(tenant.name)).model()
+        tenant, _, model = scope
         large = offload.is_large((asked, prompts if moves else ()))
         aside = partial(offload.in_thread, tenant.name, large=large)
         if model.fetches_images:
@@ -163,22 +184,20 @@ class CacheApi:
             moved = keys_of(portable, *whole) if moves else []
             return Hashed(array("I", whole.tokens), keys_of(root, *whole), moved)
 
-        return model, await aside(list, map(hash_one, prompts))
+        return await aside(list, map(hash_one, prompts))
 
     async def _warmest(
-        self, tenant: Tenant, model: ServedModel, keys: list[BlockHash], among: dict[str, Member]
+        self, scope: Scope, keys: list[BlockHash], among: dict[str, Member]
     ) -> tuple[Member | None, int]:
         """And how many of the blocks it could reuse."""
-        located = await self._ask_all(tenant, model, "locate", [keys])
+        located = await self._ask_all(scope, "locate", [keys])
         ranks = {
             id: (len(located[id][0]), -among[id].inflight.requests) for id in located.keys() & among
         }
         best = max(ranks, key=ranks.__getitem__, default=None)
         return (among[best], ranks[best][0]) if best else (None, 0)
 
-    async def _ask_all(
-        self, tenant: Tenant, model: ServedModel, method: str, *args: object
-    ) -> dict[str, Any]:
+    async def _ask_all(self, scope: Scope, method: str, *args: object) -> dict[str, Any]:
         """The answers of the replicas that give one."""
         answers: dict[str, Any] = {}
 
@@ -187,7 +206,7 @@ class CacheApi:
                 async with asyncio.timeout(STEP_SECONDS):
                     answers[member.info.id] = await member.client.rpc(method, *args)
 
-        await asyncio.gather(*map(ask_one, self._fleet.holders(tenant.name, model.info).values()))
+        await asyncio.gather(*map(ask_one, self._holders(scope).values()))
         return answers
 
 

@@ -25,6 +25,7 @@ from cluster.config.models import (
     unknown_models,
 )
 from cluster.config.prices import Prices
+from cluster.config.templates import SHIPPED as SHIPPED
 from cluster.config.templates import TemplateOrFile, ToolFormat
 from cluster.config.tenants import (
     UNLIMITED,

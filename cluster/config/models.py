@@ -1,6 +1,7 @@
 """A model's fields, the same in the config and over HTTP, and the names that models go by."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,7 @@ class ModelConfig(ModelTerms):
 
 def _merged(top: EngineConfig, own: Mapping[str, Any]) -> EngineConfig:
     own = {name: value for name, value in own.items() if value is not None}
-    inherited = top.model_dump(exclude_unset=True)
+    inherited = top.model_dump(exclude_unset=True, exclude={"task"})  # which is of one checkpoint
     for alternatives in {"kv_blocks", "kv_cache"}, {"cache_reuse", "n_cache_reuse"}:
         if alternatives & own.keys():
             inherited = {k: v for k, v in inherited.items() if k not in alternatives}
@@ -139,9 +140,10 @@ def unknown_models(terms: TenantTerms, models: Mapping[str, ModelSpec]) -> Itera
             yield f"models.{name}", "is the default model, whose fields are the tenant's own"
         elif keys[name] != name:
             yield f"models.{name}", f"is an alias; write {keys[name]!r}"
+    uses = Counter(name for key in ("", *terms.models) for name in terms.of_model(key).adapters)
     for name, key in terms.adapter_models().items():
         where = f"models.{key}.adapters.{name}" if key else f"adapters.{name}"
         if name in keys and (key or keys[name]):  # Its adapter may stand in for the default model.
             yield where, f"{name!r} names a model"
-        elif sum(name in pool.adapters for pool in (terms, *terms.models.values())) > 1:
+        elif uses[name] > 1:
             yield where, f"{name!r} names an adapter of another model too"

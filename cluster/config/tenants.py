@@ -118,8 +118,8 @@ class TenantTerms(Model):
     max_result_bytes: Bytes = ByteSize(256 << 20)
     max_file_bytes: Bytes = ByteSize(4 << 30)
     adapters: Adapters = Field(default_factory=dict)
-    allowed_models: Annotated[list[Source], Listed] = Field([EVERY_MODEL], max_length=4096)
-    models: dict[Source, TenantModel] = Field(default_factory=dict, max_length=4096)
+    allowed_models: Annotated[list[Source], Listed] = Field([EVERY_MODEL], max_length=1024)
+    models: dict[Source, TenantModel] = Field(default_factory=dict, max_length=1024)
 
     def of_model(self, key: str) -> "TenantModel | TenantTerms":
         """Its own fields are about the default model, whose key is empty."""
@@ -132,6 +132,10 @@ class TenantTerms(Model):
     def allows(self, names: Iterable[str]) -> bool:
         """Whether `allowed_models` has the model that goes by these names."""
         return not {EVERY_MODEL, *names}.isdisjoint(self.allowed_models)
+
+    def model_of_adapter(self, name: str | None) -> str | None:
+        """Its key, if the tenant has such an adapter."""
+        return next((k for k in ("", *self.models) if name in self.of_model(k).adapters), None)
 
     def adapter_models(self) -> dict[str, str]:
         """The key of each adapter's model."""
@@ -150,4 +154,6 @@ class TenantSettings(TenantTerms):
 
 
 UNSERVABLE = "an isolated tenant never uses a shared pool, so it needs replicas"
-UNPRICED = "a budget needs `prices` in the config, or nothing would count against it"
+UNPRICED = (
+    "a budget needs `prices`, in the config or for a model, or nothing would count against it"
+)

@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from actors.config import ModelInfo
@@ -28,6 +28,7 @@ from cluster.errors import (
 from cluster.protocol.results import CompletionDelta, extend
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement, Placer, Survey, Take
+from cluster.telemetry.log import Summary
 from cluster.text.logprobs import Packed
 
 logger = logging.getLogger("ray.serve")
@@ -67,11 +68,38 @@ class _Unread:
 
 
 @dataclass
+class Attempts:
+    """Numbers the tries of some work, and raises when it has had enough of them."""
+
+    request_id: str
+    summary: Summary
+    losses: int = 0
+
+    def __iter__(self) -> Iterator[int]:
+        yield from range(ATTEMPTS)
+        raise UnavailableError(f"the request reached no replica in {ATTEMPTS} tries")
+
+    def lost(self, replica: str, error: EngineError, to_blame: bool) -> None:
+        logger.warning(
+            "Request %s lost its replica: replica %s: %s", self.request_id, replica, error.message
+        )
+        self.losses += to_blame
+        if self.losses >= FATAL_LOSSES:
+            problem = f"{FATAL_LOSSES} replicas were lost, or failed, during this request"
+            raise HopelessError(f"{problem}, so it is not tried again")
+        self.summary.resumes += 1
+
+
+@dataclass
 class Dispatcher:
     placer: Placer
 
     async def generate(
-        self, choices: Sequence[Choice], model: ModelInfo, earlier: Sequence[CompletionDelta]
+        self,
+        choices: Sequence[Choice],
+        model: ModelInfo,
+        key: str,
+        earlier: Sequence[CompletionDelta],
     ) -> AsyncGenerator[CompletionDelta]:
         """What follows the `earlier` deltas, until it is closed or a choice fails."""
         unread = _Unread()
@@ -83,7 +111,7 @@ class Dispatcher:
 
         async def run(choice: Choice) -> None:
             try:
-                await self._run(choice, model, unread.add)
+                await self._run(choice, model, key, unread.add)
             except Exception as error:
                 unread.fail(error)
                 stop()  # now, since the reader may be stuck
@@ -112,17 +140,17 @@ class Dispatcher:
         finally:
             stop()
 
-    async def _run(self, choice: Choice, model: ModelInfo, emit: Emit) -> None:
-        first, summary, losses = choice.engine_request, choice.request.summary, 0
+    async def _run(self, choice: Choice, model: ModelInfo, key: str, emit: Emit) -> None:
+        first, summary = choice.engine_request, choice.request.summary
         # A prefill replica must be allowed to keep the prompt until it is fetched.
         room = choice.request.tenant.share(own_pool=False).cap * model.settings.kv_blocks
-        for attempt in range(ATTEMPTS):
+        for attempt in (attempts := Attempts(first.id, summary)):
             # Random, since a replica may still have a job's request from a gateway that has died.
             id = f"{first.id}-{secrets.token_hex(4)}"
             asked = replace(first, id=id, output=tuple(choice.tokens), suspect=attempt > 0)
             if choice.tokens:
                 asked.queue_seconds, asked.scores_prompt = math.inf, False
-            survey = await self.placer.survey(asked, model, exact=False)
+            survey = await self.placer.survey(asked, model, key, exact=False)
             with self.placer.place(asked, survey, survey.pool) as placement:
                 summary.pool, summary.routing_seconds = survey.pool, time.monotonic() - survey.began
                 if (
@@ -130,23 +158,13 @@ class Dispatcher:
                     and model.cache.blocks_to_run(len(asked.keys)) <= room
                     and self.placer.splits(survey, placement)
                 ):
-                    losses += await self._prefill(choice, survey, placement)
+                    attempts.losses += await self._prefill(choice, survey, placement)
                 error = await placement.run(choice.count, _writer(choice, placement, emit))
             if not error:
                 return
             if error.scope == "request":
-                raise _error_for_caller(error, asked)
-            logger.warning(
-                "Request %s lost its replica: replica %s: %s",
-                first.id,
-                placement.replica,
-                error.message,
-            )
-            if (losses := losses + placement.to_blame) >= FATAL_LOSSES:
-                problem = f"{FATAL_LOSSES} replicas were lost, or failed, during this request"
-                raise HopelessError(f"{problem}, so it is not tried again")
-            summary.resumes += 1
-        raise UnavailableError(f"the request reached no replica in {ATTEMPTS} tries")
+                raise error_for_caller(error, asked)
+            attempts.lost(placement.replica, error, placement.to_blame)
 
     async def _prefill(self, choice: Choice, survey: Survey, decoder: Placement) -> bool:
         """Have a prefill replica compute the prompt, and tell `decoder` to fetch it from there.
@@ -163,7 +181,7 @@ class Dispatcher:
         if not error:
             asked.peer = placement.as_peer()
         elif error.code in ("cancelled", "expired"):
-            raise _error_for_caller(error, asked)
+            raise error_for_caller(error, asked)
         else:
             logger.warning("Request %s lost its prefill replica: %s", asked.id, error.message)
         return placement.to_blame
@@ -181,7 +199,7 @@ def _writer(choice: Choice, placement: Placement, emit: Emit) -> Take:
     return take
 
 
-def _error_for_caller(error: EngineError, asked: EngineRequest) -> RequestError:
+def error_for_caller(error: EngineError, asked: EngineRequest) -> RequestError:
     match error.code:
         case "grammar":
             return RequestError(f"the schema or grammar can't be enforced: {error.message}")

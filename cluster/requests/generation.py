@@ -7,8 +7,9 @@ from functools import partial
 from typing import cast
 
 from cluster import offload
+from cluster.config.models import ModelSpec
 from cluster.config.tenants import UNLIMITED
-from cluster.errors import NotFoundError, RequestError
+from cluster.errors import RequestError
 from cluster.pools.fleet import Fleet
 from cluster.protocol.options import MAX_CHOICES
 from cluster.protocol.results import CompletionDelta, Prewarmed, collect
@@ -20,6 +21,7 @@ from cluster.requests.preprocessing import make_choices
 from cluster.requests.request import GenerationRequest
 from cluster.requests.sharing import Sharing, shared_key
 from cluster.tenants.records import Tenant
+from cluster.tenants.registry import Registry
 from cluster.text.tokenizer import ServedModel
 
 USUAL_OUTPUT_TOKENS = 256  # reserved for a request that sets no limit
@@ -31,24 +33,24 @@ class Generator:
     admission: Admission
     dispatcher: Dispatcher
     sharing: Sharing
-    names: Sequence[str]  # of the model
+
+    @property
+    def registry(self) -> Registry:
+        return self.fleet.registry
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
         """The deltas of all choices, as they come. Closing the generator cancels the work."""
-        self.check_model(request.tenant, request.options.model)
+        spec = self.registry.resolve(request.tenant, request.options.model)
         if request.choices > MAX_CHOICES:  # before they count as queued
             raise RequestError(f"at most {MAX_CHOICES} prompts x n in a request", param="prompt")
         left = request.choices - sum(bool(delta["finish_reason"]) for delta in request.earlier)
         if not left:
             return
-        async with self.admission.ticket(request) as ticket:
-            model = await self.model_for(request.tenant)
-            await fetch_images(request.tenant.name, request.prompts, model)
-            ticket.choices, key = await offload.in_thread(
-                request.tenant.name, _prepare, request, model, large=request.is_large
-            )
-            await self.admission.reserve(ticket, await self._estimate(ticket.choices, model))
-            compute = partial(self.dispatcher.generate, ticket.choices, model.info)
+        async with self.admission.ticket(request, spec) as ticket:
+            model, choices, key = await self.prepare(request, spec)
+            ticket.choices, tokens = choices, await self._estimate(choices, model, spec)
+            await self.admission.reserve(ticket, tokens)
+            compute = partial(self.dispatcher.generate, choices, model.info, spec.key)
             source = self.sharing.deltas(request, key, compute) if key else compute(request.earlier)
             async with aclosing(source):
                 async for delta in source:
@@ -67,20 +69,35 @@ class Generator:
         (done,) = await self.whole(request)
         return cast(Prewarmed, {name: dict(done)[name] for name in Prewarmed.__annotations__})
 
-    def model_names(self, tenant: Tenant) -> list[str]:
-        return list(dict.fromkeys([*self.names, *tenant.settings.adapters]))
-
     def check_model(self, tenant: Tenant, name: str | None) -> str:
-        if name is not None and name not in (names := self.model_names(tenant)):
-            message = f"{name!r:.200} is not served here; there is {', '.join(names):.1000}"
-            raise NotFoundError(message, param="model", code="model_not_found")
-        return name or self.names[0]
+        """The name that the answer is to have."""
+        spec = self.registry.resolve(tenant, name)
+        return name or spec.name
 
     async def model_for(self, tenant: Tenant, name: str | None = None) -> ServedModel:
-        self.check_model(tenant, name)
-        return (await self.fleet.wait_for_pool(tenant.name)).model()
+        key = self.registry.resolve(tenant, name).key
+        return (await self.fleet.wait_for_pool(tenant.name, key)).model()
 
-    async def _estimate(self, choices: Sequence[Choice], model: ServedModel) -> int:
+    async def prepare(
+        self, request: GenerationRequest, spec: ModelSpec
+    ) -> tuple[ServedModel, list[Choice], str | None]:
+        """Wait for the model. The last is the key that the result is shared under, if any."""
+        tenant = request.tenant
+        _check_generates(spec, self.fleet.known(spec.key))  # rather than wake it for nothing
+        model = (await self.fleet.wait_for_pool(tenant.name, spec.key)).model()
+        _check_generates(spec, model)
+        await fetch_images(tenant.name, request.prompts, model)
+        cache_reuse = self.registry.cache_reuse(tenant, spec)
+
+        def choices_and_key() -> tuple[list[Choice], str | None]:
+            choices = make_choices(request, model, cache_reuse)
+            return choices, shared_key(request, [each.engine_request for each in choices], spec)
+
+        return model, *await offload.in_thread(tenant.name, choices_and_key, large=request.is_large)
+
+    async def _estimate(
+        self, choices: Sequence[Choice], model: ServedModel, spec: ModelSpec
+    ) -> int:
         """The tokens to reserve: uncached prompt plus output."""
         options, limit = (
             choices[0].request.options,
@@ -91,7 +108,7 @@ class Generator:
         asked, placer = [choice.engine_request for choice in choices], self.dispatcher.placer
         prompt = 0
         for each in asked[:: options.n]:
-            uncached = await placer.uncached(each, model.info)
+            uncached = await placer.uncached(each, model.info, spec.key)
             prompt += min(uncached, each.encoder_tokens or uncached)  # Padding is free.
         if options.max_tokens or options.max_completion_tokens:
             return prompt + sum(each.max_tokens for each in asked)
@@ -99,6 +116,8 @@ class Generator:
         return prompt + min(usual, max(0, limit - prompt) // 2)
 
 
-def _prepare(request: GenerationRequest, model: ServedModel) -> tuple[list[Choice], str | None]:
-    choices = make_choices(request, model)
-    return choices, shared_key(request, [choice.engine_request for choice in choices])
+def _check_generates(spec: ModelSpec, model: ServedModel | None) -> None:
+    if model and (pooling := model.info.pooling):
+        route = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}[pooling.task]
+        problem = f"{spec.name!r} {pooling.task}s and doesn't generate; use it at {route}"
+        raise RequestError(problem, param="model")

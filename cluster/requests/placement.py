@@ -50,9 +50,12 @@ class Placer:
         self._fleet, self._directory, self._routing = fleet, directory, routing
         self.router, self._breaker = Router(routing.profile), Breaker()
 
-    async def survey(self, asked: EngineRequest, model: ModelInfo, *, exact: bool = True) -> Survey:
+    async def survey(
+        self, asked: EngineRequest, model: ModelInfo, key: str = "", *, exact: bool = True
+    ) -> Survey:
         """Act on it without awaiting, so that the next request of a burst sees this one.
 
+        `key` is the model's in the catalog.
         Unless it must be `exact`, the directory isn't asked when there is no choice of replica.
         """
         anchors = anchors_of(asked.root, asked.prompt) if asked.cache_reuse else ()
@@ -60,17 +63,17 @@ class Placer:
         hints = asked.affinity, anchors, asked.adapter.digest if asked.adapter else ""
         routed = Request(asked.id, asked.tenant, *sizes, asked.keys, *hints, asked.scores_prompt)
         while True:
-            pool = await self._fleet.wait_for_pool(asked.tenant)
+            pool = await self._fleet.wait_for_pool(asked.tenant, key)
             began = time.monotonic()
             if all(m.model.info.fingerprint != model.fingerprint for m in pool.members().values()):
                 raise UnavailableError("the model was replaced during this request; try again")
-            ids = list(self._fleet.holders(asked.tenant, model))
+            ids = list(self._fleet.holders(asked.tenant, model, key))
             listed = await self._lookup(routed, ids, model) if exact or ids[1:] else {}
             if whole := asked.encoder_tokens:  # A part of an encoder's input can't be resumed.
                 listed = {
                     id: m for id, m in listed.items() if m.blocks * routed.block_size >= whole
                 }
-            members = self._fleet.holders(asked.tenant, model)
+            members = self._fleet.holders(asked.tenant, model, key)
             if any(member.pool is pool for member in members.values()):  # or they all just left
                 return Survey(routed, pool.name, members, listed, began)
 
@@ -80,9 +83,9 @@ class Placer:
         asked.seen_blocks = max(each.seen_tokens for each in candidates) // survey.routed.block_size
         return Placement(asked, survey.routed, choice, survey.members[choice.id], self.router)
 
-    async def uncached(self, asked: EngineRequest, model: ModelInfo) -> int:
+    async def uncached(self, asked: EngineRequest, model: ModelInfo, key: str = "") -> int:
         """The prompt tokens that the warmest replica would have to compute."""
-        survey = await self.survey(asked, model)
+        survey = await self.survey(asked, model, key)
         return len(asked.prompt) - max(c.cached_tokens for c in survey.candidates(survey.pool))
 
     def splits(self, survey: Survey, decoder: "Placement") -> bool:

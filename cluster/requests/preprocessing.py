@@ -29,8 +29,14 @@ class Tokenized(NamedTuple):
     images: tuple[Image, ...]
 
 
-def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]:
-    """`n` for each prompt, in order. Slow: call it on a thread."""
+def make_choices(
+    request: GenerationRequest, model: ServedModel, cache_reuse: int | None = None
+) -> list[Choice]:
+    """`n` for each prompt, in order. Slow: call it on a thread.
+
+    `cache_reuse` is in place of the tenant's.
+    """
+    reuse = request.tenant.settings.cache_reuse if cache_reuse is None else cache_reuse
     options = request.options
     if options.echo and request.is_chat:
         raise RequestError("can't go with chat messages", param="echo")
@@ -38,7 +44,7 @@ def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]
     sampling, choices = _sampling(model, options, request.seed), list[Choice]()
     grammar = None  # Only a chat's depends on the prompt, and a request has one chat at most.
     for prompt in request.prompts:
-        asked = _engine_request(request, model, prompt, adapter)
+        asked = _engine_request(request, model, prompt, adapter, reuse)
         if grammar is None:
             opens = bool(asked.encoder_tokens)
             grammar = grammar_for(request, model.tokenizer, asked.prompt, opens=opens)
@@ -60,8 +66,10 @@ def make_choices(request: GenerationRequest, model: ServedModel) -> list[Choice]
 
 
 def adapter_of(model: ServedModel, tenant: Tenant, options: Namespace) -> Adapter | None:
-    source = tenant.settings.adapters.get(options.model or "")
-    return identify(options.model or "", source, model.info) if source else None
+    name, terms = options.model or "", tenant.settings
+    if (key := terms.model_of_adapter(name)) is None:
+        return None
+    return identify(name, terms.of_model(key).adapters[name], model.info)
 
 
 def context_of(model: ServedModel, tenant: Tenant) -> int:
@@ -85,6 +93,7 @@ def _engine_request(
     model: ServedModel,
     prompt: Prompt,
     adapter: Adapter | None,
+    cache_reuse: int,
 ) -> EngineRequest:
     tenant, options, info = request.tenant, request.options, model.info
     context = context_of(model, tenant)
@@ -92,7 +101,7 @@ def _engine_request(
     tokens, images = tokenize(model, prompt, options, context, tenant, root)
     scores_prompt = options.echo and options.logprobs is not None
     # Chunk reuse finds its runs by their tokens alone, which don't tell images apart.
-    reuse = info.can_shift and not (scores_prompt or images) and tenant.settings.cache_reuse
+    reuse = info.can_shift and not (scores_prompt or images) and cache_reuse
     unsplit = images if model.layout and model.layout.bidirectional else ()
     asked = EngineRequest(
         request.id,

@@ -20,6 +20,7 @@ from cache.connection import STORE_SECONDS, Breaker
 from cache.results import Page, QuotaError, ResultStore
 from cluster import offload
 from cluster.chores import pauses
+from cluster.config.models import ModelSpec
 from cluster.protocol.results import CompletionDelta
 from cluster.requests.request import GenerationRequest
 from cluster.stored import Stored
@@ -41,7 +42,11 @@ class Shared(Stored):
     origin: str = ""  # the first writer, which tells a log from one made after it expired
 
 
-def shared_key(request: GenerationRequest, engine_requests: Sequence[EngineRequest]) -> str | None:
+def shared_key(
+    request: GenerationRequest,
+    engine_requests: Sequence[EngineRequest],
+    spec: ModelSpec | None = None,
+) -> str | None:
     """None unless the tenant shares results and this one is deterministic."""
     greedy = engine_requests[0].sampling.greedy
     fixed = greedy or request.options.seed is not None
@@ -56,6 +61,8 @@ def shared_key(request: GenerationRequest, engine_requests: Sequence[EngineReque
     digest = sha256(ascii((text_options, request.is_chat, echoed, request.service_tier)).encode())
     if later := request.options.model_dump(include=_LATER_OPTIONS, exclude_defaults=True):
         digest.update(ascii(later).encode())
+    if spec and spec.key:  # Models with the same weights may still read an output differently.
+        digest.update(ascii((spec.key, spec.source, spec.chat_template, spec.tool_format)).encode())
     first, n = engine_requests[0].sampling, request.options.n
     # As in the stored keys. Spelled once, since a bias or a prompt may be long.
     draws = ascii(replace(first, seed=0) if greedy else first).replace("SamplingParams", "Sampling")

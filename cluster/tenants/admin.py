@@ -2,17 +2,17 @@
 
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from actors.protocol import SHARED
 from cluster.config import SharedConfig
 from cluster.config.keys import hash_key, key_id
+from cluster.config.models import unknown_models
 from cluster.config.tenants import DEFAULT, UNPRICED, UNSERVABLE, TenantSettings, check_name
-from cluster.errors import NotFoundError, RequestError, UnavailableError
-from cluster.stored import reachable
+from cluster.errors import NotFoundError, RequestError
 from cluster.telemetry.log import log_admin, log_change
-from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation
+from cluster.tenants.records import Fields, KeyNote, Record, Records, new_generation, without_nulls
 from cluster.tenants.registry import Registry
 
 
@@ -21,7 +21,7 @@ class TenantAdmin:
     _registry: Registry
     _admin_key: str | None
     _spread: Callable[[], Awaitable[object]]  # returns once a change is in force
-    _vet: Callable[[Mapping[str, str]], Awaitable[object]]  # raises if an adapter can't be used
+    _vet: Callable[[str, str, str], Awaitable[object]]  # raises if the model can't take an adapter
     _priced: bool = False
 
     def describe(self, name: str) -> Fields:
@@ -34,7 +34,7 @@ class TenantAdmin:
         given = await self._vetted(name, fields)
 
         def edit(record: Record) -> Record:
-            fields = _without_nulls({"api_keys": record.keys} | given)
+            fields = without_nulls({"api_keys": record.keys} | given)
             return record.but(fields=fields, deleted=False)
 
         await self._edit("put", name, edit)
@@ -44,15 +44,13 @@ class TenantAdmin:
         given = await self._vetted(name, fields)
         await self._edit("patch", name, lambda record: _merged(record, given))
 
-    async def scale(self, pool: str, fields: Fields) -> None:
-        """Change `replicas` or `prefill_replicas`, of a tenant's pool or the shared one."""
-        sizes = SharedConfig.parse(fields)
-        if not sizes.model_fields_set:
-            raise RequestError("is required", param="replicas")
-        if pool != SHARED:
-            return await self.patch(pool, fields)
-        given = sizes.model_dump(mode="json", exclude_unset=True)
-        return await self._edit("scale", SHARED, lambda record: _merged(record, given))
+    async def scale(self, owner: str, fields: Fields, model: str = "") -> None:
+        """Change `replicas` or `prefill_replicas`, of a tenant's pool or the default shared one."""
+        if owner == SHARED:
+            given = SharedConfig.parse(fields).model_dump(mode="json", exclude_unset=True)
+            return await self._edit("scale", SHARED, lambda record: _merged(record, given))
+        given = _checked(owner, fields)
+        return await self._edit("patch", owner, lambda record: self._for(model, record, given))
 
     async def delete(self, name: str) -> None:
         _checked(name, {})
@@ -100,24 +98,40 @@ class TenantAdmin:
 
         await self._edit("revoke_key", name, edit, identifier)
 
-    async def set_adapter(self, name: str, adapter: str, source: str | None) -> None:
-        """Add or replace one adapter, or with no source remove it."""
-        await self._vetted(name, {"adapters": {adapter: source}} if source else {})
+    async def set_adapter(
+        self, name: str, adapter: str, source: str | None, model: str = ""
+    ) -> None:
+        """Add or replace one adapter of `model`, or with no source remove it from any model."""
+        adapters = {"adapters": {adapter: source} if source else {}}
+        await self._vetted(name, {"models": {model: adapters}} if model else adapters)
 
         def edit(record: Record) -> Record:
-            adapters = self._registry.settings(record).adapters
-            if not source and adapter not in adapters:
+            settings = self._registry.settings(record)
+            if (key := model if source else settings.model_of_adapter(adapter)) is None:
                 raise NotFoundError(f"no adapter {adapter!r:.80}", param="adapter")
-            return _merged(record, {"adapters": _without_nulls(adapters | {adapter: source})})
+            adapters = without_nulls(settings.of_model(key).adapters | {adapter: source})
+            return self._for(key, record, {"adapters": adapters})
 
         await self._edit("set_adapter", name, edit)
 
+    def _for(self, model: str, record: Record, fields: Fields) -> Record:
+        """With these fields changed for one model."""
+        if not model:
+            return _merged(record, fields)
+        settings = self._registry.settings(record)
+        models = settings.model_dump(mode="json", exclude_unset=True).get("models", {})
+        models[model] = without_nulls(models.get(model, {}) | fields)
+        return _merged(record, {"models": models})
+
     async def _vetted(self, name: str, fields: Fields) -> Fields:
         given, known = _checked(name, fields), self._registry.tenants.get(name)
-        if given.get("budget_per_month") not in (None, "unlimited") and not self._priced:
+        priced = self._priced or any(spec.prices for spec in self._registry.models.values())
+        if given.get("budget_per_month") not in (None, "unlimited") and not priced:
             raise RequestError(UNPRICED, param="budget_per_month")
-        had = known.settings.adapters if known else {}
-        await self._vet(dict((given.get("adapters") or {}).items() - had.items()))
+        old, new = known.settings if known else TenantSettings(), TenantSettings.parse(given)
+        for key in "", *new.models:
+            for adapter in new.of_model(key).adapters.items() - old.of_model(key).adapters.items():
+                await self._vet(key, *adapter)
         return given
 
     async def _edit(
@@ -126,25 +140,31 @@ class TenantAdmin:
         """`key` is the id of the one key that the change is about."""
 
         def edit_all(records: Records) -> Records:
-            if not records:
-                raise UnavailableError("Redis is empty and is being refilled; try again")
             record = records.get(name) or Record(deleted=True)
             if record.deleted and action != "put":
                 raise NotFoundError(f"no tenant {name!r}", param="tenant", code="tenant_not_found")
             edited = edit(record)
             before, after = (each.fields.get("api_keys", []) for each in (record, edited))
             self._check_new_keys({*after} - {*before}, records)
-            if name != SHARED and not edited.deleted and self._registry.settings(edited).unservable:
-                raise RequestError(UNSERVABLE, param="isolated")
+            if name != SHARED and not edited.deleted:
+                self._check_terms(*map(self._registry.settings, (record, edited)))
             return records | {name: edited}
 
-        with reachable("Redis, which stores tenants,"):
-            before, after = await self._registry.change(edit_all)
+        before, after = await self._registry.amend(edit_all)
         if key:
             log_admin(action, tenant=name, key=key, changes={})
         else:
             log_change(action, name, before.get(name, Record()).fields, after[name].fields)
         await self._spread()
+
+    def _check_terms(self, old: TenantSettings, new: TenantSettings) -> None:
+        if new.unservable:
+            raise RequestError(UNSERVABLE, param="isolated")
+        # What it had already may name a model that has been removed since.
+        excused = set(unknown_models(old, self._registry.models))
+        for field, problem in unknown_models(new, self._registry.models):
+            if (field, problem) not in excused:
+                raise RequestError(problem, param=field)
 
     def _check_new_keys(self, keys: set[str], records: Records) -> None:
         if keys and not self._admin_key:
@@ -167,8 +187,4 @@ def _checked(name: str, fields: Fields) -> Fields:
 
 
 def _merged(record: Record, fields: Fields) -> Record:
-    return record.but(fields=_without_nulls(record.fields | fields))
-
-
-def _without_nulls(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value is not None}
+    return record.but(fields=without_nulls(record.fields | fields))

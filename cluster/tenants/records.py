@@ -110,6 +110,10 @@ def _apply(record: Record, new: Fields | None) -> Record:
     return record.but(fields=fields, declared=new, dropped=False)
 
 
+def without_nulls(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def shared_keys(records: Records) -> set[str]:
     """The tenants that have a key which another has too. Such a key is refused."""
     owners = Counter(key for record in records.values() for key in set(record.keys))

@@ -18,7 +18,14 @@ from cluster.config import Settings, SharedConfig
 from cluster.config.keys import KEY_ID_PREFIX, key_id
 from cluster.config.models import RECORD_PREFIX, ModelSpec, ModelTerms, name_clashes
 from cluster.config.tenants import TenantSettings
-from cluster.errors import ForbiddenError, NotFoundError, RequestError, UnauthorizedError
+from cluster.errors import (
+    ForbiddenError,
+    NotFoundError,
+    RequestError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from cluster.stored import reachable
 from cluster.tenants.records import Fields, KeyNote, Record, Records, Tenant
 
 logger = logging.getLogger("ray.serve")
@@ -105,16 +112,30 @@ class Registry:
     def resolve(self, tenant: Tenant, name: str | None) -> ModelSpec:
         """The model that a request means. What a tenant may not use is as if it weren't there."""
         terms = tenant.settings
-        spec = self.models[""] if name is None else self._by_name.get(name)
-        if not spec:
-            key = next((k for k in ("", *terms.models) if name in terms.of_model(k).adapters), None)
-            spec = None if key is None else self.models.get(key)
+        key = "" if name is None else terms.model_of_adapter(name)
+        spec = self._by_name.get(name or "") if key is None else self.models.get(key)
         if spec and _may_use(terms, spec):
             return spec
         if spec and terms.allows(spec.names):
             raise no_model(f"{tenant.name!r} is isolated, and has no pool of {spec.name!r}")
         problem = "is required" if name is None else f"{name!r:.200} is not served here"
         raise no_model(f"{problem}; there is {', '.join(self.offered(tenant)) or 'none':.1000}")
+
+    def check_use(self, tenant: str, key: str) -> Tenant:
+        """Raise unless a request that was let in may go on waiting for this model."""
+        if key not in self.models:
+            raise no_model(f"the model {key!r} was removed")
+        if not _may_use((now := self.active(tenant)).settings, spec := self.models[key]):
+            raise no_model(f"{tenant!r} may no longer use {spec.name!r}")
+        return now
+
+    def cache_reuse(self, tenant: Tenant, spec: ModelSpec) -> int:
+        """A model's own setting takes the top level's place as the tenants' default."""
+        own, top = spec.engine.cache_reuse, self._default_model.engine.cache_reuse
+        inherits = own != top == tenant.settings.cache_reuse
+        if inherits and "cache_reuse" not in self.records[tenant.name].fields:
+            return own
+        return tenant.settings.cache_reuse
 
     def shares(self, pool: str) -> dict[str, Share]:
         """The terms of the tenants that a pool may serve."""
@@ -168,6 +189,19 @@ class Registry:
                 self.adopt(_decode(stored | models))
                 self._revision = stored[_REVISION]
         return revision is not None
+
+    async def amend(self, edit: Callable[[Records], Records]) -> tuple[Records, Records]:
+        """`change` for an admin. While `edit` runs, this copy is what it is given."""
+
+        def up_to_date(records: Records) -> Records:
+            if not records:
+                raise UnavailableError("Redis is empty and is being refilled; try again")
+            if records != self.records:
+                self.adopt(records)
+            return edit(records)
+
+        with reachable("Redis, which stores tenants and models,"):
+            return await self.change(up_to_date)
 
     async def change(self, edit: Callable[[Records], Records]) -> tuple[Records, Records]:
         """Atomically replace the stored records, which are none if Redis is empty, by `edit`'s.

@@ -12,6 +12,8 @@ from actors.config import export_tokenizer
 from cache.connection import RedisAddress
 from cache.directory import Directory
 from cluster.api.app import create_api
+from cluster.cache_api.explain import Explainer
+from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
 from cluster.config import Settings
 from cluster.jobs.hub import Jobs
@@ -25,6 +27,7 @@ from cluster.telemetry.history import History
 from cluster.telemetry.metrics import Observer
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.budgets import Budgets
+from cluster.tenants.catalog import ModelAdmin
 from cluster.tenants.last_use import LastUse
 from cluster.tenants.limits import Limiter
 from cluster.tenants.records import apply_config
@@ -46,7 +49,8 @@ class Gateway:
     def __init__(self, name, settings, served, *engines):
         self.redis = redis = RedisAddress(settings.redis_url, "").connect()
         records = apply_config({}, settings.declared())
-        registry = Registry(redis, "", {n: r.but(generation="1") for n, r in records.items()}, {})
+        records = {name: record.but(generation="1") for name, record in records.items()}
+        registry = Registry(redis, "", records, {}, settings.default_model())
         store = settings.jobs.open_store(redis, "")
         self.meter, self.limiter = Meter(redis, "", 1, settings.prices), Limiter(redis, "", 1)
         self.budgets, self.watchdog = Budgets(registry, self.meter), Watchdog(registry)
@@ -56,13 +60,15 @@ class Gateway:
         )
         fleet = FakeFleet(registry, served, *engines)
         dispatcher = Dispatcher(Placer(fleet, Directory(redis, ""), settings.routing))
-        generator = Generator(fleet, admission, dispatcher, Sharing(store, 60), ["m"])
+        generator = Generator(fleet, admission, dispatcher, Sharing(store, 60))
         self.registry, self.fleet, self.generator = registry, fleet, generator
         self.jobs = Jobs(settings, store, JobQueue(redis, "", name), registry, generator)
         parts = {"settings": settings, "registry": registry, "generator": generator}
         parts |= {name: vars(self)[name] for name in ("meter", "budgets", "watchdog", "last_use")}
-        hooks = self.catch_up, lambda adapters: asyncio.sleep(0)
+        hooks = self.catch_up, lambda *adapter: asyncio.sleep(0)
         parts["admin"] = TenantAdmin(registry, settings.admin_key, *hooks, bool(settings.prices))
+        self.catalog = parts["catalog"] = ModelAdmin(registry, parts["admin"], self.catch_up)
+        parts |= {"cache": CacheApi(fleet), "explainer": Explainer(generator)}
         self.app = create_api(SimpleNamespace(**parts, admission=admission, jobs=self.jobs))
         self.http = self.client()
         self.chores = start_chores(*[(work, min(s, 0.05)) for work, s in self.jobs.chores()[:2]])
@@ -78,6 +84,7 @@ class Gateway:
     async def catch_up(self):
         await self.registry.refresh()
         self.watchdog.sweep()
+        self.fleet.follow(self.fleet.targets)
         await self.budgets.refresh()
 
     def client(self, tenant="default", key=None):
@@ -119,8 +126,9 @@ async def start(redis_server, served, model, tmp_path, monkeypatch):
         monkeypatch.setattr(f"{module}.STORE_SECONDS", 30)
     gateways = []
 
-    def start_one(replicas=None, prefill=None, **args):
+    def start_one(replicas=None, prefill=None, pools=None, **args):
         base = {"redis_url": redis_server.url, "state_dir": tmp_path, "tenants": {"other": {}}}
+        base["served_model_name"] = "m"
         gateways.append(
             Gateway(
                 str(len(gateways)),
@@ -128,6 +136,7 @@ async def start(redis_server, served, model, tmp_path, monkeypatch):
                 served,
                 replicas or {"replica": model},
                 prefill,
+                pools,
             )
         )
         return gateways[-1]

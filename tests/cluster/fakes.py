@@ -4,9 +4,10 @@ import asyncio
 from collections import Counter
 from types import SimpleNamespace
 
-from actors.protocol import SHARED, EngineError, EngineOutput, Hello
+from actors.protocol import SHARED, EngineError, EngineOutput, Hello, model_of
 from cluster.pools.fleet import Fleet, Member
 from cluster.routing.inflight import InflightTracker
+from cluster.text.tokenizer import Tokenizer
 from tests.fakes import next_token
 
 
@@ -17,10 +18,10 @@ class Formula:
     While `unread` is a list, which gets each delta's queue, it waits for each token to be read.
     """
 
-    def __init__(self, allowance=10**9, error=None):
+    def __init__(self, allowance=10**9, error=None, first_id=1000):
         self.requests, self.counts, self.allowance, self.error = [], Counter(), allowance, error
         self.prefilled, self._tasks, self._aborted = 0, set(), set()
-        self.unread = None
+        self.unread, self.first_id = None, first_id
 
     def add(self, request, on_output):
         self.requests.append(request)
@@ -32,7 +33,7 @@ class Formula:
         self._aborted.add(request_id)
 
     async def rpc(self, method, *args):
-        return self.info if method == "describe" else None
+        return {"describe": self.info, "tokenizer": self.tokenizer}.get(method)
 
     async def _run(self, request, on_output):
         id, output, sampling = request.id, list(request.output), request.sampling
@@ -49,7 +50,7 @@ class Formula:
             elif self.allowance > 0:
                 self.allowance -= 1
                 self.counts["tokens"] += 1
-                output.append(1000 + next_token(seed + request.prompt + output))
+                output.append(self.first_id + next_token(seed + request.prompt + output))
                 reason = "length" if len(output) == request.max_tokens else None
                 on_output(EngineOutput(id, output[-1:], reason, 0, len(request.prompt)))
                 queue = self.unread.pop() if self.unread else None
@@ -60,23 +61,41 @@ class Formula:
 
 
 class FakeFleet(Fleet):
-    """The real one, which has already met these replicas, of the shared pool or its prefill one."""
+    """The real one, which has already met these replicas, of the shared pool or its prefill one.
 
-    def __init__(self, registry, served, replicas, prefill=None):
-        self.engines = {SHARED: replicas, f"{SHARED}.prefill": prefill or {}}
-        super().__init__("source", registry, None, self._watch_of, self._client_of)
-        self.follow(dict.fromkeys(self.engines, 0) | {k: len(v) for k, v in self.engines.items()})
-        for name, engines in self.engines.items():
-            pool = self.pools[name]
+    `pools` has any others, each as its `ServedModel` and its replicas.
+    """
+
+    def __init__(self, registry, served, replicas, prefill=None, pools=None):
+        super().__init__(registry, _read_tokenizer, self._watch_of, self._client_of)
+        pools = {SHARED: (served, replicas), f"{SHARED}.prefill": (served, prefill or {})} | (
+            pools or {}
+        )
+        self.engines = {}
+        self.follow({name: len(engines) for name, (_, engines) in pools.items()})
+        for name, (model, engines) in pools.items():
+            self.launch(name, model.info, model.tokenizer, engines)
+            pool, self._known[model_of(name)].latest = self.pools[name], model
             for id, engine in engines.items():
-                engine.address = id
-                engine.info = SimpleNamespace(id=id, source="source", model=served.info)
                 tracker, shares = InflightTracker(id, 999), registry.shares(name)
-                pool.add(Member(engine.info, served, tracker, pool, engine, shares))
+                pool.add(Member(engine.info, model, tracker, pool, engine, shares))
+
+    def launch(self, pool, info, tokenizer, engines):
+        """Add replicas, which the next `follow` meets. `tokenizer` is one, or its files."""
+        if pool not in self.targets:
+            self.follow(self.targets | {pool: len(engines)})
+        source = self.registry.models[model_of(pool)].source
+        for id, engine in engines.items():
+            engine.address, engine.tokenizer, self.engines[id] = id, tokenizer, engine
+            engine.info = SimpleNamespace(id=id, source=source, model=info)
+            self.pools[pool].watch.live[id] = Hello(0, id, "")
 
     def _watch_of(self, pool):
-        live = {id: Hello(0, id, "") for id in self.engines.get(pool, ())}
-        return SimpleNamespace(live=live, stop=list)
+        return SimpleNamespace(live={}, stop=list)
 
     def _client_of(self, address):
-        return next(pool[address] for pool in self.engines.values() if address in pool)
+        return self.engines[address]
+
+
+def _read_tokenizer(files, *args, **options):
+    return files if isinstance(files, Tokenizer) else Tokenizer(files, *args, **options)

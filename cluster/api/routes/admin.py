@@ -9,11 +9,13 @@ from pydantic import AwareDatetime, Field
 
 from cluster.api.access import Cluster
 from cluster.api.envelope import json_response
+from cluster.api.routes import models
 from cluster.errors import HopelessError, RequestError, UnavailableError
 from cluster.tenants.records import Fields
 from cluster.validation import Duration, Model, Name, Text
 
 routes = APIRouter(prefix="/admin")
+routes.include_router(models.routes)
 
 
 class KeyBody(Model):
@@ -33,9 +35,10 @@ class KeyBody(Model):
 
 class AdapterBody(Model):
     source: Name
+    model: Name | None = None
 
 
-@routes.patch("/pools/{name}")
+@routes.patch("/pools/{name:path}")
 async def scale(name: str, fields: Fields, cluster: Cluster) -> Response:
     return json_response(await cluster.scale(name, fields))
 
@@ -83,7 +86,8 @@ async def purge(name: str, cluster: Cluster) -> Fields:
 
 @routes.put("/tenants/{name}/adapters/{adapter:path}")
 async def put_adapter(name: str, adapter: str, body: AdapterBody, cluster: Cluster) -> Fields:
-    await cluster.admin.set_adapter(name, adapter, body.source)
+    model = cluster.registry.find_model(body.model)
+    await cluster.admin.set_adapter(name, adapter, body.source, model.key)
     return cluster.admin.describe(name)
 
 

@@ -16,7 +16,6 @@ routes = APIRouter(prefix="/v1/cache", route_class=TenantRoute)
 
 @routes.post("/query")
 async def query(body: Queries, tenant: CallingTenant, cluster: Cluster) -> Response:
-    cluster.generator.check_model(tenant, body.model)
     found = await cluster.cache.query(tenant, body.parsed(), body)
     return sized_response(tenant.name, {"results": found})
 
@@ -34,13 +33,12 @@ async def explain(
     body: PromptBody, tenant: CallingTenant, caller: Calling, cluster: Cluster
 ) -> Response:
     request = await _request(body, tenant, caller.key)
-    model = await cluster.generator.model_for(tenant, body.model)
-    return json_response(await cluster.explainer.explain(request, model, reveal=caller.admin))
+    return json_response(await cluster.explainer.explain(request, reveal=caller.admin))
 
 
 @routes.get("/tree")
-async def tree(tenant: CallingTenant, cluster: Cluster) -> Response:
-    return sized_response(tenant.name, {"nodes": await cluster.cache.tree(tenant)})
+async def tree(tenant: CallingTenant, cluster: Cluster, model: str | None = None) -> Response:
+    return sized_response(tenant.name, {"nodes": await cluster.cache.tree(tenant, model)})
 
 
 async def _request(body: PromptBody, tenant: Tenant, key: str) -> GenerationRequest:

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 
 from cluster.api.access import CallingTenant, Cluster
 from cluster.api.routes.jobs import Asker, PolledRoute
+from cluster.config.models import ModelSpec
 from cluster.protocol.completions import ChatBody, CompletionBody
 from cluster.requests.preprocessing import context_of
 from cluster.services import Services
@@ -25,19 +26,22 @@ async def chat(body: ChatBody, asker: Asker) -> Response:
 
 @routes.get("/models")
 async def models(tenant: CallingTenant, cluster: Cluster) -> Json:
-    names = cluster.generator.model_names(tenant)
-    return {"object": "list", "data": [_model(name, tenant, cluster) for name in names]}
+    offered = cluster.registry.offered(tenant).items()
+    return {"object": "list", "data": [_model(*each, tenant, cluster) for each in offered]}
 
 
 @routes.get("/models/{name:path}")
 async def model(name: str, tenant: CallingTenant, cluster: Cluster) -> Json:
-    return _model(cluster.generator.check_model(tenant, name), tenant, cluster)
+    return _model(name, cluster.registry.resolve(tenant, name), tenant, cluster)
 
 
-def _model(name: str, tenant: Tenant, cluster: Services) -> Json:
-    pool = cluster.generator.fleet.serving(tenant.name)  # A listing neither waits nor starts one.
+def _model(name: str, spec: ModelSpec, tenant: Tenant, cluster: Services) -> Json:
+    fleet = cluster.generator.fleet  # A listing neither waits for a replica nor starts one.
+    pool = fleet.serving(tenant.name, spec.key)
+    served = pool.model() if pool else fleet.known(spec.key)
     card: Json = {"id": name, "object": "model", "created": 0, "owned_by": "warmfront"}
-    card["max_model_len"] = context_of(pool.model(), tenant) if pool else None
-    if name in tenant.settings.adapters:
-        card |= {"owned_by": tenant.name, "parent": cluster.settings.model_names[0]}
+    card["max_model_len"] = context_of(served, tenant) if served else None
+    card["task"] = fleet.task_of(spec.key)
+    if name in tenant.settings.of_model(spec.key).adapters:
+        card |= {"owned_by": tenant.name, "parent": spec.name}
     return card

@@ -168,7 +168,7 @@ async def test_a_model_has_its_tenants_context_once_there_is_a_replica(start):
 
     assert (await context("default"), await context("other")) == (8192, 500)
     gateway.fleet.pools["shared"].distrust("replica")
-    assert await context("default") is None
+    assert await context("default") == 8192  # which is remembered while there is none
 
 
 async def test_a_response_echoes_its_effort_and_sealed_reasoning_makes_no_turn(start, model):

@@ -93,19 +93,21 @@ async def test_the_cache_api_has_a_requests_keys_and_portable_ones_of_its_image(
     await gateway.http.post(CHAT, json={"messages": [user(CAT)], "max_tokens": 1})
     queries = Queries.parse({"prompts": [[user(CAT)], [user(DOG)]]})
     tenant, api = gateway.registry.active("default"), CacheApi(gateway.fleet)
-    _, (cat, dog) = await api._hash(tenant, queries.parsed(), queries, moves=True)
+    cat, dog = await api._hash(
+        await api._scope(tenant, None), queries.parsed(), queries, moves=True
+    )
     assert cat.keys == model.requests[0].keys
     assert not {*cat.keys, *cat.portable} & {*dog.keys, *dog.portable}
 
 
 async def test_explain_says_when_it_is_the_image_that_differs(start, model, served):
     gateway, recent = start(), RecentPrompts()
-    explainer = Explainer(gateway.fleet, gateway.generator.dispatcher.placer)
+    explainer = Explainer(gateway.generator)
     model.rpc = lambda method, *args: asyncio.sleep(0, recent.fork(*args))
 
     async def divergence(*parts):
         request = replace(request_of(user(*parts)), tenant=gateway.registry.active("default"))
-        return (await explainer.explain(request, served, reveal=True))["divergence"]
+        return (await explainer.explain(request, reveal=True))["divergence"]
 
     await gateway.http.post(CHAT, json={"messages": [user(CAT, "this")], "max_tokens": 1})
     recent.add(first := model.requests[0], [])
