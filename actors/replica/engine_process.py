@@ -47,7 +47,7 @@ async def _start(spec: EngineSpec, reply: BinaryIO) -> Hello:
     runner.preprocessor.warm_up()
     runner.copier.reserve(model.settings.host_cache)
     info = ReplicaInfo(spec.replica, spec.node, os.getppid(), pids[0], spec.source, model, pids)
-    tiers = _open_tiers(spec, runner.copier.block_bytes)
+    tiers = _open_tiers(spec._replace(settings=model.settings), runner.copier.block_bytes)
     engine = AsyncEngine(info, runner, tiers, partial(export_tokenizer, folder))
     if model.settings.device == "cpu":
         engine.core.ask(yield_to_others)
@@ -59,7 +59,7 @@ def _open_tiers(spec: EngineSpec, block_bytes: int) -> Tiers:
     if spec.settings.host_cache:
         stores[HOST] = MemoryStore(), spec.settings.host_cache
     try:
-        if spec.disk_root:
+        if spec.disk_root and spec.settings.disk_cache:
             stores[DISK] = DiskStore(spec.disk_root, folder_of(spec.pool)), spec.settings.disk_cache
     except OSError as error:
         logger.error("Running without a disk tier: %s", error)

@@ -75,6 +75,10 @@ def report(
         f"and {decimal(token * length + fixed)} for a request of {length:,} tokens.",
         f"tensor_parallel can be {', '.join(str(size) for size, *_ in facts['ranks'])}.",
     ]
+    if "task" in facts:
+        lines.insert(1, f"Its task is to {facts['task']}, with inputs of up to {length:,} tokens.")
+    if not token and not fixed:  # an encoder
+        return "\n".join([*lines[:3], "It keeps no KV."])
     for device, memory in memories.items():
         usable = memory * settings.gpu_fraction - RESERVE
         room = {

@@ -34,7 +34,7 @@ def list_models(
         print(json.dumps(answer, indent=2))
         return
     pools, rows = ask(url, admin_key, "GET", path("status"))["pools"].values(), []
-    for each in answer["models"]:
+    for each in answer["models"].values():
         own = [pool for pool in pools if pool["model"] == each["name"]]
         ready, target = (sum(pool[count] for pool in own) for count in ("ready", "target"))
         problem = each["error"] or next((pool["reason"] for pool in own if pool["reason"]), None)

@@ -157,6 +157,10 @@ def nodes() -> list[Node]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def free_cpus() -> float:
+    return float(ray.available_resources().get("CPU", 0))
+
+
 def share_of_cores(ranks: int) -> int:
     """A replica's part of this node's cores, beside the replicas that all pools should have."""
     pools = [each for (app, _), each in deployments().items() if pool_of(app) and not each.failed]

@@ -76,7 +76,7 @@ class Reconciler:
         self._note_failures(models, ranges, pools, hardware)
         targets = pool_targets(ranges, traffic.targets if traffic else {}, hardware, self.failures)
         if traffic:
-            claims = self._claims(targets, ranges, pools, traffic)
+            claims = self._claims(targets, ranges, pools, traffic, hardware)
             sizes = self.turns.allot(claims, hardware.fits, traffic.at)
         else:
             current = {pool: state.target for pool, state in pools.items()}
@@ -98,11 +98,13 @@ class Reconciler:
             self._demand = demand
 
     def _claims(
-        self, targets: Sizes, ranges: Mapping[str, Autoscale], pools: Pools, traffic: Traffic
+        self,
+        targets: Sizes,
+        ranges: Mapping[str, Autoscale],
+        pools: Pools,
+        traffic: Traffic,
+        hardware: Hardware,
     ) -> dict[str, Claim]:
-        unplaced = {pool for pool, state in pools.items() if state.unplaced and not state.pids}
-        if unplaced and ray_serve.is_deleting():
-            unplaced.clear()
         return {
             pool: Claim(
                 target,
@@ -112,7 +114,7 @@ class Reconciler:
                 active_at=traffic.active_at.get(pool, -math.inf),
                 waiting=pool in traffic.waiting,
                 failed=pool in self.failures,
-                unplaced=pool in unplaced,
+                unplaced=pool in pools and _is_unplaced(pool, pools[pool], hardware),
             )
             for pool, target in targets.items()
         }
@@ -247,6 +249,15 @@ class Reconciler:
         if holds and not lasted:
             self._since[app, condition] = since
         return lasted
+
+
+def _is_unplaced(pool: str, state: ray_serve.Deployed, hardware: Hardware) -> bool:
+    """Whether Ray has no room for its first replica, and won't have any just by waiting."""
+    if not state.unplaced or state.pids or ray_serve.is_deleting():
+        return False
+    # Serve says the same of a process that is slow to start. Free GPUs may be in useless pieces.
+    needs = hardware.needs(model_of(pool)).resources
+    return "GPU" in needs or ray_serve.free_cpus() < needs["CPU"]
 
 
 def _stamp(*settings: object) -> str:

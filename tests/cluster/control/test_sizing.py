@@ -48,7 +48,7 @@ def test_with_no_replica_a_tenant_can_be_served_only_by_a_pool_that_its_request_
     replicas, ready
 ):
     declared = Settings.parse({"shared": {"replicas": replicas}}).declared()
-    fleet = Fleet(None, Registry(None, "", apply_config({}, declared), {}), None, None)
+    fleet = Fleet(Registry(None, "", apply_config({}, declared), {}), None, None)
     assert fleet.can_serve("default") == ready
 
 
