@@ -177,7 +177,7 @@ class Engine:
             outputs += self._give_up([plan, earlier.plan] if earlier else [plan], error)
         finally:
             self._busy_seconds += time.monotonic() - began
-            self._step_began = None
+            self._step_began, self._paused_seconds = None, 0.0
         return outputs
 
     def _launch(self, plan: StepPlan) -> StepFuture | None:
@@ -193,7 +193,6 @@ class Engine:
         result = future.result()
         if plan.scheduled:
             self.scheduler.pacer.observe(plan, result.seconds - self._paused_seconds)
-            self._paused_seconds = 0.0
         for each in result.results.values():
             if each.late_mask:
                 each.late_mask.add_done_callback(lambda _: self.wake())

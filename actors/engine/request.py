@@ -62,7 +62,7 @@ class RequestState(EngineRequest):
     fetchable: int = 0  # where it could resume, with blocks from other tiers or its peer
     missing: Missing = ()  # those, until they are here
     fetch_failed: bool = False
-    spoiled: bool = False  # Its state is no good, so it starts again once no step has it.
+    spoiled: bool = False  # Its state is no good, so it goes back once no step has it.
     lora_slot: int | None = None
     computed: int = 0
     reached: int = 0  # the most that `computed` has been after a step

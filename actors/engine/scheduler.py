@@ -134,7 +134,10 @@ class Scheduler:
             if (request.finish_reason or request.spoiled) and not request.in_flight:
                 ended.append(request)
         for request in ended:
-            self._remove(request) if request.finish_reason else self.restart(request)
+            if request.finish_reason:
+                self._remove(request)
+            elif not self.kv.rewind(request):
+                self.restart(request)
         if plan.scheduled:
             grown = math.ceil(1.02 * self._step_tokens)
             self._step_tokens = min(self.config.max_step_tokens, grown)
@@ -153,7 +156,9 @@ class Scheduler:
                 self._remove(request)
             elif request.unsplit and each.stop - each.start > allowed <= self._step_tokens:
                 self.abort(request.id, EngineError("request", "failed", "MemoryError"))
-            elif request.id in unsure or self.kv.spec.state_blocks:
+            elif request.id in unsure or (
+                self.kv.spec.state_blocks and not self.kv.rewind(request)
+            ):
                 self.restart(request)
 
     def restart(self, request: RequestState) -> None:

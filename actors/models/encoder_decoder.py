@@ -64,8 +64,6 @@ class EncoderDecoder:
 
     rope, vision = None, ""
     identity: tuple[str, ...] = ()
-    vision = ""
-    identity: tuple[str, ...] = ()
 
     def __init__(self, loader: LayerLoader) -> None:
         self._kernels, self._shard = loader.kernels, loader.shard

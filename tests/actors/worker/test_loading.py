@@ -178,7 +178,7 @@ def test_impossible_settings_are_refused(folder, settings, cause):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"architectures": ["LlamaForSequenceClassification"]}, "no head that predicts"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "no head that predicts"),
         ({"model_type": "mamba"}, "state-space"),
         ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "x.Y"}}, "own code is never run"),
