@@ -15,14 +15,15 @@ from cluster.config.keys import hash_key, key_id
 from cluster.config.tenants import DEFAULT
 from cluster.errors import ForbiddenError, RequestError, UnauthorizedError
 from cluster.jobs.records import WORKFLOWS
+from cluster.protocol import POOLING_BODIES
 from cluster.protocol.anthropic.body import MESSAGES
 from cluster.services import Services
 from cluster.telemetry.log import acting
 from cluster.tenants.records import Tenant
 
-# Routes that generate. `/v1/responses` is missing, since only its body says whether it is a job.
+# Routes that queue. `/v1/responses` is missing, since only its body says whether it is a job.
 _NEVER_JOBS = ("/v1/cache/prewarm",)
-_JOBS_BY_HEADER = ("/v1/completions", "/v1/chat/completions", MESSAGES)
+_JOBS_BY_HEADER = ("/v1/completions", "/v1/chat/completions", MESSAGES, *POOLING_BODIES)
 _TRUE = {"1", "on", "t", "true", "y", "yes"}  # as the route reads a header
 
 OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}

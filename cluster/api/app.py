@@ -17,6 +17,7 @@ from cluster.api.routes import (
     jobs,
     openai,
     operations,
+    pooling,
     responses,
     tokens,
     usage,
@@ -36,7 +37,7 @@ def create_api(services: Services) -> FastAPI:
     add_error_handlers(api)
     for module in openai, responses, anthropic, tokens, jobs, files, batches, workflows, cache:
         api.include_router(module.routes)
-    for module in usage, admin, operations, dashboard:
+    for module in pooling, usage, admin, operations, dashboard:
         api.include_router(module.routes)
 
     @api.get("/health")

@@ -18,6 +18,17 @@ function make(tag, attributes, ...children) {
 
 const row = (...cells) => make("tr", {}, ...cells.map((cell) => make("td", {}, ...[cell].flat())));
 
+// Each choice is [label, value]. An unchanged list is left alone, since it may be open.
+function offer(id, choices, first) {
+  if (JSON.stringify(choices) === JSON.stringify([...$(id).options].map((each) => [each.label, each.value]))) return;
+  const chosen = $(id).value || first;
+  $(id).replaceChildren(...choices.map(([label, value]) => new Option(label, value, false, value === chosen)));
+}
+
+// A pool's name is its owner's, after `KEY/` unless it is of the default model.
+const keyOf = (pool) => pool.slice(0, Math.max(0, pool.lastIndexOf("/")));
+const ownerOf = (pool) => pool.slice(pool.lastIndexOf("/") + 1);
+
 async function ask(route, { method = "GET", body, tenant = "default" } = {}) {
   const headers = { "content-type": "application/json", "x-tenant": tenant };
   if (sessionStorage.adminKey) headers.authorization = `Bearer ${sessionStorage.adminKey}`;
@@ -75,14 +86,23 @@ function blocks({ held, cached, total }) {
 }
 
 function showStatus({ model, gateways, redis, pools }) {
-  $("summary").textContent = `${model} · gateways: ${gateways.length} · Redis: ${redis.connected ? "connected" : "away"}`;
-  const rows = Object.entries(pools).flatMap(([name, pool]) => {
+  const models = new Map([["", model], ...Object.entries(pools).map(([name, pool]) => [keyOf(name), pool.model])]);
+  const what = models.size > 1 ? `${models.size} models` : model;
+  $("summary").textContent = `${what} · gateways: ${gateways.length} · Redis: ${redis.connected ? "connected" : "away"}`;
+  offer("shown", [["All models", ""], ...[...models.values()].map((name) => [name, name])]);
+  offer("owned", [...models].map(([key, name]) => [name, key]));
+  $("shown").hidden = $("owned").hidden = models.size === 1;
+  if ($("pools").contains(document.activeElement)) return; // Someone is typing there.
+  const shown = Object.entries(pools).filter(([, pool]) => ["", pool.model].includes($("shown").value));
+  const rows = shown.flatMap(([name, pool]) => {
     const title = [make("b", {}, name), make("small", {}, ` ${pool.ready} of ${pool.target} ready`)];
     if (pool.reason) title.push(make("div", { class: "bad" }, pool.reason));
-    if (!pool.replicas.length) return [row(title)];
+    const head = [title, pool.model, scaleControl(name, pool.target, "Target", $("resized"))];
+    if (!pool.replicas.length) return [row(...head)];
     return pool.replicas.map((each, n) => {
       const tiers = Object.entries(each.tiers).map(([tier, { cached, total }]) => `${tier} ${cached} of ${total}`);
-      return row(n ? "" : title, each.id, each.role, each.running, each.waiting, blocks(each.blocks), tiers.join(", ") || "none");
+      const state = [each.role, each.running, each.waiting, blocks(each.blocks), tiers.join(", ") || "none"];
+      return row(...(n ? ["", "", ""] : head), each.id, ...state);
     });
   });
   $("pools").replaceChildren(...rows);
@@ -97,30 +117,30 @@ function onSubmit(form, output, work) {
   };
 }
 
-function scaleControl(name, replicas) {
-  const shown = typeof replicas === "number" ? { value: replicas } : { placeholder: `${replicas.min}–${replicas.max}` };
-  const input = make("input", { type: "number", min: 0, required: "", "aria-label": `Replicas of ${name}`, ...shown });
+function scaleControl(pool, replicas, label, output) {
+  const shown = typeof replicas === "number" ? { value: replicas } : { placeholder: `${replicas.min ?? 0}–${replicas.max}` };
+  const input = make("input", { type: "number", min: 0, required: "", "aria-label": `${label} of ${pool}`, ...shown });
   const form = make("form", {}, input, make("button", {}, "Scale"));
-  onSubmit(form, $("scaled"), async () => {
-    const pool = await ask(`admin/pools/${name}`, { method: "PATCH", body: { replicas: input.valueAsNumber } });
+  onSubmit(form, output, async () => {
     document.activeElement.blur();
-    return [`The target of ${name} is now ${pool.target}. ${pool.reason ?? ""}`];
+    const body = { replicas: input.valueAsNumber, model: keyOf(pool) || undefined };
+    const { target, reason } = await ask(`admin/pools/${ownerOf(pool)}`, { method: "PATCH", body });
+    return [`The target of ${pool} is now ${target}. ${reason ?? ""}`];
   });
   return form;
 }
 
 function showTenants({ tenants }, usage) {
-  const names = Object.keys(tenants).sort();
-  if (names.join() !== [...$("tenant").options].map((option) => option.value).join()) {
-    const chosen = $("tenant").value || "default";
-    $("tenant").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-  }
+  const [names, key] = [Object.keys(tenants).sort(), $("owned").value];
+  offer("tenant", names.map((name) => [name, name]), "default");
   if ($("tenants").contains(document.activeElement)) return; // Someone is typing there.
   const rows = names.map((name) => {
-    const { enabled, weight, replicas } = tenants[name];
+    const { enabled, weight, replicas, models } = tenants[name];
     const { requests = 0, prompt_tokens, cached_tokens } = usage?.tenants[name] ?? {};
     const cached = prompt_tokens ? percent(cached_tokens / prompt_tokens) : "–";
-    return row(name, weight, usage ? requests : "–", cached, enabled ? scaleControl(name, replicas) : "disabled");
+    const [pool, own] = key ? [`${key}/${name}`, models?.[key]?.replicas ?? 0] : [name, replicas];
+    const control = enabled ? scaleControl(pool, own, "Replicas", $("scaled")) : "disabled";
+    return row(name, weight, usage ? requests : "–", cached, control);
   });
   $("tenants").replaceChildren(...rows);
 }
@@ -131,27 +151,66 @@ function divergence({ token, cause, before, after, earlier }) {
   return [make("p", {}, `From token ${token} the prompt ${why}:`), ...(earlier ? [line("was ", earlier)] : []), line("now ", after)];
 }
 
+// What the prompt box does with a model of each task.
+const TASKS = {
+  async generate(post, prompt) {
+    const explained = await post("cache/explain", { prompt });
+    const { usage, choices, servedBy, took } = await post("completions", { prompt, temperature: 0 });
+    const cached = make("b", { class: "warm" }, `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens}`);
+    return [
+      make("p", {}, "Replica ", make("b", {}, servedBy), ` answered in ${took}, with `, cached, " tokens cached."),
+      make("pre", { class: "cool" }, choices[0].text),
+      ...(explained.divergence ? divergence(explained.divergence) : []),
+    ];
+  },
+  async embed(post, input) {
+    const { data: [{ embedding }], usage, took } = await post("embeddings", { input });
+    return [
+      make("p", {}, `${usage.prompt_tokens} tokens gave ${embedding.length} dimensions in ${took}.`),
+      make("pre", { class: "cool" }, `${embedding.slice(0, 8).map((value) => value.toFixed(4)).join(", ")}, …`),
+    ];
+  },
+  async rerank(post, text) {
+    const [query, ...documents] = text.split("\n").filter((line) => line.trim());
+    if (!documents.length) throw new Error("Put the query on the first line, and a document on each of the next.");
+    const { results, took } = await post("rerank", { query, documents });
+    const line = (each) => make("pre", {}, make("b", { class: "cool" }, each.relevance_score.toFixed(4)), ` ${documents[each.index]}`);
+    return [make("p", {}, `Ranked in ${took}.`), ...results.map(line)];
+  },
+};
+
 onSubmit($("try"), $("answer"), async () => {
-  const [prompt, tenant] = [$("prompt").value, $("tenant").value];
-  const explained = await ask("v1/cache/explain", { method: "POST", tenant, body: { prompt } });
-  const began = performance.now();
-  const { usage, choices, servedBy } = await ask("v1/completions", { method: "POST", tenant, body: { prompt, temperature: 0 } });
-  const cached = make("b", { class: "warm" }, `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens}`);
-  const took = duration((performance.now() - began) / 1000);
-  return [
-    make("p", {}, "Replica ", make("b", {}, servedBy), ` answered in ${took}, with `, cached, " tokens cached."),
-    make("pre", { class: "cool" }, choices[0].text),
-    ...(explained.divergence ? divergence(explained.divergence) : []),
-  ];
+  const [tenant, model] = [$("tenant").value, $("model").value];
+  async function post(route, fields) {
+    const began = performance.now();
+    const answer = await ask(`v1/${route}`, { method: "POST", tenant, body: { model, ...fields } });
+    return { ...answer, took: duration((performance.now() - began) / 1000) };
+  }
+  const task = async () => (await ask("v1/models", { tenant })).data.find(({ id }) => id === model)?.task;
+  // A model's task is unknown until it has run, and a request for the wrong one starts it too.
+  const known = await task();
+  return TASKS[known ?? "generate"](post, $("prompt").value).catch(async (error) => {
+    const found = known ?? (await task()) ?? "generate";
+    if (known || found === "generate") throw error;
+    return TASKS[found](post, $("prompt").value);
+  });
 });
+
+async function showModels() {
+  const tenant = $("tenant").value;
+  const listed = await ask("v1/models", { tenant }).catch(() => null); // It may be disabled.
+  if (listed && tenant === $("tenant").value) offer("model", listed.data.map(({ id }) => [id, id]));
+}
 
 async function refresh() {
   const optional = (route) => ask(route).catch(() => null); // These need Redis.
   try {
     const status = await ask("admin/status");
-    const [tenants, usage, history] = await Promise.all([ask("admin/tenants"), optional("admin/usage"), optional("admin/history")]);
+    const recent = optional(`admin/history?${new URLSearchParams({ model: $("shown").value })}`);
+    const [tenants, usage, history] = await Promise.all([ask("admin/tenants"), optional("admin/usage"), recent]);
     showStatus(status);
     showTenants(tenants, usage);
+    await showModels();
     if (history) showHistory(history);
     $("trouble").textContent = status.redis.reason ?? "";
     [$("login").hidden, document.querySelector("main").hidden] = [true, false];
@@ -172,4 +231,6 @@ $("login").onsubmit = (event) => {
   sessionStorage.adminKey = $("key").value.trim();
   refresh();
 };
+$("shown").onchange = $("owned").onchange = refresh;
+$("tenant").onchange = showModels;
 refresh();

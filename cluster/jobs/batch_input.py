@@ -20,7 +20,16 @@ MAX_LINES = 50_000
 MAX_LINE_BYTES = 16 * 2**20
 _STRIDE = 64  # characters of a prompt for each hash in its sort key
 # In the order in which they decide a prompt's start.
-_PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "prompt", "messages", "input")
+_PROMPT_FIELDS = (
+    "model",
+    "cache_salt",
+    "tools",
+    "instructions",
+    "prompt",
+    "messages",
+    "input",
+    "query",
+)
 
 
 class Expiry(ClientModel):
@@ -32,7 +41,15 @@ class Expiry(ClientModel):
 
 class BatchBody(ClientBody):
     input_file_id: Text
-    endpoint: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
+    endpoint: Literal[
+        "/v1/completions",
+        "/v1/chat/completions",
+        "/v1/responses",
+        "/v1/embeddings",
+        "/v1/rerank",
+        "/v2/rerank",
+        "/rerank",
+    ]
     completion_window: Literal["24h"] = "24h"
     metadata: Metadata | None = None
     output_expires_after: Expiry | None = None

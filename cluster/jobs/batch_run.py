@@ -27,7 +27,7 @@ from cluster.jobs.journal import Journal, patiently
 from cluster.jobs.records import RESPONSES, Job, Outcome
 from cluster.jobs.service import JobService
 from cluster.offload.forks import forked
-from cluster.protocol import BODIES
+from cluster.protocol import BODIES, POOLING_BODIES
 from cluster.requests.request import GenerationRequest
 from cluster.validation import Json
 
@@ -135,6 +135,8 @@ class BatchRunner:
         for field in "stream", "background":
             if fields.get(field):
                 raise RequestError("is not for a batch", param=field)
+        if route in POOLING_BODIES:
+            return await self._generator.pool(job, route, fields, self._gateway.is_strict)
         if route == RESPONSES:
             fields = await patiently(partial(with_history, self._service, tenant, fields))
             fields |= {"store": False}

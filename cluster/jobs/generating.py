@@ -1,4 +1,4 @@
-"""A generation as a job. It takes the usual path, but waits where a caller would be told to."""
+"""A request as a job. It takes the usual path, but waits where a caller would be told to."""
 
 import asyncio
 import random
@@ -15,14 +15,17 @@ from cluster.errors import BudgetError, NotFoundError, RateLimitError, Unavailab
 from cluster.jobs.journal import Journal
 from cluster.jobs.records import DEADLINE_SECONDS, Entry, Job, Outcome
 from cluster.jobs.service import UNFINISHED_TTL
-from cluster.protocol import BODIES
+from cluster.protocol import BODIES, POOLING_BODIES
 from cluster.protocol.base import Body, StreamedBody, events_of
 from cluster.protocol.results import CompletionDelta, collect
+from cluster.requests.admission import Request
 from cluster.requests.generation import Generator
+from cluster.requests.pooling import Pooler, PoolingRequest, is_large
 from cluster.requests.request import GenerationRequest
 from cluster.telemetry.log import Summary
 from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
+from cluster.validation import Json
 
 BUDGET_POLL_SECONDS = 0.25
 # The job must still be stored when it ends.
@@ -31,9 +34,10 @@ BUDGET_WAIT_SECONDS = UNFINISHED_TTL - DEADLINE_SECONDS
 
 class PatientGenerator:
     def __init__(
-        self, generator: Generator, registry: Registry, window: Callable[[str], int]
+        self, generator: Generator, pooler: Pooler, registry: Registry, window: Callable[[str], int]
     ) -> None:
         self._generator, self._registry, self._window = generator, registry, window
+        self._pooler = pooler
         self.give_way = generator.admission.give_way
         self._turns = WeakValueDictionary[tuple[str, int, str], Semaphore]()  # while in use
         self._held_at: dict[str, float] = {}  # when each tenant's jobs last waited for its budget
@@ -45,6 +49,8 @@ class PatientGenerator:
 
     async def run(self, journal: Journal) -> Outcome:
         job = journal.job
+        if job.route in POOLING_BODIES:
+            return await self.pool(job, job.route, job.body)
         body = await offload.in_process(job.tenant, BODIES[job.route].read, job.body)
         request = job.own(GenerationRequest.of(body, self.tenant_of(job), job.key))
         if isinstance(body, StreamedBody) and body.stream:
@@ -59,27 +65,45 @@ class PatientGenerator:
         whole = await offload.in_thread(job.tenant, word) if scored else word()
         return Outcome(200, whole, {"x-replica": choices[0]["replica"]})
 
+    async def pool(self, job: Job, route: str, fields: Json, strict: bool = False) -> Outcome:
+        body = await offload.in_process(job.tenant, POOLING_BODIES[route].read, fields, strict)
+        while True:
+            request = PoolingRequest(
+                self.tenant_of(job), job.key, body, summary=Summary(job=job.id)
+            )
+            async with self._patience(job), self._turn(request):
+                pooled = await self._pooler.pool(request)
+                break
+        whole = await offload.in_thread(job.tenant, body.whole, pooled, large=is_large(pooled))
+        return Outcome(200, whole, {"x-replica": pooled.replica})
+
     async def deltas(self, job: Job, request: GenerationRequest) -> AsyncGenerator[CompletionDelta]:
         so_far = list(request.earlier)  # A retry needs only their tokens.
         while True:
             attempt = replace(request, headers={}, summary=Summary(job=job.id))
             attempt = replace(attempt, tenant=self.tenant_of(job), earlier=tuple(so_far))
-            try:
-                async with (
-                    self._turn(attempt),
-                    aclosing(self._generator.generate(attempt)) as deltas,
-                ):
-                    async for delta in deltas:
-                        so_far.append(delta | {"logprobs": []})
-                        yield delta
+            async with (
+                self._patience(job),
+                self._turn(attempt),
+                aclosing(self._generator.generate(attempt)) as deltas,
+            ):
+                async for delta in deltas:
+                    so_far.append(delta | {"logprobs": []})
+                    yield delta
                 return
-            except BudgetError:
-                await self._wait_for_budget(job)
-            except (RateLimitError, UnavailableError) as error:
-                since = max(job.created, self._held_at.get(job.tenant, 0))
-                if error.final or time.time() > since + DEADLINE_SECONDS:
-                    raise
-                await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 1.5))
+
+    @asynccontextmanager
+    async def _patience(self, job: Job) -> AsyncIterator[None]:
+        """Swallows a refusal that will pass, once it is time to try again."""
+        try:
+            yield
+        except BudgetError:
+            await self._wait_for_budget(job)
+        except (RateLimitError, UnavailableError) as error:
+            since = max(job.created, self._held_at.get(job.tenant, 0))
+            if error.final or time.time() > since + DEADLINE_SECONDS:
+                raise
+            await asyncio.sleep(int(error.headers["retry-after"]) * random.uniform(1, 1.5))
 
     async def _wait_for_budget(self, job: Job) -> None:
         while refusal := self._generator.admission.budgets.refusal(self.tenant_of(job)):
@@ -89,7 +113,7 @@ class PatientGenerator:
             await asyncio.sleep(BUDGET_POLL_SECONDS)
 
     @asynccontextmanager
-    async def _turn(self, request: GenerationRequest) -> AsyncIterator[None]:
+    async def _turn(self, request: Request) -> AsyncIterator[None]:
         """A place in the tenant's window. Flex work, which may stall, leaves a quarter of them."""
         size = self._window(request.tenant.name)
         every = self._turns.setdefault((request.tenant.name, size, "every"), Semaphore(size))

@@ -15,6 +15,7 @@ from cluster.jobs.service import JobService
 from cluster.jobs.worker import Worker
 from cluster.jobs.workflows import Workflows
 from cluster.requests.generation import Generator
+from cluster.requests.pooling import Pooler
 from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
 
@@ -37,7 +38,8 @@ class Jobs:
         self.worker = Worker(store, queue, settings.jobs, self)
         self.service = JobService(store, queue, settings.jobs.result_ttl, self.worker.wake)
         self.files = Files(settings.state_dir / "files")
-        self._generator = PatientGenerator(generator, registry, self._window)
+        self.pooler = Pooler(generator)
+        self._generator = PatientGenerator(generator, self.pooler, registry, self._window)
         self._batches = BatchRunner(
             self.files,
             self.service,

@@ -152,7 +152,6 @@ class Admission:
         ticket = Ticket(request, spec, Tally(n), backlog)
         self._open[name] += 1
         self._in_hand[name, spec.key] += 1
-        self._seen.add((name, spec.key))
         backlog.queued += places
         if not summary.job and tier != "flex":
             self._unanswered.add(ticket)
@@ -180,6 +179,8 @@ class Admission:
             backlog.leave(places - len(ticket.begun))
             count_down(self._open, name)
             count_down(self._in_hand, (name, spec.key))
+            if not refused:  # or a mistake could take a device from another model
+                self._seen.add((name, spec.key))
             if name not in self._open:
                 del self._backlogs[name]
             summary.status = 200 if ticket.finished else summary.status
@@ -229,7 +230,7 @@ class Admission:
 
     def take_active(self) -> set[tuple[str, str]]:
         """The tenant and the model's key of each request that was in hand since the last call."""
-        active, self._seen = self._seen, set(self._in_hand)
+        active, self._seen = self._seen | self._in_hand.keys(), set()
         return active
 
     async def give_way(self) -> None:

@@ -9,7 +9,7 @@ placeholders get their spellings back, which the twin takes for text.
 import math
 import secrets
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import regex
@@ -62,12 +62,16 @@ class Literals:
     def restore(self, text: str) -> str:
         return _PLACEHOLDER.sub(lambda found: self._spellings[int(found[1])], text)
 
-    def encode(self, texts: list[str], most: float = math.inf) -> "list[array[int]]":
-        """As `encode_texts`."""
+    def encode(
+        self,
+        texts: list[str],
+        most: float = math.inf,
+        how: "Callable[[Any, list[str], float], list[array[int]]]" = encode_texts,
+    ) -> "list[array[int]]":
         if not any(_SECRET in text for text in texts):
-            return encode_texts(self._backend, texts, most)
+            return how(self._backend, texts, most)
         renamed = (self._control.sub(lambda m: f"<{_SECRET}{self._ids[m[0]]}>", t) for t in texts)
         return [
             array("I", (id for token in tokens for id in self._ours.get(token, (token,))))
-            for tokens in encode_texts(self._twin, list(map(self.restore, renamed)), most)
+            for tokens in how(self._twin, list(map(self.restore, renamed)), most)
         ]

@@ -4,7 +4,7 @@ import math
 import re
 import tempfile
 from array import array
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from cluster.text.parts import unmarked
 from cluster.text.reasoning import THINK
 from cluster.text.template import ChatTemplate
 from cluster.text.turns import Turns
-from cluster.text.windows import WINDOW, text_by_window
+from cluster.text.windows import WINDOW, encode_heads, in_groups, text_by_window
 from cluster.validation import Json
 
 # In each thread that encodes. The library's 10,000 take 3 MB a thread, and are hardly quicker.
@@ -65,10 +65,11 @@ class Tokenizer:
         control = () if control_tokens_in_messages else {*self._special, *self._role_marks()}
         self._literals = Literals(self.backend, {*control, *self.tokens_of(IMAGE_TOKENS)})
         self.turns = Turns(self.backend, self._literals.encode)
+        self.protect = self._literals.protect
         self.bytes_of, self.name_of = cache(self._bytes_of), cache(self.backend.id_to_token)
         letter = self.backend.encode("a")
         own = [at for at, sequence in enumerate(letter.sequence_ids) if sequence is not None] or [0]
-        self._opening, self._closing = letter.ids[: own[0]], letter.ids[own[-1] + 1 :]
+        self.around_text = array("I", letter.ids[: own[0]]), array("I", letter.ids[own[-1] + 1 :])
         self._letter = letter.ids[own[0] : own[-1] + 1]
 
     def render(self, messages: list[Json], tools: list[Json], values: Json) -> str:
@@ -79,7 +80,7 @@ class Tokenizer:
         self, messages: list[Json], tools: list[Json], values: Json, image: str
     ) -> tuple[str, list[int]]:
         """As `render`, and as `ChatTemplate.render_images`."""
-        protect = self._literals.protect
+        protect = self.protect
         own = {name: value for name, value in values.items() if name.endswith("_token")}
         chat = protect(messages), protect(tools), protect(values) | own
         try:
@@ -106,9 +107,26 @@ class Tokenizer:
         """May raise `TooManyTokensError` rather than go far past `most`."""
         (tokens,) = self._literals.encode([text], most)
         if special_tokens:
-            tokens[:0] = array("I", self._opening)
-            tokens.extend(self._closing)
+            tokens[:0], closing = self.around_text
+            tokens.extend(closing)
         return tokens
+
+    def heads(self, texts: Iterable[str], most: int) -> "Iterator[array[int]]":
+        """Each one's tokens, without special ones. A long one's stop somewhere past `most`."""
+        for group in in_groups(texts):
+            yield from self._literals.encode(group, most, encode_heads)
+
+    @cached_property
+    def around_pair(self) -> "tuple[array[int], array[int], array[int], int | None]":
+        """The special tokens before, between and after two texts.
+
+        Also how far after the first text the second token type starts, if there is one.
+        """
+        pair = self.backend.encode("a", "a")
+        ids, owners, length = array("I", pair.ids), pair.sequence_ids, len(self._letter)
+        stop, second = owners.index(0) + length, owners.index(1)
+        typed_from = pair.type_ids.index(1) - stop if 1 in pair.type_ids else None
+        return ids[: stop - length], ids[stop:second], ids[second + length :], typed_from
 
     def decode(self, tokens: Sequence[int]) -> str:
         if len(tokens) > WINDOW:

@@ -3,7 +3,7 @@
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 WINDOW, MARGIN = 16_384, 256  # characters. Two windows overlap by three margins.
@@ -27,6 +27,31 @@ def encode_texts(backend: Any, texts: list[str], most: float = math.inf) -> "lis
             tokens.extend(more)
             most -= len(more)
     return encoded
+
+
+def encode_heads(backend: Any, texts: list[str], most: float) -> "list[array[int]]":
+    """As `encode_texts`, but each long text is cut somewhere past `most` tokens."""
+    if sum(map(len, texts)) <= AT_ONCE:
+        return encode_texts(backend, texts)
+    encoded = [array("I") for _ in texts]
+    for text, tokens in zip(texts, encoded, strict=True):
+        for more in _tokens_by_window(backend, text):
+            tokens.extend(more)
+            if len(tokens) > most:
+                break
+    return encoded
+
+
+def in_groups(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Each is few enough to encode at once, or is one long text."""
+    group, size = list[str](), 0
+    for text in texts:
+        if group and size + len(text) > AT_ONCE:
+            yield group
+            group, size = [], 0
+        group.append(text)
+        size += len(text)
+    yield group
 
 
 def text_by_window(backend: Any, tokens: Sequence[int]) -> Iterator[str]:

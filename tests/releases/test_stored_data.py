@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.releases.make_fixture import ADMIN
 from tests.releases.stored import StoredCluster, embedded_data, restore
 from tests.servers import eventually
 
@@ -56,6 +57,10 @@ def test_everything_that_a_release_stored_opens_whole(tmp_path, old):
             assert without_new_fields(now, then) == then, read["request"]
             if isinstance(then["body"], dict) and "tenants" in then["body"]:
                 assert now["body"]["tenants"].keys() == then["body"]["tenants"].keys()
+
+        usage = server.ask(ADMIN, "GET", "/admin/usage?by=model")["body"]["tenants"]
+        (model,) = {group["model"] for each in usage.values() for group in each["groups"]}
+        assert model == server.ask(ADMIN, "GET", "/admin/status")["body"]["model"]
 
         server.scale(1)
         assert eventually(tiers)[0]["disk"] == disk["cached_tokens"] > 0

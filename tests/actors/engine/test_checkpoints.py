@@ -7,6 +7,9 @@ import pytest
 from actors.engine.plan import RequestResult
 from benchmarks.scheduling import step
 from cache.checkpoints import KVCacheSpec
+from cache.shares import Share
+from cluster.routing.inflight import InflightTracker
+from cluster.routing.protocols import Request
 from tests.fakes import (
     BranchedEcho,
     Overlap,
@@ -103,7 +106,57 @@ def test_a_late_mask_never_advances_a_state_twice(at, stepper):
 
     scheduler = make_scheduler(100, spec=HYBRID)
     ask(scheduler, Late(16, HYBRID), DOCUMENT[:89], 30, stepper())
-    assert scheduler.preemptions["acme"] == 1
+    assert 0 < scheduler.computed["acme"] - (89 + 29) <= 48
+
+
+@both_ways
+@pytest.mark.parametrize("spec", [HYBRID, KVCacheSpec(2, 1, 1)])
+def test_running_out_of_memory_keeps_the_progress_of_a_tenant_that_caches_nothing(spec, stepper):
+    class Short(BranchedEcho):
+        steps = 0
+
+        def step(self, chunks):
+            results, self.steps = super().step(chunks), self.steps + 1
+            if self.steps % 20 == 0 and sum(c.stop - c.start for c in chunks) > 1:
+                raise MemoryError
+            return results
+
+    def in_turn(scheduler, runner):
+        try:
+            scheduler.commit(plan := scheduler.schedule(), runner.submit(plan).result())
+        except MemoryError:
+            scheduler.shrink(plan)
+
+    scheduler, runner = (
+        make_scheduler(400, spec=spec, shares={"acme": Share(cap=0)}),
+        Short(16, spec),
+    )
+    prompts, advance = [list(range(1400)), [5] * 40], stepper()
+    asked = [make_request(str(n), prompt, 40) for n, prompt in enumerate(prompts)]
+    requests = run_all(scheduler, runner, *asked, step=in_turn if advance is step else advance)
+    assert list(map(output_of, requests)) == [continuation(prompt, 40) for prompt in prompts]
+    assert not scheduler.pool.held
+
+
+@pytest.mark.parametrize("spec", [HYBRID, WINDOWED])
+@pytest.mark.parametrize("answer", [1, 10, 20, 30, 40, 90])
+def test_a_gateway_credits_a_replica_with_just_what_it_can_resume(spec, answer):
+    (scheduler, runner), inflight = rig(spec), InflightTracker("a", 2000, spec=spec)
+
+    def routed(prompt):
+        return Request("", "acme", len(prompt), 4, 16, make_request("", prompt).keys)
+
+    def credit(prompt):
+        return inflight.candidate(routed(prompt), None, now=0).cached_tokens
+
+    inflight.open(first := routed(DOCUMENT), len(DOCUMENT))
+    assert credit(DOCUMENT[:320] + [1] * 50) == 320  # The prefill will checkpoint for it.
+    inflight.prefilled(first)
+    assert credit(DOCUMENT[:320] + [1] * 50) == 0
+    history = ask(scheduler, runner, DOCUMENT, answer).tokens
+    inflight.close(first, make_request("", history[:-1]).keys, now=0)
+    for prompt in history + [1] * 50, DOCUMENT + [99] * 50:
+        assert credit(prompt) == ask(scheduler, runner, prompt).cached_tokens
 
 
 def test_no_step_ends_inside_an_unsplit_run():

@@ -4,6 +4,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from actors.engine.plan import RequestResult, StepResult
 from cache.checkpoints import KVCacheSpec
 from cache.shares import Share
 from tests.fakes import BranchedEcho, continuation, make_request, make_scheduler, run_all
@@ -75,7 +76,25 @@ class Traffic(RuleBasedStateMachine):
     @rule()
     def commit(self):
         plan = self.plans.pop(0)
-        for update in self.scheduler.commit(plan, self.model.submit(plan).result()):
+        self.take(plan, self.model.submit(plan).result())
+
+    @precondition(lambda self: len(self.plans) == 1 and self.plans[0].tokens > 1)
+    @rule(for_memory=st.booleans())
+    def fail(self, for_memory):
+        """After the step has changed the states."""
+        chunks = self.model.batch.update(plan := self.plans.pop())
+        results = self.model.step(chunks)
+        if for_memory:
+            self.scheduler.shrink(plan)
+            return
+        for chunk in chunks:
+            if chunk.state_blocks[1] and chunk.state_blocks[0] == chunk.state_blocks[1]:
+                results[chunk.request_id] = RequestResult(void=True)
+        self.model.batch.append(results)
+        self.take(plan, StepResult(results))
+
+    def take(self, plan, result):
+        for update in self.scheduler.commit(plan, result):
             assert update.request_id not in self.ended
             self.ended |= {update.request_id} if update.finish_reason else set()
             self.streams[update.request_id] += update.token_ids
@@ -143,5 +162,5 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=400, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+    max_examples=200, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
 )

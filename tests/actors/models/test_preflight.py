@@ -24,7 +24,12 @@ REORDERED = {"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_ac
         ("deepseek_v32", {}, {}, "layers of the kind indexed_attention"),
         ("doge", {}, {}, "another mask"),
         ("mamba", {}, {}, "no attention layer"),
-        ("qwen3_next", {"num_hidden_layers": 4}, {"reuses_chunks": True}, "cache_reuse .* recurrent layers"),
+        (
+            "qwen3_next",
+            {"num_hidden_layers": 4},
+            {"reuses_chunks": True},
+            "cache_reuse .* recurrent layers",
+        ),
         ("t5", {}, {"reuses_chunks": True}, "cache_reuse .* an encoder"),
         ("gpt_oss", {}, {"reuses_chunks": True}, "cache_reuse .* sinks"),
         ("mixtral", REORDERED, {}, "can't go with experts"),

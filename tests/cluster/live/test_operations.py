@@ -35,6 +35,7 @@ def test_a_request_and_an_admin_change_each_log_one_line_without_text_or_keys(se
     eventually(lambda: events(server, event="refused", tenant=tenant, status=400))
     (line,) = eventually(lambda: events(server, event="request", tenant=tenant))
     assert answer.id.endswith(line["id"])
+    assert line["model"] == "tiny"
     assert (line["status"], line["prompt_tokens"]) == (200, answer.usage.prompt_tokens)
     assert 0 < line["routing_seconds"] < line["first_token_seconds"] <= line["seconds"]
     _created, changed = eventually(
@@ -56,12 +57,13 @@ def test_the_metrics_count_by_tenant_and_hold_all_that_the_shipped_configs_ask_f
     )
     assert limited.status_code == 429
     expected = [
-        ("requests_total", {"pool": "shared", "outcome": "ok"}, 2),
+        ("requests_total", {"model": "tiny", "pool": "shared", "outcome": "ok"}, 2),
         ("tokens_total", {"kind": "prompt"}, 160),
         ("hit_tokens_total", {"pool": "shared", "tier": "device"}, 64),
         ("limited_total", {"limit": "requests_per_minute"}, 1),
         ("first_token_seconds_count", {}, 2),
         ("routing_seconds_count", {}, 2),
+        ("request_seconds_count", {"model": "tiny"}, 2),
         ("tenant_blocks", {}, 6),
     ]
 
@@ -81,8 +83,10 @@ def test_the_metrics_count_by_tenant_and_hold_all_that_the_shipped_configs_ask_f
     shipped = [(ROOT / "configs" / name).read_text() for name in ("grafana.json", "alerts.yaml")]
     assert json.loads(shipped[0])["panels"] and yaml.safe_load(shipped[1])["groups"]
     asked = set(re.findall(r"ray_warmfront_\w+", "".join(shipped)))
-    only_in_trouble = {"ray_warmfront_pauses_total", "ray_warmfront_resumes_total"}
-    assert asked - {sample.name for sample in samples(server)} <= only_in_trouble
+    occasional = {f"ray_warmfront_{name}_total" for name in ("pauses", "resumes", "inputs")}
+    assert asked - {sample.name for sample in samples(server)} <= occasional
+    targets = [s.labels for s in samples(server) if s.name == "ray_warmfront_replicas_target"]
+    assert {each["model"] for each in targets if each["pool"] == "shared"} == {"tiny"}
 
 
 def test_an_operator_lists_a_request_and_cancels_it(server, tenant):

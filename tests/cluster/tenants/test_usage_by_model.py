@@ -165,8 +165,10 @@ async def test_the_history_is_of_all_models_or_of_one(serve):
         assert [sum(p[field] for p in points) for field in ("requests", "errors")] == expected
 
 
-async def test_demand_is_told_by_model_while_a_request_is_in_hand_and_once_after(serve):
-    take = (gateway := serve()).generator.admission.take_active
+async def test_demand_is_told_by_model_for_requests_that_are_not_refused(serve):
+    take = (gateway := serve(tokens_per_minute=20)).generator.admission.take_active
+    with pytest.raises(RateLimitError):
+        await embed(gateway, count=5, model="")
     async with ticket(gateway, "plain"):
         await embed(gateway)
         assert take() == {("default", "plain"), ("default", "embed")}
