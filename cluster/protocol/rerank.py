@@ -36,7 +36,7 @@ class RerankBody(PoolingBody):
 
     def _text(self, document: object, number: int) -> str:
         names, param = dict.fromkeys(self.rank_fields), f"documents.{number}"
-        fields = document if isinstance(document, dict) else {"text": document}
+        fields: Json = document if isinstance(document, dict) else {"text": document}
         if not all(isinstance(value, str) for value in fields.values()):
             raise field_error(param, "should be a string, or an object of strings")
         try:

@@ -184,7 +184,9 @@ class Registry:
         revision = await self._redis.hget(self._name, _REVISION)
         if revision and revision != seen:
             async with self._redis.pipeline() as batch:
-                stored, models = await batch.hgetall(self._name).hgetall(self._catalog).execute()
+                batch.hgetall(self._name)
+                batch.hgetall(self._catalog)
+                stored, models = await batch.execute()
             if stored and self._revision == seen:  # or our own change got here first
                 self.adopt(_decode(stored | models))
                 self._revision = stored[_REVISION]

@@ -38,11 +38,9 @@ def pool(hidden: Tensor, starts: NDArray[np.int64], modes: Sequence[str]) -> Ten
         weights = counts[owners] ** (-1.0 if mode == "mean" else -0.5)
         if mode == "weightedmean":
             weights = places / (counts * (counts + 1) / 2)[owners]
-        rows, weights = on_device(np.arange(len(owners))), on_device(weights.astype(np.float32))
+        rows, scales = on_device(np.arange(len(owners))), on_device(weights.astype(np.float32))
         firsts = on_device(starts[:-1])
-        return functional.embedding_bag(
-            rows, hidden, firsts, mode="sum", per_sample_weights=weights
-        )
+        return functional.embedding_bag(rows, hidden, firsts, mode="sum", per_sample_weights=scales)
 
     return torch.cat([*map(by, modes)], dim=1)
 
