@@ -63,7 +63,7 @@ def read_recipe(folder: Path, settings: EngineSettings) -> Recipe | None:
         return None
     causal, inputs = _is_causal(config), _read(folder, ST_INPUT)
     _check_settings(config, settings, causal)
-    prompts = {name: text for name, text in (saved.get("prompts") or {}).items() if text}
+    prompts = {name: text or "" for name, text in (saved.get("prompts") or {}).items()}
     recipe = Recipe(
         task,
         causal,
@@ -127,7 +127,8 @@ def _with_module(recipe: Recipe, config: Any, name: str, module: Module) -> Reci
         modes = (modes,) if isinstance(modes, str) else tuple(modes)
         if unknown := [mode for mode in modes if mode not in MODES.values()]:
             raise unsupported(config, f"it pools by {unknown[0]}")
-        if recipe.prompts and not own.get("include_prompt", True) and modes != ("lasttoken",):
+        prompted = any(recipe.prompts.values())
+        if prompted and not own.get("include_prompt", True) and modes != ("lasttoken",):
             raise unsupported(config, "its pooling leaves out the prompt (include_prompt)")
         return replace(recipe, modes=modes)
     of_tokens = own.get("module_input_name") == "token_embeddings"

@@ -92,7 +92,7 @@ def test_the_sentence_transformers_files_are_followed(tmp_path):
     weights = {"linear.weight": matrix, "linear.bias": torch.full((5,), 0.1)}
     save_file(weights, tmp_path / "Dense/model.safetensors")
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 70}')
-    prompts = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "Find: ", "document": ""}, "default_prompt_name": "query"}
     (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     runner, info = load(tmp_path, SETTINGS)
 
@@ -105,6 +105,7 @@ def test_the_sentence_transformers_files_are_followed(tmp_path):
     assert_close(pooled(fitting), map(expected, alone(tmp_path, "embed", INPUTS)))
     assert "1 to 70 tokens" in overlong.error.message
     assert (info.pooling.default_prompt, info.pooling.normalized) == ("Find: ", False)
+    assert info.pooling.prompts == prompts["prompts"]  # An empty one can be asked for, too.
     save_file(weights | {"linear.bias": torch.zeros(5)}, tmp_path / "Dense/model.safetensors")
     assert load(tmp_path, SETTINGS)[1].fingerprint != info.fingerprint
 
