@@ -136,6 +136,8 @@ class Fleet:
             del self._known[key]
         for key in models.keys() - self._known.keys():
             self._known[key] = KnownModel(models[key], self._read_tokenizer, self._image_limits)
+        for key, known in self._known.items():
+            known.follow_engine(models[key])
         for name, pool in self.pools.items():
             for replica in pool.met if model_of(name) in stale else ():
                 pool.distrust(replica)
@@ -180,7 +182,10 @@ class Fleet:
 
     def known(self, model: str = "") -> ServedModel | None:
         """As a replica last described it, even if none is left."""
-        return self._known[model].latest if model in self._known else None
+        if model in self._known and (latest := self._known[model].latest):
+            return latest
+        # Its engine's settings have changed, and these replicas haven't been replaced.
+        return next((m.model for m in self.everyone() if model_of(m.pool.name) == model), None)
 
     def task_of(self, model: str) -> str | None:
         if not (known := self.known(model)):

@@ -23,12 +23,19 @@ class KnownModel:
     def __init__(self, spec: ModelSpec, read: ReadTokenizer, image_limits: ImageLimits) -> None:
         self.source, self._template, self._format = _basis(spec)
         self._read, self._image_limits = read, image_limits
+        self._engine = spec.engine
         self.latest: ServedModel | None = None
         self._tokenizers: dict[str, Tokenizer] = {}  # by fingerprint
         self._loading = asyncio.Lock()
 
     def is_of(self, spec: ModelSpec) -> bool:
         return (self.source, self._template, self._format) == _basis(spec)
+
+    def follow_engine(self, spec: ModelSpec) -> None:
+        """Other settings may give it another task or length, which only a new replica can tell."""
+        if spec.engine is not self._engine and spec.engine.settings != self._engine.settings:
+            self.latest = None
+        self._engine = spec.engine
 
     async def served_by(self, client: EngineClient, info: ModelInfo) -> ServedModel:
         async with self._loading:

@@ -359,3 +359,24 @@ async def test_an_embedder_refuses_to_generate_without_being_woken(start, files)
         "embed",
         "embed",
     ]
+
+
+async def test_a_model_at_zero_is_woken_for_the_task_that_it_was_just_given(start, files, until):
+    pools = {"small/shared": (ServedModel(INFO, Tokenizer(files)), {})}
+    gateway = await start(models={"small": SMALL | {"replicas": {"max": 1}}}, pools=pools).join()
+    http, body = gateway.http, {"model": "small", "query": "a", "documents": ["b"]}
+    await http.patch("/admin/models/small", json={"prices": {"input": 1}})
+    assert error_of(await http.post("/v1/rerank", json=body)) == (400, "model")
+    changed = await http.patch("/admin/models/small", json={"engine": {"task": "rerank"}})
+    assert changed.json()["task"] is None
+    waiting = asyncio.create_task(http.post("/v1/rerank", json=body))
+    assert await until(gateway.fleet.take_waiting) == {"small/shared"}
+    waiting.cancel()
+    await asyncio.wait([waiting])
+
+
+async def test_a_model_keeps_its_task_while_its_replicas_outlast_a_change_of_engine(both):
+    changed = await (await both()).http.patch(
+        "/admin/models/small", json={"engine": {"threads": 1}}
+    )
+    assert changed.json()["task"] == "generate"
