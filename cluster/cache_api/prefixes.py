@@ -147,8 +147,11 @@ class CacheApi:
         return _holding(target.info.id, [0] * held, model, len(tokens))
 
     async def _scope(self, tenant: Tenant, name: str | None) -> Scope:
-        key = self._fleet.registry.resolve(tenant, name).key
-        return Scope(tenant, key, (await self._fleet.wait_for_pool(tenant.name, key)).model())
+        spec = self._fleet.registry.resolve(tenant, name)
+        _check_caches(spec.name, self._fleet.known(spec.key))  # rather than wake it for nothing
+        model = (await self._fleet.wait_for_pool(tenant.name, spec.key)).model()
+        _check_caches(spec.name, model)
+        return Scope(tenant, spec.key, model)
 
     def _holders(self, scope: Scope) -> dict[str, Member]:
         return self._fleet.holders(scope.tenant.name, scope.model.info, scope.key)
@@ -208,6 +211,11 @@ class CacheApi:
 
         await asyncio.gather(*map(ask_one, self._holders(scope).values()))
         return answers
+
+
+def _check_caches(name: str, model: ServedModel | None) -> None:
+    if model and model.info.pooling and not model.info.pooling.causal:
+        raise RequestError(f"{name!r} is an encoder, which keeps no cache", param="model")
 
 
 def _holding(replica: str, tiers: list[int], model: ServedModel, length: int) -> Holding:

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 from actors.config import Pooling
 from cluster.errors import RequestError
 from cluster.protocol.lenient import ClientBody
+from cluster.protocol.options import AskedTier
 from cluster.validation import Integer, Json, Name, Positive, Text, field_error
 
 EMBEDDINGS = "/v1/embeddings"
@@ -41,7 +42,7 @@ class PoolingBody(ClientBody, ABC):
     model: Text | None = None
     # Keeps so many of each input's first tokens; -1 keeps as many as fit.
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
-    service_tier: Literal["priority", "default", "flex"] = "default"
+    service_tier: AskedTier = "default"
     priority: Annotated[Integer, Field(ge=-(2**63), lt=2**63)] = 0
     cache_salt: Annotated[Text, Field(max_length=1024)] = ""
     user: Text | None = None

@@ -28,6 +28,7 @@ from cluster.validation import (
     field_error,
 )
 
+AskedTier = Literal["priority", "default", "flex", "auto", "scale", "fast"]
 MAX_CHOICES = 128  # prompts x n
 MAX_LOGPROBS = 20
 MAX_QUERIES = 1024
@@ -130,7 +131,7 @@ class Queries(Namespace):
 class CacheOptions(Namespace):
     """Those that concern the prompt, and not what is generated from it."""
 
-    service_tier: Literal["priority", "default", "flex", "auto", "scale", "fast"] = "default"
+    service_tier: AskedTier = "default"
     prompt_cache_key: Annotated[Text, Field(max_length=1024)] = ""
     prompt_cache_options: PromptCacheOptions = Field(default_factory=PromptCacheOptions)
     prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "in_memory"

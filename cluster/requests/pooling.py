@@ -27,7 +27,7 @@ from cluster.requests.generation import Generator
 from cluster.requests.placement import Survey
 from cluster.requests.pooling_inputs import Input, make_inputs
 from cluster.requests.preprocessing import context_of, tenant_root
-from cluster.requests.request import SERVICE_TIERS
+from cluster.requests.request import SERVICE_TIERS, granted_tier
 from cluster.routing.protocols import Outcome
 from cluster.telemetry.log import Summary
 from cluster.tenants.records import Tenant
@@ -49,8 +49,7 @@ class PoolingRequest:
 
     @property
     def service_tier(self) -> ServiceTier:
-        tiers = self.body.service_tier, self.tenant.settings.max_service_tier
-        return max(tiers, key=SERVICE_TIERS.index)
+        return granted_tier(self.body.service_tier, self.tenant)
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Pooler:
         tenant, body, admission = request.tenant, request.body, self.generator.admission
         spec = self.generator.registry.resolve(tenant, body.model)
         async with admission.ticket(request, spec) as ticket:
-            if body.model in tenant.settings.adapters:
+            if body.model in tenant.settings.of_model(spec.key).adapters:
                 raise RequestError(f"is an adapter, which can't {body.TASK}", param="model")
             name = body.model or spec.name
             if known := self.generator.fleet.known(spec.key):  # so that a mistake starts no replica

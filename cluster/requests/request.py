@@ -12,13 +12,19 @@ from cluster import offload
 from cluster.config.tenants import ServiceTier
 from cluster.protocol.base import Body, Head
 from cluster.protocol.messages import Chat, Prompt
-from cluster.protocol.options import CacheOptions, Options
+from cluster.protocol.options import AskedTier, CacheOptions, Options
 from cluster.protocol.results import CompletionDelta
 from cluster.telemetry.log import Summary
 from cluster.tenants.records import Tenant
 
 SERVICE_TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them
 _NEAREST: dict[str, ServiceTier] = {"auto": "default", "scale": "priority", "fast": "priority"}
+
+
+def granted_tier(asked: AskedTier, tenant: Tenant) -> ServiceTier:
+    """The one asked for, lowered to the tenant's highest."""
+    tiers = _NEAREST.get(asked, asked), tenant.settings.max_service_tier
+    return SERVICE_TIERS[max(map(SERVICE_TIERS.index, tiers))]
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,4 @@ class GenerationRequest:
 
     @cached_property
     def service_tier(self) -> ServiceTier:
-        """The one asked for, lowered to the tenant's highest."""
-        asked = _NEAREST.get(self.options.service_tier, self.options.service_tier)
-        highest = self.tenant.settings.max_service_tier
-        return SERVICE_TIERS[max(map(SERVICE_TIERS.index, (asked, highest)))]
+        return granted_tier(self.options.service_tier, self.tenant)

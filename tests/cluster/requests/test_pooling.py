@@ -14,6 +14,9 @@ from tokenizers.implementations import BertWordPieceTokenizer
 
 from actors.config import Pooling
 from actors.protocol import FLEX, EngineError, EngineOutput
+from cluster.cache_api.prefixes import CacheApi
+from cluster.errors import RequestError
+from cluster.protocol.options import Namespace
 from cluster.protocol.rerank import RerankBody
 from cluster.requests import pooling_inputs
 from cluster.text.tokenizer import ServedModel, Tokenizer
@@ -114,7 +117,7 @@ def assert_idle(gateway):
 async def used(gateway, tenant="default"):
     await gateway.meter.flush()
     usage = (await gateway.http.get("/admin/usage")).json()["tenants"][tenant]
-    return usage["prompt_tokens"] and usage
+    return (usage["requests"] or usage["cancelled_requests"]) and usage
 
 
 async def test_every_form_of_input_is_embedded_in_order(cluster):
@@ -188,6 +191,31 @@ async def test_a_refusal_names_its_cause_and_computes_nothing(cluster, monkeypat
     assert (await gateway.post("/v1/completions", prompt="a")).status_code == 400
     assert (await gateway.post(EMBED, input="a", model="other")).status_code == 404
     assert not gateway.engine.requests
+
+
+async def test_an_adapter_is_refused_and_not_answered_by_its_model(cluster):
+    own = {"models": {"embed": {"adapters": {"tuned": "./x"}}}}
+    gateway = cluster("embed", tenants={"default": own})
+    response = await gateway.post(EMBED, input="a", model="tuned")
+    assert (response.status_code, "is an adapter" in response.text) == (400, True)
+    assert not gateway.engine.requests
+
+
+async def test_a_service_tier_has_the_names_that_it_has_in_a_completion(cluster):
+    gateway = cluster("embed", tenants={"default": {"max_service_tier": "priority"}})
+    for tier in "auto", "default", "fast", "priority":
+        (await gateway.post(EMBED, input="a", service_tier=tier)).raise_for_status()
+    auto, default, fast, priority = (each.service_tier for each in gateway.engine.requests)
+    assert auto == default != fast == priority
+
+
+async def test_the_cache_api_refuses_an_encoder(cluster):
+    gateway = cluster("embed")
+    response = await gateway.post("/v1/cache/query", prompts=["a"])
+    assert (response.status_code, "keeps no cache" in response.text) == (400, True)
+    tenant = gateway.registry.find("default")
+    with pytest.raises(RequestError, match="keeps no cache"):
+        await CacheApi(gateway.fleet).write(tenant, [5], [], Namespace(model="embed"))
 
 
 async def test_truncation_keeps_the_start_and_the_special_tokens(cluster):
@@ -284,7 +312,8 @@ async def test_work_stops_and_only_what_was_computed_is_billed(cluster, until, e
         assert (await call).status_code == 403
     await asyncio.wait([call])
     usage = await until(lambda: used(gateway, "other"))
-    assert (usage["prompt_tokens"], engine.waiting, len(engine.requests)) == (5 * 12, {}, 256)
+    assert (usage["prompt_tokens"], usage["cancelled_prompt_tokens"]) == (0, 5 * 12)
+    assert (engine.waiting, len(engine.requests)) == ({}, 256)
     assert_idle(gateway)
 
 
