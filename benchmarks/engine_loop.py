@@ -28,6 +28,9 @@ class InMemory(Checkpoint):
         self._generation, self.quantization, self._tensors = {}, {}, model.state_dict()
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
+    def whole_config(self) -> Any:
+        return self.config
+
     def raw(self, name: str, part: Sequence[range] = ()) -> torch.Tensor:
         tensor: torch.Tensor = self._tensors[name][*(slice(n.start, n.stop) for n in part)]
         return tensor.clone()

@@ -127,7 +127,7 @@ class Scheduler:
             request, own = self.requests[id], result.results[id]
             self.computed[request.tenant] += stop - start
             request.in_flight -= stop - start
-            if own.void:
+            if own.void or request.spoiled:  # or planned on a step that was
                 request.spoiled, request.scored = True, request.scored - len(scored)
             else:
                 self._advance(request, start, stop, own)

@@ -7,7 +7,7 @@ from actors.models.interface import Model
 from actors.models.layers.loader import LayerLoader
 from actors.models.llama import Llama
 from actors.models.shard import Shard
-from actors.models.support import has_vision, takes_own_pass, whole_config
+from actors.models.support import has_vision, takes_own_pass
 
 
 def build_model(
@@ -21,7 +21,7 @@ def build_model(
     settings = settings or EngineSettings()
     quantization = None if settings.quantization == "auto" else settings.quantization
     loader = LayerLoader(checkpoint, kernels, shard, quantization, settings.max_model_len, headless)
-    whole = whole_config(checkpoint.folder)
+    whole = checkpoint.whole_config()
     if takes_own_pass(whole, settings):
         return Llama(loader)
     # Importing transformers' modeling code costs a second and 80 MB that Llama doesn't need.

@@ -72,6 +72,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._shapes
 
+    def whole_config(self) -> Any:
+        return read_whole_config(self.folder)
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
             raise UnsupportedModelError(f"the checkpoint is missing the tensor {name}")
@@ -152,6 +155,7 @@ def read_config(folder: Path, generates: bool = True) -> Any:
 
 
 def read_whole_config(folder: Path) -> Any:
+    """Of which a multimodal checkpoint's text config is a part."""
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in CONFIG_MAPPING:
         raise UnsupportedModelError(

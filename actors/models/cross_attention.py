@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 from actors.config import UnsupportedModelError
+from actors.models.checkpoint import read_whole_config
 from actors.models.hooks import IMPLEMENTATION, NO_INTERFACE, attending
 from actors.models.interface import AttentionShape
 from actors.models.schemes import quantization_of
-from actors.models.support import unsupported, whole_config
+from actors.models.support import unsupported
 
 _OPTIONS = {"softcap": "soft-capping", "s_aux": "sinks", "sliding_window": "a sliding window"}
 
@@ -38,7 +39,7 @@ def seq2seq_class(config: Any, quantization: str | None = None) -> Any:
 
 def seq2seq_skeleton(folder: Path, quantization: str | None = None) -> tuple[Any, AttentionShape]:
     """Its modules on the meta device, and the shape of its decoder's attention."""
-    theirs = seq2seq_class(config := whole_config(folder), quantization)
+    theirs = seq2seq_class(config := read_whole_config(folder), quantization)
     try:
         with torch.device("meta"):
             modules = theirs._from_config(config).eval()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from actors.config import EngineSettings, UnsupportedModelError
-from actors.models.checkpoint import read_json
+from actors.models.checkpoint import read_json, read_whole_config
 from actors.models.cross_attention import seq2seq_skeleton
 from actors.models.interface import LayerCache
 from actors.models.layers.grafts import can_shrink, split_styles
@@ -29,7 +29,6 @@ from actors.models.support import (
     layer_window,
     takes_own_pass,
     tensor_parallel_sizes,
-    whole_config,
 )
 
 
@@ -44,7 +43,10 @@ def footprint(folder: Path, settings: EngineSettings) -> dict[str, Any]:
     `ranks` has each possible `tensor_parallel`, with one rank's bytes of weights, of a token, and
     of what a request holds whatever its length: its windows and its recurrent state.
     """
-    whole, quantization = whole_config(folder), quantization_of(read_json(folder / "config.json"))
+    whole, quantization = (
+        read_whole_config(folder),
+        quantization_of(read_json(folder / "config.json")),
+    )
     config, own = whole.get_text_config(), takes_own_pass(whole, settings)
     stored = str(config.dtype or whole.dtype or torch.bfloat16).removeprefix("torch.")
     on_cpu = settings.device == "cpu"

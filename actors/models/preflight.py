@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from actors.config import EngineSettings, UnsupportedModelError
-from actors.models.checkpoint import read_config, read_json
+from actors.models.checkpoint import read_config, read_json, read_whole_config
 from actors.models.pooling.recipe import read_recipe
 from actors.models.schemes import is_reordered, quantization_of
-from actors.models.support import check_chunk_reuse, check_settings, takes_own_pass, whole_config
+from actors.models.support import check_chunk_reuse, check_settings, takes_own_pass
 
 
 def check_model(folder: Path, settings: EngineSettings) -> None:
     """Raises `UnsupportedModelError` if the model, or the settings for it, can't be served."""
     recipe = read_recipe(folder, settings)
-    config, whole = read_config(folder, generates=not recipe), whole_config(folder)
+    config, whole = read_config(folder, generates=not recipe), read_whole_config(folder)
     quantization = quantization_of(read_json(folder / "config.json"))
     if recipe and not recipe.causal:  # It keeps no KV, so chunk reuse is idle.
         check_settings(config, quantization, settings)

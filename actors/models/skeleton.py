@@ -8,12 +8,13 @@ from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.pytorch_utils import Conv1D
 
 from actors.config import EngineSettings, UnsupportedModelError
+from actors.models.checkpoint import read_whole_config
 from actors.models.hooks import NO_INTERFACE, model_class, take_over_attention
 from actors.models.interface import LayerCache
 from actors.models.layers.grafts import experts_of, split_styles
 from actors.models.recurrent import Recurrence
 from actors.models.schemes import is_reordered
-from actors.models.support import has_vision, unsupported, whole_config
+from actors.models.support import has_vision, unsupported
 from actors.models.towers import multimodal_class
 
 
@@ -21,7 +22,7 @@ class Skeleton:
     """Raises `UnsupportedModelError` if the model's attention can't be ours."""
 
     def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
-        multimodal = has_vision(whole_config(folder))
+        multimodal = has_vision(read_whole_config(folder))
         theirs, given = multimodal_class(folder, images=True) if multimodal else model_class(folder)
         self.config, self._quantization = given.get_text_config(), quantization
         if not theirs._can_set_attn_implementation():

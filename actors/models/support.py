@@ -1,9 +1,6 @@
 """What a config alone shows that we can't serve."""
 
-from pathlib import Path
 from typing import Any
-
-from transformers import AutoConfig
 
 from actors.config import EngineSettings, UnsupportedModelError
 from actors.models.schemes import is_reordered, quantization_of, quantization_problem
@@ -25,11 +22,6 @@ OTHER_TASKS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "Classif
 
 def unsupported(config: Any, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"this {config.model_type} model can't be served: {cause}")
-
-
-def whole_config(folder: Path) -> Any:
-    """Of which a multimodal checkpoint's text config is a part."""
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def has_vision(config: Any) -> bool:

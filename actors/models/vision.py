@@ -12,12 +12,12 @@ from torch import Tensor, distributed
 from actors.adapters.lora import Lora
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.kernels.transfer import send
+from actors.models.checkpoint import read_whole_config
 from actors.models.hooks import run
 from actors.models.images import Piece, PromptImage, grid_positions, pieces_of
 from actors.models.layers.loader import LayerLoader
 from actors.models.modules import ModuleModel
 from actors.models.pixels import ImageProcessor, describe_vision
-from actors.models.support import whole_config
 from actors.models.towers import multimodal_class
 
 
@@ -27,7 +27,9 @@ class VisionModel(ModuleModel):
     def __init__(self, loader: LayerLoader) -> None:
         checkpoint, self._ranks = loader.checkpoint, loader.shard
         folder, self._deepstack = checkpoint.folder, list[tuple[Tensor, Tensor]]()
-        self.vision = describe_vision(folder, whole_config(folder)) if checkpoint.has_tower else ""
+        self.vision = (
+            describe_vision(folder, read_whole_config(folder)) if checkpoint.has_tower else ""
+        )
         self._encodes = bool(self.vision) and self._ranks.rank == 0
         super().__init__(loader)
         decoder = self._modules.get_decoder()

@@ -36,6 +36,8 @@ EXCUSES = {
     "refused": {"freeze_redis", "restart_redis", "empty_redis"},
     "lost": {"empty_redis"},
 }
+# A request is retried once, so one that is slow enough to meet two of these may fail.
+LOSSES = {"kill_replica", "kill_engine", "cut_links", "freeze_link", "kill_node"}
 
 
 class Struck(NamedTuple):
@@ -62,8 +64,10 @@ def strike(rig: Rig, rng: random.Random, seconds: float) -> list[Struck]:
 
 
 def unexcused(ended: Ended, struck: list[Struck]) -> str | None:
-    during = {s.fault for s in struck if ended.began <= s.until and s.at <= ended.at}
-    if ended.outcome == "right" or during & EXCUSES.get(ended.outcome, set()):
+    during = [s.fault for s in struck if ended.began <= s.until and s.at <= ended.at]
+    if ended.outcome == "right" or EXCUSES.get(ended.outcome, set()).intersection(during):
+        return None
+    if "2 replicas were lost" in ended.outcome and sum(f in LOSSES for f in during) > 1:
         return None
     last = [s for s in struck if s.at <= ended.at][-1:]
     when = "".join(f", sent {ended.began - s.at:+.1f} s from {s.fault}" for s in last)

@@ -309,17 +309,6 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(lla
         resolve(replace(ONE, tensor_parallel=3), Checkpoint(llama))
 
 
-def test_running_out_of_memory_between_collectives_ends_the_ranks(leader, llama, monkeypatch):
-    """It is the last test here, since it does."""
-    runner, _ = load_on_ranks(leader, llama, TWO)
-    monkeypatch.setattr(runner._kernels, "swiglu", lambda _: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RankError, match=r"rank 0 failed.*memory"):
-        run_all(make_scheduler(12), runner, make_request("a", range(9)))
-    assert leader.processes[0].wait(60)
-    with pytest.raises(RankError):
-        runner.submit(StepPlan())
-
-
 def test_an_encoder_decoders_kv_is_split_by_heads(leader, tmp_path):
     one, info = load(save_tiny_seq2seq(tmp_path), ONE)
     two, split = load_on_ranks(leader, tmp_path, TWO)
@@ -330,3 +319,14 @@ def test_an_encoder_decoders_kv_is_split_by_heads(leader, tmp_path):
         asked = seq2seq_request("a", tokens, info, 20)
         (done,) = run_all(make_scheduler(12), runner, asked, step=Overlap())
         assert output_of(done) == greedy_answer(tmp_path, tokens, 20)
+
+
+def test_running_out_of_memory_between_collectives_ends_the_ranks(leader, llama, monkeypatch):
+    """It is the last test here, since it does."""
+    runner, _ = load_on_ranks(leader, llama, TWO)
+    monkeypatch.setattr(runner._kernels, "swiglu", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RankError, match=r"rank 0 failed.*memory"):
+        run_all(make_scheduler(12), runner, make_request("a", range(9)))
+    assert leader.processes[0].wait(60)
+    with pytest.raises(RankError):
+        runner.submit(StepPlan())

@@ -46,13 +46,13 @@ def test_check_sizes_a_model_from_its_config_and_the_settings(hub, tmp_path, mon
         "tensor_parallel can be 1, 2, 4, 8, 16, 32, 64.",
     ]
     assert lines[4].startswith("Devices of 80GB: it needs 2,") and lines[4].endswith("needs 4.")
-    assert hub.asked == ["config.json"]
+    assert all(name.endswith(".json") and "*" not in name for name in hub.asked)
 
 
 def test_serve_refuses_before_it_fetches_weights(hub):
     with pytest.raises(UnsupportedModelError, match="tensor_parallel is 3"):
         model.fetch_if_servable(ModelSource("acme/large"), EngineSettings(tensor_parallel=3))
-    assert hub.asked == ["config.json"]
+    assert all(name.endswith(".json") and "*" not in name for name in hub.asked)
 
 
 def test_serve_does_not_wait_to_judge_a_model_that_is_here(tiny_model, monkeypatch):

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from transformers import AutoModelForCausalLM
 
 from benchmarks.schemas import SCHEMAS
+from tests.servers import eventually
 from tests.tiny import save_tiny_adapter, save_tiny_model
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -215,8 +216,21 @@ def test_an_adapter_is_its_tenants_own_and_its_content_is_in_the_cache_key(
     assert server.http.delete(f"{route}/legal").json()["adapters"] == {"org/twin": str(tmp_path)}
     assert ask(model="org/twin") == (second, 63)
     expected(3)  # new to every gateway, so that none has yet to hear where it is
-    answers = [server.complete_when_idle(tokens(20), owner, model="org/twin") for _ in range(4)]
-    (used,) = {answer["replica"] for answer in answers}
+    used = server.complete_when_idle(tokens(20), owner, model="org/twin")["replica"]
+
+    def holders():
+        sent = {"json": {"model": "org/twin", "prompt": "Hi"}, "headers": {"x-tenant": owner}}
+        told = (
+            server.client(server.admin_key)
+            .post("/v1/cache/explain", **sent)
+            .raise_for_status()
+            .json()
+        )
+        return [c["replica"] for c in told["candidates"] if not c["costs"]["cold_adapter"]]
+
+    eventually(lambda: all(holders() == [used] for _ in range(12)))  # Each reaches one gateway.
+    for _ in range(3):
+        assert server.complete_when_idle(tokens(20), owner, model="org/twin")["replica"] == used
     assert next(r for r in server.replicas() if r["id"] == used)["adapters"]["loaded"]
 
 
