@@ -13,7 +13,6 @@ applications:
       shared:
         replicas: 1
       engine:
-        max_model_len: 2048
         kv_cache: 256MiB
       models:
         embed: {model: sentence-transformers/all-MiniLM-L6-v2}
