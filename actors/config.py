@@ -48,6 +48,8 @@ class SchedulerConfig:
     scheduling: Literal["fair", "fcfs"] = "fair"
     capacity_policy: Literal["max_utilization", "guaranteed_no_evict"] = "max_utilization"
     max_adapters: int = _number(4, most=1024)  # on the device at once
+    # `auto` drafts where the steps' times say that it pays, and `ngram` whenever a draft is likely.
+    speculation: Literal["auto", "ngram", False] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -218,13 +218,15 @@ class LoadReport(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """For metrics. Hits and preemptions are those since the last reading."""
+    """For metrics. Hits and all that follows are those since the last reading."""
 
     tenants: Mapping[str, tuple[int, int, int]]  # running requests, waiting ones, and blocks
     tiers: Mapping[str, tuple[int, int]]  # used and total blocks
     held_blocks: int
     hits: Mapping[tuple[str, str], int]  # tokens, by tenant and source
     preemptions: Mapping[str, int]
+    drafted: Mapping[str, int]  # tokens, by tenant, as are those of them that were accepted
+    accepted: Mapping[str, int]
 
 
 def prefill_of(pool: str) -> str:

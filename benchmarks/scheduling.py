@@ -19,7 +19,7 @@ def bare_scheduler(
     clock: Callable[[], float] = time.monotonic, spec: KVCacheSpec | None = None, **settings: Any
 ) -> Scheduler:
     """With no model behind it."""
-    config = replace(SchedulerConfig(max_step_ms=math.inf), **settings)
+    config = replace(SchedulerConfig(max_step_ms=math.inf, speculation=False), **settings)
     return Scheduler(config, KVCacheManager(spec or KVCacheSpec(), config, clock, clock))
 
 

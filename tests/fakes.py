@@ -19,7 +19,16 @@ def next_token(context):
     return zlib.crc32(repr(list(context)).encode()) % 50
 
 
-def continuation(prompt, count):
+def repetitive(context):
+    """Mostly a cycle, so that drafts are often right and sometimes wrong."""
+    return (context[-1] + 1 + (next_token(context) < 8)) % 3
+
+
+def _prefix(chunk, position):
+    return [*chunk.tokens[: position + 1], *chunk.draft][: position + 1]
+
+
+def continuation(prompt, count, next_token=next_token):
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(next_token(tokens))
@@ -28,6 +37,8 @@ def continuation(prompt, count):
 
 class PagedEcho:
     """Stores each position's whole prefix as its KV, so any mix-up of blocks is caught."""
+
+    next_token = staticmethod(next_token)
 
     def __init__(self, block_size=16):
         self.size, self.pages, self.computed, self.batch = block_size, {}, 0, PersistentBatch()
@@ -45,14 +56,17 @@ class PagedEcho:
         for chunk in chunks:
             self.computed += chunk.stop - chunk.start
             for position in range(chunk.start, chunk.stop):
-                self.pages[self._slot(chunk, position)] = chunk.tokens[: position + 1]
+                self.pages[self._slot(chunk, position)] = _prefix(chunk, position)
         for chunk in chunks:
             for position in range(chunk.stop):
-                assert self.pages[self._slot(chunk, position)] == chunk.tokens[: position + 1]
-        return {
-            chunk.request_id: RequestResult(next_token(chunk.tokens) if chunk.samples else None)
-            for chunk in chunks
-        }
+                assert self.pages[self._slot(chunk, position)] == _prefix(chunk, position)
+        return {c.request_id: self._draw(c) if c.samples else RequestResult() for c in chunks}
+
+    def _draw(self, chunk):
+        drawn = [self.next_token(chunk.tokens)]
+        while drawn == list(chunk.draft[: len(drawn)]):
+            drawn.append(self.next_token([*chunk.tokens, *drawn]))
+        return RequestResult(drawn[-1], accepted=len(drawn) - 1)
 
     def _slot(self, chunk, position):
         return chunk.blocks[position // self.size], position % self.size
@@ -78,11 +92,11 @@ class BranchedEcho(PagedEcho):
             assert len(chunk.window_tables) == self.spec.window_groups
             for group, table in enumerate(chunk.window_tables):
                 for at in range(chunk.start, chunk.stop):
-                    pages[table[at // size], at % size] = group, chunk.tokens[: at + 1]
+                    pages[table[at // size], at % size] = group, _prefix(chunk, at)
         for chunk in chunks:
             for group, table in enumerate(chunk.window_tables):
                 for at in range(max(0, chunk.start - self.spec.window_blocks * size), chunk.stop):
-                    assert pages[table[at // size], at % size] == (group, chunk.tokens[: at + 1])
+                    assert pages[table[at // size], at % size] == (group, _prefix(chunk, at))
         return super().step(chunks)
 
 
@@ -136,6 +150,9 @@ class Alternating:
 
     def allowed(self, output):
         return bytes([0x55 if output and output[-1] % 2 else 0xAA]) * 33
+
+    def forced(self):
+        return ()
 
 
 class Unpaced(Pacer):

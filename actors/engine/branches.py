@@ -73,7 +73,9 @@ class Windows:
         first = request.windows_synced if chunk.kept_blocks else min(tables)
         request.windows_synced = stop
         changes = {index: tuple(tables[index]) for index in range(first, stop) if index in tables}
-        return chunk._replace(window_blocks=changes) if changes else chunk
+        return (
+            chunk._replace(window_blocks={**chunk.window_blocks, **changes}) if changes else chunk
+        )
 
     def cache(self, request: RequestState) -> None:
         pool, tenant, blocks = self._pool, request.tenant, request.computed // self._size

@@ -81,6 +81,18 @@ class KVCacheManager:
             self._grow(request, claims, [()] * len(claims))
         return stop
 
+    def draft_stop(self, request: RequestState, start: int, stop: int, running: int) -> int:
+        """As `chunk_stop`. A draft takes only blocks that no request or share is about to need."""
+        pool, tenant, size = self.pool, request.tenant, self._blocks_for(stop)
+        each, accounts = 1 + self.spec.window_groups, pool.accounts
+        if (wanted := each * (size - len(request.blocks))) > 0 and (
+            wanted <= pool.total - pool.held - each * (running - 1)
+            and wanted <= pool.free + accounts.spare(tenant, wanted, 0)
+            and not 0 < accounts.cap(tenant) < accounts.held[tenant] + wanted
+        ):
+            pool.grow(tenant, request.blocks, size)
+        return self.chunk_stop(request, start, min(stop, len(request.blocks) * self._size), running)
+
     def schedule(self, request: RequestState, chunk: ScheduledRequest) -> ScheduledRequest:
         for group in self._groups:
             chunk = group.schedule(request, chunk)

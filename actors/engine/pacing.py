@@ -32,9 +32,11 @@ class Pacer:
 
     def observe(self, plan: StepPlan, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
-        sizes = [chunk.stop - chunk.start for chunk in plan.scheduled]
+        sizes = [chunk.stop - chunk.start - len(chunk.draft) for chunk in plan.scheduled]
         tokens, decodes = sum(sizes), sizes.count(1)
         self.busy_seconds += seconds * min(1, tokens / FULL_STEP_TOKENS)
+        if plan.drafted:  # which only fill spare room, and are neither decodes nor a prefill
+            return
         if tokens == decodes > 0:
             self._decodes, self._decode_seconds = decodes, seconds
         elif tokens - decodes >= FULL_STEP_TOKENS:

@@ -36,6 +36,8 @@ class ScheduledRequest(NamedTuple):
     scored: range = range(0)  # the positions whose logits score the prompt's next token
     window_blocks: Mapping[int, Sequence[int]] = {}  # by place in the tables: each group's new one
     state_blocks: tuple[Sequence[int], Sequence[int]] | None = None  # if changed: from, and to
+    # Guessed tokens, which fill its last positions. No step is planned on one that has any.
+    draft: Sequence[int] = ()
 
 
 class CopyBlock(NamedTuple):
@@ -81,16 +83,22 @@ class StepPlan:
     def tokens(self) -> int:
         return sum(each.stop - each.start for each in self.scheduled)
 
+    @property
+    def drafted(self) -> int:
+        return sum(len(each.draft) for each in self.scheduled)
+
 
 class RequestResult(NamedTuple):
     token: int | None = None
-    logprobs: Sequence[TokenLogprobs] = ()  # of its scored positions, and then of `token`
+    logprobs: Sequence[TokenLogprobs] = ()  # of its scored positions, and then of new tokens
     error: EngineError | None = None
     # Its grammar's mask, if the step went on without it. `token` is then void, as is any step that
     # was planned on it, and the request must be sent as new before it is scheduled again.
     late_mask: Future[bytes] | None = None
     void: bool = False  # Its chunk was computed twice, which spoils a state that changes in place.
     pooled: bytes = b""  # as in `EngineOutput`, in the place of `token`
+    accepted: int = 0  # leading tokens of its draft, which were drawn before `token`
+    forced: Sequence[int] = ()  # by its grammar, after `token`
 
 
 class StepResult(NamedTuple):

@@ -14,6 +14,7 @@ from actors.engine.plan import NewRequest, ScheduledRequest, StepPlan
 from actors.engine.policy import HEAD_START, Policy, Rank
 from actors.engine.request import RequestState
 from actors.engine.resources import Holdings, Resource
+from actors.engine.speculation import Speculator
 from cache.keys import BlockHash
 
 # In a step, from the least to the most. Each is as many floats as the vocabulary has tokens.
@@ -30,6 +31,7 @@ class Parts:
     blocks: KVCacheManager
     policy: Policy
     pacer: Pacer
+    speculator: Speculator
     may_preempt: bool
     requeue: Callable[[RequestState], None]
     locate: Callable[[RequestState], None]  # sets what is `fetchable` for one that may start
@@ -74,7 +76,7 @@ class Planner:
         """
         policy, pacer, chunks = self._policy, self._parts.pacer, self._plan.scheduled
         self._scorable = min(max(LEAST_SCORED_ROWS, tokens // 8), SCORED_ROWS)
-        work, taken, served = pacer.budget, set[RequestState](), defaultdict[str, int](int)
+        work, taken, served = pacer.budget, dict[RequestState, int](), defaultdict[str, int](int)
         express, self._all_tokens = False, tokens
         waiting = takewhile(lambda _: self._admitting, policy.waiting(self._blocked))
         for request in heapq.merge(list(self._unplanned), waiting, key=self._rank):
@@ -89,11 +91,20 @@ class Planner:
                 if pacer.enabled and not express and (express := self._is_express(request)):
                     least = HEAD_START
                 chunk = self._take(request, tokens, work, least)
+                taken[request] = len(chunks)
                 chunks.append(chunk)
-                taken.add(request)
                 served[request.tenant] += (count := chunk.stop - chunk.start)
                 tokens -= count
                 work -= pacer.work(chunk.start, chunk.stop) if pacer.enabled else 0
+        if self._parts.speculator.considers(self._plan):
+            dearest = max(pacer.work(chunk.start, chunk.stop) for chunk in chunks)
+            drafts = self._parts.speculator.drafts(
+                [*taken], int(max(0, min(tokens, work / dearest)))
+            )
+            for (request, place), draft in zip(taken.items(), drafts, strict=True):
+                if draft:
+                    chunks[place] = self._with_draft(request, chunks[place], draft)
+                    served[request.tenant] += len(chunks[place].draft)
         for request in self._admitted:
             policy.dequeue(request)
         for request in self.preempted:
@@ -158,6 +169,18 @@ class Planner:
         request.scored += len(scored)
         self._scorable -= len(scored)
         chunk = ScheduledRequest(request.id, start, stop, kept, blocks, scored)
+        return self._blocks.schedule(request, chunk)
+
+    def _with_draft(
+        self, request: RequestState, chunk: ScheduledRequest, draft: list[int]
+    ) -> ScheduledRequest:
+        """As much of it as there are blocks for."""
+        running = len(self._holdings.running)
+        stop = self._blocks.draft_stop(request, chunk.start, chunk.stop + len(draft), running)
+        draft, blocks = draft[: stop - chunk.stop], request.blocks[chunk.kept_blocks :]
+        request.in_flight += len(draft)
+        request.synced = len(request.blocks)
+        chunk = chunk._replace(stop=stop, new_blocks=blocks, draft=draft)
         return self._blocks.schedule(request, chunk)
 
     def _admit(self, request: RequestState) -> bool:

@@ -32,7 +32,7 @@ class State:
 
 @dataclass(eq=False, kw_only=True)
 class RequestState(EngineRequest):
-    """`computed` catches up with `tokens`, which then grows by one. `keys` grows with it."""
+    """`computed` catches up with `tokens`, which then grows by a draw. `keys` grows with it."""
 
     arrival: int  # counts up
     arrived_at: float
@@ -70,6 +70,7 @@ class RequestState(EngineRequest):
     in_flight: int = 0  # tokens after `computed`, in steps that are planned and not committed
     kv_loading: Future[None] | None = None  # the request isn't scheduled until this is done
     late_mask: Future[bytes] | None = None  # nor this, which its last step went without
+    forced: Sequence[int] = ()  # the tokens that its grammar says must come next
     finish_reason: FinishReason | None = None
     error: EngineError | None = None
     pooled: bytes = b""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count, islice
 
 from actors.config import SchedulerConfig
@@ -13,6 +13,7 @@ from actors.engine.planner import Fetch, Parts, Planner
 from actors.engine.policy import FairShare, Policy
 from actors.engine.request import RequestState
 from actors.engine.resources import Allowance, Holdings, LoRASlots, Resource, Units
+from actors.engine.speculation import Speculator
 from actors.protocol import FLEX, EngineError, EngineOutput, EngineRequest
 from cache.shares import Share
 
@@ -35,6 +36,10 @@ class Scheduler:
         self.locate: Callable[[RequestState], None] = lambda request: None
         self.fetch: Fetch = lambda request: None
         self._pools = config.task in ("embed", "rerank")  # Its answer takes no position.
+        # A recurrent state can't take back a draft that was wrong.
+        self.speculator = Speculator(
+            not (self._pools or kv.spec.state_blocks) and config.speculation
+        )
         self._fair = config.scheduling == "fair"
         self._may_preempt = config.capacity_policy == "max_utilization"
         self.policy = FairShare(self.pool.accounts.weight) if self._fair else Policy()
@@ -99,6 +104,7 @@ class Scheduler:
         """Take all the pool's tenants' terms."""
         known = set(self.pool.shares)
         self.kv.set_shares(shares)
+        self.speculator.recent.keep(shares)
         for request in self.requests.values():
             request.publishes &= self.kv.keeps_blocks_of(request.tenant, request.generation)
         for tenant in known:
@@ -113,8 +119,9 @@ class Scheduler:
         """
         bar = self.policy.bar(r for r in self.running if r.in_flight) if interrupting else None
         self.pacer.contended = self.clock() < self._contended_until
-        parts = self._holdings, self.kv, self.policy, self.pacer, self._may_preempt, self._requeue
-        planner = Planner(Parts(*parts, self.locate, self.fetch), plan := self._next_plan)
+        parts = self._holdings, self.kv, self.policy, self.pacer, self.speculator, self._may_preempt
+        plan = self._next_plan
+        planner = Planner(Parts(*parts, self._requeue, self.locate, self.fetch), plan)
         if served := planner.fill(self._step_tokens, bar):
             self.policy.charge(served)  # now, so that the next plan knows of this one
         self._next_plan = StepPlan()
@@ -123,12 +130,17 @@ class Scheduler:
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Apply a step that ran, and return all new outputs. Only now are its blocks published."""
         ended = []
-        for id, start, stop, _, _, scored, _, _ in plan.scheduled:
+        self.speculator.observe(plan, result.seconds)
+        for id, start, stop, _, _, scored, _, _, draft in plan.scheduled:
             request, own = self.requests[id], result.results[id]
             self.computed[request.tenant] += stop - start
             request.in_flight -= stop - start
             if own.void or request.spoiled:  # or planned on a step that was
                 request.spoiled, request.scored = True, request.scored - len(scored)
+            elif draft:
+                self.speculator.drafted[request.tenant] += len(draft)
+                self.speculator.accepted[request.tenant] += own.accepted
+                self._advance(request, start, start + 1 + own.accepted, own, draft[: own.accepted])
             else:
                 self._advance(request, start, stop, own)
             if (request.finish_reason or request.spoiled) and not request.in_flight:
@@ -176,9 +188,18 @@ class Scheduler:
             self.abort(request.id, error(request.id))
         return self.commit(StepPlan(), StepResult())
 
-    def _advance(self, request: RequestState, start: int, stop: int, result: RequestResult) -> None:
-        token, logprobs, error, late_mask, _, pooled = result
+    def _advance(
+        self,
+        request: RequestState,
+        start: int,
+        stop: int,
+        result: RequestResult,
+        accepted: Sequence[int] = (),
+    ) -> None:
+        token, logprobs, error, late_mask, _, pooled, _, request.forced = result
         request.late_mask = late_mask
+        for each in () if request.finish_reason else accepted:  # None of them ends it.
+            self._append(request, each)
         if late_mask:  # Its last position is computed again, for the logits.
             token, logprobs, stop, request.synced = None, logprobs[:-1], stop - 1, None
             request.spoiled = self.kv.spec.state_blocks > 0
@@ -200,7 +221,7 @@ class Scheduler:
             self._outputs.append(request.standing())
         elif token is not None:
             self._append(request, token)
-            self._outputs.append(request.standing([token], logprobs))
+            self._outputs.append(request.standing([*accepted, token], logprobs))
         elif logprobs:
             self._outputs.append(request.standing((), logprobs))
 
@@ -231,6 +252,8 @@ class Scheduler:
         if request not in self.running and not request.preparing:
             self.policy.dequeue(request)
         self._holdings.free(request)
+        share = self.pool.shares.get(request.tenant)
+        self.speculator.forget(request, may_cache=bool(request.publishes and share and share.cap))
         del self.requests[request.id]
         self._next_plan.finished.append(request.id)
         self._forget_if_gone(request.tenant)

@@ -40,16 +40,17 @@ class Chunk:
     encoder_tokens: int = 0  # the leading `tokens` that are an encoder's input
     images: Sequence[Any] = ()  # as the request's preprocessing made them
     second_segment: int = 0  # where a cross-encoder's document starts
+    draft: Sequence[int] = ()  # guessed tokens after `tokens`, which `stop` counts
 
     @property
     def samples(self) -> bool:
         """Whether the chunk reaches the request's last token, and so yields the next one."""
-        return self.stop == len(self.tokens)
+        return self.stop == len(self.tokens) + len(self.draft)
 
     @property
     def wanted(self) -> list[int]:
         """The positions whose logits are needed."""
-        return [*self.scored, self.stop - 1] if self.samples else [*self.scored]
+        return [*self.scored, *range(len(self.tokens) - 1, self.stop if self.samples else 0)]
 
 
 class Resident(NamedTuple):
@@ -119,7 +120,8 @@ class ForwardBatch:
                 table[:width] = chunk.blocks[:width]
         blocks = tables[owners, positions // block_size].astype(np.int64, copy=False)
         slots = blocks * block_size + positions % block_size
-        tokens = np.array([t for c in chunks for t in c.tokens[c.start : c.stop]], np.int64)
+        own = [t for c in chunks for part in (c.tokens[c.start : c.stop], c.draft) for t in part]
+        tokens = np.array(own, np.int64)
         shifts = (starts[1:] - lengths).tolist()
         rows = [p + shift for c, shift in zip(chunks, shifts, strict=True) for p in c.wanted]
         outputs = np.array(rows, np.int64)

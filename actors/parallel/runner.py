@@ -79,7 +79,8 @@ class LeadingRunner(RankRunner):
             encode(chunks)
         with self._rank.together():
             tokens = {chunk.request_id: chunk.tokens[chunk.start : chunk.stop] for chunk in chunks}
-            self._rank.share(("follow_step", tokens, fed.chunks if fed else ()))
+            drafts = any(chunk.draft for chunk in chunks)
+            self._rank.share(("follow_step", tokens, fed.chunks if fed else (), drafts))
             if fed:  # from device to device, so that no host waits for the step before
                 distributed.broadcast(fed.tokens, 0)
             return super().logits(chunks, fed)
@@ -99,9 +100,13 @@ class FollowingRunner(RankRunner):
         self.batch.prepared = prepared
         self.apply(plan)
 
-    def follow_step(self, tokens: Mapping[str, list[int]], places: Sequence[int]) -> None:
+    def follow_step(
+        self, tokens: Mapping[str, list[int]], places: Sequence[int], drafts: bool
+    ) -> None:
         chunks, fed = [self.batch.chunks[id] for id in tokens], None
         for chunk in chunks:
+            if chunk.draft and not drafts:  # The step failed, and is repeated without them.
+                chunk.stop, chunk.draft = chunk.stop - len(chunk.draft), ()
             cast("list[int]", chunk.tokens)[chunk.start : chunk.stop] = tokens[chunk.request_id]
         if places:
             fed = Fed(places, torch.empty(len(places), dtype=torch.int64, device=self.pages.device))

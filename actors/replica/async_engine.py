@@ -167,7 +167,10 @@ class AsyncEngine:
         tenants = {t: (running[t], waiting[t], pool.accounts.usage(t)) for t in pool.shares}
         sizes = {TIER_NAMES[DEVICE]: (pool.total - pool.free, pool.total)}
         sizes |= {TIER_NAMES[tier.number]: (len(tier.entries), tier.total) for tier in lower}
-        reading = Reading(tenants, sizes, pool.held, scheduler.hits, scheduler.preemptions)
+        speculator = scheduler.speculator
+        drafts = speculator.drafted, speculator.accepted
+        reading = Reading(tenants, sizes, pool.held, scheduler.hits, scheduler.preemptions, *drafts)
+        speculator.drafted, speculator.accepted = Counter(), Counter()
         scheduler.hits, scheduler.preemptions = Counter(), Counter()
         return reading
 

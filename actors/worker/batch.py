@@ -26,24 +26,28 @@ class PersistentBatch:
             chunk.encoder_tokens, chunk.second_segment = encoder_tokens, second_segment
             chunk.lora_slot = None if slot is None else LoRASlot(slot, digest, weights)
         chunks = []
-        for id, start, stop, kept, blocks, scored, window_blocks, state_blocks in plan.scheduled:
+        for id, start, stop, kept, blocks, scored, windows, state_blocks, draft in plan.scheduled:
             chunks.append(chunk := self.chunks[id])
-            chunk.start, chunk.stop, chunk.scored = start, stop, scored
+            chunk.start, chunk.stop, chunk.scored, chunk.draft = start, stop, scored, draft
             if blocks:
                 cast("list[int]", chunk.blocks)[kept:] = blocks
                 chunk.synced = min(chunk.synced, kept)
-            if window_blocks:
-                _extend_windows(chunk, window_blocks)
+            if windows:
+                _extend_windows(chunk, windows)
             chunk.state_blocks = state_blocks or chunk.state_blocks
-            if stop > len(chunk.tokens):  # in place of a token that is still in flight
-                cast("list[int]", chunk.tokens).append(0)
+            # In place of a token that is still in flight, or of those that another rank drew.
+            if (unknown := stop - len(draft) - len(chunk.tokens)) > 0:
+                cast("list[int]", chunk.tokens).extend([0] * unknown)
         return chunks
 
     def append(self, results: Mapping[str, RequestResult]) -> None:
         """Take the tokens of a step that no other has followed yet."""
         for id, result in results.items():
             if result.token is not None:
-                cast(list[int], self.chunks[id].tokens).append(result.token)
+                chunk = self.chunks[id]
+                cast(list[int], chunk.tokens).extend(
+                    [*chunk.draft[: result.accepted], result.token]
+                )
 
 
 def _extend_windows(chunk: Chunk, changes: Mapping[int, Sequence[int]]) -> None:

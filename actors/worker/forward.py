@@ -28,7 +28,7 @@ class Decoder(Protocol):
 class Fed(NamedTuple):
     """Tokens that were just sampled, and haven't reached the host."""
 
-    chunks: Sequence[int]  # the places of the one-token chunks whose token they replace, ascending
+    chunks: Sequence[int]  # the places of the chunks whose first token they replace, ascending
     tokens: Tensor  # int64, on the device
 
 

@@ -96,7 +96,7 @@ class GrammarMatcher:
     def __init__(self, compiled: _Compiled) -> None:
         self.error = ""  # set once it can't go on
         self._compiled, self._consumed = compiled, 0
-        self._seconds_left = FIRST_SECONDS
+        self._seconds_left, self._slow = FIRST_SECONDS, False
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -109,8 +109,16 @@ class GrammarMatcher:
         for token in new:  # one by one, so that others get the GIL while a resumed one catches up
             self._matcher.consume_tokens([token])
         self._consumed, mask = len(output), self._matcher.compute_bitmask()
-        if (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS:
+        self._slow = (seconds := time.thread_time() - began) > SLOW_MASK_SECONDS
+        if self._slow:
             self._compiled.growth_seconds += seconds
         self._seconds_left += TOKEN_SECONDS * max(1, len(new)) - seconds
         self.error = self._matcher.get_error() if self._seconds_left > 0 else "too slow"
         return mask
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that must follow the output of the last mask.
+
+        This repeats a part of that mask's work while it holds the GIL, so not after a slow one.
+        """
+        return () if self._slow or self._matcher.is_stopped() else self._matcher.compute_ff_tokens()

@@ -134,6 +134,7 @@ def _load_encoder(checkpoint: Checkpoint, asked: EngineSettings, recipe: Recipe)
         cause = f"max_model_len is {length}, over the model's {model.longest}"
         raise unsupported(checkpoint.config, cause)
     layout, blocks = Layout(model, settings.block_size, dtype), -(-length // settings.block_size)
+    settings = _with_speculation(settings, checkpoint, model)
     unused: dict[str, Any] = {"kv_cache": 0, "host_cache": 0, "disk_cache": 0, "cuda_graphs": False}
     running = asked.max_running or settings.max_step_tokens
     settings = replace(
@@ -153,7 +154,7 @@ def _load(
     model = build_model(
         checkpoint, kernels, shard, settings, headless=bool(recipe and not recipe.answers)
     )
-    layout = Layout.of(model, settings)
+    layout, settings = Layout.of(model, settings), _with_speculation(settings, checkpoint, model)
     if settings.kernels != "reference":
         _check(kernels, model, layout, checkpoint.dtype)
 
@@ -186,6 +187,23 @@ def _load(
     size = blocks * layout.block_bytes
     settings = replace(settings, kv_blocks=blocks, kv_cache=size, cuda_graphs=bool(graphs))
     return Parts(model, kernels, pages, graphs, settings, layout)
+
+
+def _with_speculation(
+    asked: EngineSettings, checkpoint: Checkpoint, model: Model
+) -> EngineSettings:
+    """Off for a model that can never verify a draft."""
+    if asked.task != "generate":
+        cause = "it generates no tokens"
+    elif model.state_bytes:
+        cause = "its recurrent layers can't take back a draft"
+    elif model.decoder_prefix:
+        cause = "it is an encoder-decoder"
+    else:
+        return asked
+    if asked.speculation == "ngram":
+        raise unsupported(checkpoint.config, f"engine.speculation is ngram, but {cause}")
+    return replace(asked, speculation=False)
 
 
 def _check(kernels: AnyKernels, model: Model, layout: Layout, stored: torch.dtype) -> None:

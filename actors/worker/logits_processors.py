@@ -141,7 +141,7 @@ def _penalize(logits: Tensor, entries: Tensor, terms: Tensor, repeats: bool, add
 
 
 class Biases:
-    """Each is made into a row once, which stays on the device while the steps use it."""
+    """Each is made into a row once, which stays on the device until a step has others."""
 
     def __init__(self) -> None:
         # By the bias's `id`, which a request's choices share. It is held, so no other gets that.
@@ -150,10 +150,11 @@ class Biases:
     def __call__(self, logits: Tensor, chunks: Sequence[Chunk], fed: Fed | None) -> None:
         biases = {row: bias for row, c in enumerate(chunks) if (bias := c.sampling.logit_bias)}
         distinct = {id(bias): bias for bias in biases.values()}
-        self._rows = {
-            key: self._rows.get(key) or (bias, _as_row(bias, logits))
-            for key, bias in distinct.items()
-        }
+        if distinct.keys() - self._rows.keys():  # Verifying drafts samples only some of a step.
+            self._rows = {
+                key: self._rows.get(key) or (bias, _as_row(bias, logits))
+                for key, bias in distinct.items()
+            }
         amounts = [self._rows[id(bias)][1] for bias in biases.values()]
         if logits.is_cpu:
             for row, own in zip(biases, amounts, strict=True):

@@ -29,8 +29,10 @@ from actors.worker.batch import PersistentBatch
 from actors.worker.forward import Decoder, Fed, ForwardPass
 from actors.worker.launched import LaunchedStep
 from actors.worker.logprobs import LogprobReader
+from actors.worker.masks import with_forced
 from actors.worker.preprocessor import RequestPreprocessor
 from actors.worker.sampling import Sampler
+from actors.worker.verification import verify
 from cache.copier import PageCopier
 from cache.pages import memory_errors
 
@@ -71,26 +73,26 @@ class ModelRunner:
         if not chunks:
             return StepFuture(lambda: StepResult({}, [row for read in reads for row in read()]))
         earlier = self._last if self._last and not self._last.arrived else None
-        outcome: Callable[[list[memoryview]], StepResult]
         try:
-            step = self._last = self._launch(chunks, earlier)
+            if plan.drafted:
+                future = _finished(self._verify(chunks, earlier))
+            else:
+                step = self._last = self._launch(chunks, earlier)
+                future = StepFuture(partial(step.result, ()), step.stopwatch.done)
         except MemoryError:
             raise
         except Exception:
             if earlier:
                 earlier.wait()
-            began = time.monotonic()
-            results = self._isolating_errors(chunks)
-            for chunk in chunks:
-                (source, target), id = chunk.state_blocks, chunk.request_id
-                if target and source == target and not results[id].error:
-                    results[id] = RequestResult(void=True)
-            self.batch.append(results)
-            seconds = time.monotonic() - began
-            outcome, done = partial(StepResult, results, seconds=seconds), lambda: True
-        else:
-            outcome, done = step.result, step.stopwatch.done
-        return StepFuture(lambda: outcome([row for read in reads for row in read()]), done)
+            future = _finished(self._repeat(chunks))
+        forcing = [chunk for chunk in chunks if chunk.masks and chunk.masks.drafts]
+
+        def result() -> StepResult:
+            payloads = [row for read in reads for row in read()]
+            outcome = future.result()._replace(payloads=payloads)
+            return with_forced(outcome, forcing) if forcing else outcome
+
+        return StepFuture(result, future.done)
 
     @torch.inference_mode()
     def apply(self, plan: StepPlan) -> tuple[list[Chunk], list[Callable[[], list[memoryview]]]]:
@@ -138,6 +140,36 @@ class ModelRunner:
         drawn = self.sampler.sample(reader.to_sample, sampling, fed)
         return LaunchedStep(chunks, sampling, drawn, reader.scores(drawn), stopwatch)
 
+    @memory_errors()
+    @torch.inference_mode()
+    def _verify(self, chunks: Sequence[Chunk], earlier: LaunchedStep | None) -> StepResult:
+        """Unlike `_launch` it waits for the device, since what it draws says where to go on."""
+        stopwatch, fed = self.stopwatch(), earlier.feed(chunks) if earlier else None
+        logits = self.logits(chunks, fed)
+        if earlier:
+            earlier.wait()
+
+        def draw(rows: torch.Tensor, own: Sequence[Chunk]) -> StepResult:
+            reader = LogprobReader(rows, own)
+            drawn = self.sampler.sample(reader.to_sample, reader.sampling)
+            step = LaunchedStep(own, reader.sampling, drawn, reader.scores(drawn), stopwatch)
+            return step.result(())
+
+        return verify(logits, chunks, draw)
+
+    def _repeat(self, chunks: Sequence[Chunk]) -> StepResult:
+        """A step that failed, without its drafts."""
+        began = time.monotonic()
+        for chunk in chunks:
+            chunk.stop, chunk.draft = chunk.stop - len(chunk.draft), ()
+        results = self._isolating_errors(chunks)
+        for chunk in chunks:
+            (source, target), id = chunk.state_blocks, chunk.request_id
+            if target and source == target and not results[id].error:
+                results[id] = RequestResult(void=True)
+        self.batch.append(results)
+        return StepResult(results, seconds=time.monotonic() - began)
+
     def _isolating_errors(self, chunks: Sequence[Chunk]) -> dict[str, RequestResult]:
         """Halve a step that fails, until the requests that cause it are alone."""
         try:
@@ -162,3 +194,7 @@ class ModelRunner:
         layout.complete(batch, pages)
         logits = self._model.forward(batch, layout.arrays(pages, self._kernels))
         self.sampler.sample(logits.float(), probe).tolist()
+
+
+def _finished(result: StepResult) -> StepFuture:
+    return StepFuture(lambda: result)

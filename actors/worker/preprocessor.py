@@ -81,7 +81,8 @@ class RequestPreprocessor:
                 self._keep(digest, weights)
             if request.grammar:
                 matcher = self._grammars.matcher(request.grammar, request.tenant)
-                masks = Masks(matcher, request.tenant, self._masking)
+                drafts = bool(self._model.settings.speculation)
+                masks = Masks(matcher, request.tenant, self._masking, drafts)
             if request.images and not self._images:
                 raise ImageError("this model takes no images")
             images = (

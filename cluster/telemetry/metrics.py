@@ -82,6 +82,8 @@ class ReplicaMetrics:
         self._held = _gauge("blocks_held", "Device blocks that requests are using.", "pool")
         self._hits = _counter("hit_tokens", "Prompt tokens that were found.", *_BOTH, "tier")
         self._pauses = _counter("pauses", "Running requests that were preempted.", *_BOTH)
+        self._drafted = _counter("drafted_tokens", "Guessed tokens that were verified.", *_BOTH)
+        self._accepted = _counter("accepted_tokens", "Drafted tokens that were right.", *_BOTH)
 
     def __call__(self, reading: Reading) -> None:
         self._set(self._by_tenant, "tenant", reading.tenants)
@@ -89,8 +91,13 @@ class ReplicaMetrics:
         self._held.set(reading.held_blocks, self._pool)
         for (tenant, tier), tokens in reading.hits.items():
             _add(self._hits, tokens, self._pool | {"tenant": tenant, "tier": tier})
-        for tenant, preemptions in reading.preemptions.items():
-            _add(self._pauses, preemptions, self._pool | {"tenant": tenant})
+        for counter, counts in (
+            (self._pauses, reading.preemptions),
+            (self._drafted, reading.drafted),
+            (self._accepted, reading.accepted),
+        ):
+            for tenant, count in counts.items():
+                _add(counter, count, self._pool | {"tenant": tenant})
 
     def _set(
         self, gauges: tuple[Gauge, ...], label: str, rows: Mapping[str, tuple[int, ...]]

@@ -7,7 +7,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from actors.engine.plan import RequestResult, StepResult
 from cache.checkpoints import KVCacheSpec
 from cache.shares import Share
-from tests.fakes import BranchedEcho, continuation, make_request, make_scheduler, run_all
+from tests.fakes import (
+    BranchedEcho,
+    continuation,
+    make_request,
+    make_scheduler,
+    next_token,
+    repetitive,
+    run_all,
+)
 
 BLOCKS, SLOTS, BUDGET = 10, 4, 7
 SPECS = [KVCacheSpec(), KVCacheSpec(2, 1), KVCacheSpec(0, 0, 2), KVCacheSpec(1, 2, 1)]
@@ -22,6 +30,7 @@ class Traffic(RuleBasedStateMachine):
         spec=st.sampled_from(SPECS),
         scheduling=st.sampled_from(["fair", "fair", "fcfs"]),
         capacity_policy=st.sampled_from(["max_utilization"] * 2 + ["guaranteed_no_evict"]),
+        speculation=st.sampled_from([False, "auto", "ngram"]),
     )
     def start(self, overlap, spec, **policies):
         self.overlap, self.ended = overlap, set()
@@ -30,6 +39,7 @@ class Traffic(RuleBasedStateMachine):
             spec.blocks_to_run(BLOCKS), 2, BUDGET, SLOTS, self.shares, spec=spec, **policies
         )
         self.model, self.plans, self.requests, self.streams = BranchedEcho(2, spec), [], [], {}
+        self.model.next_token = repetitive if policies["speculation"] else next_token
         self.published, self.parents = set(), {}
 
     @rule(
@@ -147,7 +157,7 @@ class Traffic(RuleBasedStateMachine):
         assert self.ended == set(self.streams)
         for request in self.requests:
             order, stream = request, self.streams[request.id]
-            assert stream == continuation(order.prompt, len(stream))
+            assert stream == continuation(order.prompt, len(stream), self.model.next_token)
             if request.finish_reason not in ("aborted", "error"):
                 assert len(stream) == min(order.max_tokens, 2 * BLOCKS + 1 - len(order.prompt))
         # Nothing leaked: one request can take every block, and then a batch every slot.

@@ -27,6 +27,7 @@ from cache.tiers import DISK, HOST
 from tests.actors.kv_transfer.test_moves import SHARES, Replica, document, push_down
 from tests.actors.models.test_vision import assert_greedy, oracle_of
 from tests.actors.parallel import graphed
+from tests.actors.worker.test_verification import mostly_right, outputs
 from tests.architectures import ARCHITECTURES
 from tests.fakes import Alternating, Overlap, make_request, make_scheduler, output_of, run_all, step
 from tests.hybrids import HYBRIDS
@@ -330,3 +331,16 @@ def test_running_out_of_memory_between_collectives_ends_the_ranks(leader, llama,
     assert leader.processes[0].wait(60)
     with pytest.raises(RankError):
         runner.submit(StepPlan())
+
+
+def test_drafts_change_no_token_even_if_a_step_is_repeated(leader, llama, monkeypatch):
+    two, calls = load_on_ranks(leader, llama, TWO)[0], iter(range(1, 10**6))
+    expected, _ = outputs(two, False, step)
+
+    def fail(logits, chunks, fed):
+        if next(calls) % 11 == 0 and len(chunks) > 1:
+            raise RuntimeError
+
+    two.sampler.processors.append(fail)
+    mostly_right(monkeypatch, expected)
+    assert outputs(two, "ngram", Overlap())[0] == expected
