@@ -1,7 +1,8 @@
 """The real router, ledgers, schedulers and block pools, with a cost model and a simulated clock.
 
 Prefill runs step by step. Decoding doesn't: a request keeps its blocks and its place for as long as
-its output takes, and slows nobody. There is one gateway, and the directory is never behind.
+its output takes, and slows nobody. There is one gateway, which takes in one request at a time.
+The directory is never behind, and the router is told the replicas' true speed.
 """
 
 import heapq
@@ -14,6 +15,7 @@ from itertools import count, repeat
 from actors.engine.plan import StepPlan
 from actors.engine.scheduler import Scheduler
 from actors.protocol import EngineRequest
+from actors.replica.standing import Standing
 from benchmarks.cluster import Answer
 from benchmarks.loads import BLOCK, SHRINK, Call, Load
 from benchmarks.peers import profile_of
@@ -23,6 +25,7 @@ from cache.tiers import Match
 from cluster.config import RoutingConfig
 from cluster.routing import Outcome, Request
 from cluster.routing.inflight import InflightTracker
+from cluster.routing.returns import Returns
 from cluster.routing.router import Router
 
 TENANT = "default"
@@ -40,6 +43,7 @@ class Machine:
     tokens_per_second: float = 20_000
     double_cost_context: float = 32_768
     seconds_per_output: float = 0.02
+    gateway_seconds: float = 0.0  # for each request
 
     def prefill_seconds(self, start: int, stop: int) -> float:
         attention = self.scale * (start + stop) / 2 / self.double_cost_context
@@ -57,8 +61,11 @@ class Replica:
 class Simulator:
     """Good for one run. The router sees prompts at full size, since its weights are in tokens."""
 
-    def __init__(self, profile: str, replicas: int, machine: Machine) -> None:
-        self._machine, self._now = machine, 0.0
+    def __init__(
+        self, profile: str, replicas: int, machine: Machine, *, learns: bool = True
+    ) -> None:
+        self._machine, self._now, self._gateway_free = machine, 0.0, 0.0
+        self._returns = Returns() if learns else None
         plugins = profile_of(profile, machine.blocks * BLOCK * machine.scale)
         self._router = Router(RoutingConfig.model_validate({"profile": plugins}).profile)
         self._replicas = {str(id): self._replica(str(id)) for id in range(replicas)}
@@ -93,7 +100,9 @@ class Simulator:
             max_step_tokens=machine.step_tokens // machine.scale,
             max_running=256,
         )
-        return Replica(id, scheduler, InflightTracker(id, machine.blocks))
+        inflight = InflightTracker(id, machine.blocks)
+        inflight.hear(Standing(1 / machine.tokens_per_second))
+        return Replica(id, scheduler, inflight)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now + seconds, next(self._serial), action))
@@ -107,9 +116,14 @@ class Simulator:
         return self._answers
 
     def _send(self, call: Call) -> None:
-        id, scale = str(next(self._serial)), self._machine.scale
+        self._gateway_free = max(self._now, self._gateway_free) + self._machine.gateway_seconds
+        self._after(self._gateway_free - self._now, partial(self._route, call, self._now))
+
+    def _route(self, call: Call, sent: float) -> None:
+        id, machine, scale = str(next(self._serial)), self._machine, self._machine.scale
         keys = [(1 + block).to_bytes(KEY_BYTES) for block in call.full_blocks]
-        request = Request(id, TENANT, call.length * scale, call.output, BLOCK * scale, keys)
+        sizes = call.length * scale, call.output, BLOCK * scale
+        request = Request(id, TENANT, *sizes, keys, double_cost_context=machine.double_cost_context)
         candidates = []
         for replica in self._replicas.values():
             held = len(replica.scheduler.pool.match(keys))
@@ -118,10 +132,15 @@ class Simulator:
             )
         choice = self._router.on_request(request, candidates)
         replica = self._replicas[choice.id]
-        replica.inflight.open(request, request.prompt_tokens - choice.cached_tokens)
+        replica.inflight.open(request, request.prompt_tokens - choice.cached_tokens, self._now)
         prompt = [call.ids[-1]] * call.length  # Only its end is read, to see if it is a repeat.
-        replica.scheduler.add(EngineRequest(id, TENANT, prompt, NO_PARENT, keys, max_tokens=2))
-        self._waiting[id] = call, request, self._now
+        asked = EngineRequest(id, TENANT, prompt, NO_PARENT, keys, max_tokens=2)
+        if self._returns:
+            cached = max(each.cached_tokens for each in candidates) // request.block_size
+            capacity = machine.blocks * len(candidates)
+            asked.keep_seconds = -self._returns.observe(id, keys, cached, capacity, self._now)
+        replica.scheduler.add(asked)
+        self._waiting[id] = call, request, sent
         self._step(replica)
 
     def _step(self, replica: Replica) -> None:
@@ -137,7 +156,7 @@ class Simulator:
         for update in (output for output in outputs if output.token_ids):
             call, request, sent = self._waiting.pop(update.request_id)
             scheduler.requests[request.id].kv_loading = NEVER
-            replica.inflight.prefilled(request)
+            replica.inflight.prefilled(request, self._now)
             wait, cached = self._now - sent, update.cached_tokens
             self._answers.append(Answer(wait, [], call.length, cached, call.output))
             decoding = max(0, call.output - 1) * self._machine.seconds_per_output

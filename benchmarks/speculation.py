@@ -69,6 +69,7 @@ class Case(NamedTuple):
     max_tokens: int
     temperature: float = 0.0
     grammar: str = ""
+    opening: str = ""  # of the answer. Without one, so small a model ignores the file.
 
 
 def cases() -> dict[str, Case]:
@@ -76,7 +77,7 @@ def cases() -> dict[str, Case]:
     extract = [[f"Describe this person in JSON.\n\n{text}"] for text in PEOPLE]
     return {
         "copying": Case([[f"Repeat this passage exactly.\n\n{PASSAGE}"]], 110),
-        "editing a file": Case([[edit]], 150),
+        "editing a file": Case([[edit]], 130, opening="```python\ndef load_orders"),
         "JSON under a schema": Case(extract, 90, grammar=grammar_of(PERSON)),
         "fresh text": Case([["Write a story about a journey over the mountains."]], 128, 0.8),
         "sixteen streams": Case([[f"Write about {each}." for each in TOPICS.split()]], 64, 0.8),
@@ -120,6 +121,7 @@ class Bench:
     def _request(self, case: Case, seed: int, text: str) -> EngineRequest:
         chat, info = [{"role": "user", "content": text}], self.infos["auto"]
         prompt = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        prompt += self._tokenizer.encode(case.opening, add_special_tokens=False)
         keys = block_keys(b"", prompt, info.settings.block_size)
         terms = case.max_tokens, SamplingParams(case.temperature, seed=seed), info.eos_ids
         return EngineRequest(str(seed), "", prompt, b"", keys, *terms, grammar=case.grammar)

@@ -150,6 +150,7 @@ class BlockPool:
         `priority` is for blocks that come with one from another replica, and weren't used here.
         """
         now, bonus = self._clock(), min(RETURN_BONUS * self._lifetime, MAX_RETURN_BONUS_SECONDS)
+        bonus += min(keep_seconds, 0)
         floor = now + keep_seconds if priority is None else priority
         entry = None
         while table:

@@ -10,6 +10,8 @@ from cluster.routing.protocols import Candidate, Outcome, Request
 
 logger = logging.getLogger("ray.serve")
 
+UNMEASURED_HOST, UNMEASURED_DISK = 0.02, 0.05
+
 
 @dataclass
 class Overload:
@@ -25,19 +27,26 @@ class Overload:
 
 @dataclass
 class NewPrefill:
-    """The prompt tokens that the replica would have to compute, and a part of those to fetch."""
+    """The time that the replica would take to compute or fetch what it lacks on its device.
 
-    host: float = 0.02
-    disk: float = 0.05
+    `host` and `disk` replace the measured costs of fetching a token.
+    """
+
+    host: float | None = None
+    disk: float | None = None
 
     def cost(self, request: Request, replica: Candidate) -> float:
-        fetching = self.host * replica.host_tokens + self.disk * replica.disk_tokens
-        return request.prompt_tokens - replica.cached_tokens - replica.movable_tokens + fetching
+        work = request.work(replica.cached_tokens + replica.movable_tokens)
+        if replica.host_tokens or replica.disk_tokens:
+            host = (replica.host_cost or UNMEASURED_HOST) if self.host is None else self.host
+            disk = (replica.disk_cost or UNMEASURED_DISK) if self.disk is None else self.disk
+            work += host * replica.host_tokens + disk * replica.disk_tokens
+        return replica.slowness * work
 
 
 @dataclass
 class QueuedPrefill:
-    """The prompt tokens that the replica has to compute first.
+    """The time that the replica has to spend on other prompts first.
 
     The fair scheduler lets a short prompt pass a long one, unless that has waited long enough. So
     `passing` of what longer prompts have beyond this one's length doesn't count.
@@ -46,7 +55,15 @@ class QueuedPrefill:
     passing: float = 0.75
 
     def cost(self, request: Request, replica: Candidate) -> float:
-        return replica.queued_tokens - self.passing * replica.passable_tokens
+        passed = self.passing * (replica.passable_tokens + replica.passable_extra)
+        return replica.slowness * (replica.queued_tokens + replica.queued_extra - passed)
+
+
+class Eviction:
+    """The tokens of its own that the tenant would lose there, as its share of the cache is full."""
+
+    def cost(self, request: Request, replica: Candidate) -> float:
+        return replica.evicted_tokens
 
 
 class InFlight:
@@ -99,7 +116,8 @@ class Cheapest:
             named = f"{request.tenant} {replica.id} {request.affinity}".encode()
             return tuple(sha256(named).digest())
         # Load first, since each gateway knows only its own turns.
-        return replica.requests, self._last_turn.get(replica.id, 0)
+        queue = round(replica.queued_tokens + replica.queued_extra)
+        return queue, replica.requests, self._last_turn.get(replica.id, 0)
 
     def _takes_turn(self, request: Request, choice: Candidate) -> bool:
         return 2 * choice.cached_tokens < request.prompt_tokens
@@ -128,6 +146,7 @@ PLUGINS: dict[str, type] = {
     "overload": Overload,
     "new_prefill": NewPrefill,
     "queued_prefill": QueuedPrefill,
+    "eviction": Eviction,
     "in_flight": InFlight,
     "cold_adapter": ColdAdapter,
     "cheapest": Cheapest,

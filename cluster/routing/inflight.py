@@ -6,8 +6,10 @@ one document would scatter. It is also all there is to route by while Redis is a
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
+from actors.replica.standing import Standing
 from cache.checkpoints import KVCacheSpec
 from cache.keys import BlockHash
 from cache.latest import Latest
@@ -18,6 +20,16 @@ from cluster.routing.protocols import Candidate, Request
 
 DIRECTORY_LAG_SECONDS = 1.0
 LEAST_PASSABLE_TOKENS = 512  # A prompt is passed only between steps, and so not a short one.
+NOISE = 1.3  # Replicas whose measured speeds are within this factor of the average count as equal.
+
+
+@dataclass(slots=True)
+class _Long:
+    """A prompt that takes several steps."""
+
+    tenant: str
+    tokens: int
+    work: float  # that is left
 
 
 class InflightTracker:
@@ -32,7 +44,9 @@ class InflightTracker:
         self._checkpoints = Latest[BlockHash, None](total_blocks)  # by the block that each follows
         self._queued: dict[str, int] = {}  # per request in flight, its tokens still to prefill
         self._queued_tokens: Counter[str] = Counter()  # by tenant
-        self._long: dict[str, tuple[str, int]] = {}  # those that can be passed, with their tenant
+        self._long: dict[str, _Long] = {}
+        self._advanced_at = 0.0
+        self.standing, self._room = Standing(), dict[str, int]()
         self.elsewhere = 0, 0  # the other gateways' `load`
         self.adapters: dict[str, float] = {}  # the last few sent there, by any gateway, and when
         self._adapter_slots = adapter_slots
@@ -50,8 +64,13 @@ class InflightTracker:
         """This gateway's requests there, and their queued tokens."""
         return len(self._queued), self._queued_tokens.total()
 
-    def candidate(self, request: Request, listed: Match | None, now: float) -> Candidate:
-        """`listed` is the directory's answer, or None if it gave none."""
+    def hear(self, standing: Standing) -> None:
+        self.standing, self._room = standing, dict(standing.room)
+
+    def candidate(
+        self, request: Request, listed: Match | None, now: float, usual: float = 0
+    ) -> Candidate:
+        """`listed` is the directory's answer, if it gave one. `usual` is from `usual_prefill`."""
         since = float("-inf") if listed is None else now - DIRECTORY_LAG_SECONDS
         blocks, in_memory, on_device, seen = listed or Match(0, 0, 0)
         served = _leading(request.keys, lambda key: self._served.get(key, since) > since, blocks)
@@ -66,12 +85,20 @@ class InflightTracker:
             coming = _leading(request.keys, self._prefilling.__contains__, served)
         held, cached = min(served, most) * size, min(coming, most) * size
         new, ahead, passable = request.prompt_tokens - cached, 0, 0
+        queued_extra = passable_extra = 0.0
         if self._queued_tokens:
             # Tenants take turns, so another's queue delays it by no more than its own tenant's.
             turn = self._queued_tokens[request.tenant] + new
             ahead = sum(min(tokens, turn) for tokens in self._queued_tokens.values())
-            own, long = max(new, LEAST_PASSABLE_TOKENS), self._long.values()
-            passable = sum(n - own for of, n in long if n > own and of == request.tenant)
+            self._advance(now)
+            own, work = (max(each, LEAST_PASSABLE_TOKENS) for each in (new, request.work(cached)))
+            for each in self._long.values():
+                if each.tenant == request.tenant:
+                    passable += (beyond := max(0, each.tokens - int(own)))
+                    queued_extra += each.work - each.tokens
+                    passable_extra += max(0, each.work - work) - beyond
+        prefill, host, disk, _ = self.standing
+        slowness = prefill / usual if prefill and usual else 1.0
         familiar = SPACING * sum(map(self._anchors.__contains__, request.anchors))
         return Candidate(
             self._replica,
@@ -85,13 +112,23 @@ class InflightTracker:
             movable_tokens=max(0, min(familiar, request.prompt_tokens) - cached),
             passable_tokens=passable,
             seen_tokens=seen * size if self._spec else 0,
+            evicted_tokens=max(0, new - size * self._room.get(request.tenant, new)),
+            slowness=1.0 if 1 / NOISE < slowness < NOISE else slowness,
+            host_cost=min(1, host / prefill) if host and prefill else None,
+            disk_cost=min(1, disk / prefill) if disk and prefill else None,
+            queued_extra=queued_extra,
+            passable_extra=passable_extra,
         )
 
-    def open(self, request: Request, uncached_tokens: int) -> None:
+    def open(self, request: Request, uncached_tokens: int, now: float = 0) -> None:
+        self._advance(now)
+        if room := self._room.get(request.tenant):
+            self._room[request.tenant] = max(0, room - uncached_tokens // request.block_size)
         self._queued[request.id] = uncached_tokens
         self._queued_tokens[request.tenant] += uncached_tokens
         if uncached_tokens > LEAST_PASSABLE_TOKENS:
-            self._long[request.id] = request.tenant, uncached_tokens
+            work = request.work(request.prompt_tokens - uncached_tokens)
+            self._long[request.id] = _Long(request.tenant, uncached_tokens, work)
         self._in_flight.update(request.keys)
         if self._spec and uncached_tokens:
             self._prefilling.update(request.keys)
@@ -102,7 +139,8 @@ class InflightTracker:
         recent = sorted((self.adapters | merged).items(), key=lambda each: -each[1])
         self.adapters = dict(recent[: self._adapter_slots])
 
-    def prefilled(self, request: Request) -> None:
+    def prefilled(self, request: Request, now: float = 0) -> None:
+        self._advance(now)
         for key in request.keys if self._spec and self._queued[request.id] else ():
             count_down(self._prefilling, key)
         self._queued_tokens -= Counter({request.tenant: self._queued[request.id]})
@@ -111,7 +149,7 @@ class InflightTracker:
 
     def close(self, request: Request, computed: Sequence[BlockHash], now: float) -> None:
         """`computed` are the keys that the request is known to have left in the cache."""
-        self.prefilled(request)
+        self.prefilled(request, now)
         del self._queued[request.id]
         for key in request.keys:
             count_down(self._in_flight, key)
@@ -129,6 +167,22 @@ class InflightTracker:
             self._checkpoints.put(keys[-1], None)
         for key in reversed(keys):
             self._served.put(key, now)
+
+    def _advance(self, now: float) -> None:
+        """Take the time that has passed off the shortest prompt, as the replica does that first.
+
+        Only a first token clears it, so a replica that has stalled never looks idle for long.
+        """
+        seconds, self._advanced_at = now - self._advanced_at, max(now, self._advanced_at)
+        if self._long and self.standing.prefill and seconds > 0:
+            first = min(self._long.values(), key=lambda each: each.work)
+            first.work = max(0.0, first.work - seconds / self.standing.prefill)
+
+
+def usual_prefill(trackers: Iterable[InflightTracker]) -> float:
+    """The mean of their measured seconds for a token, or 0."""
+    measured = [each.standing.prefill for each in trackers if each.standing.prefill]
+    return sum(measured) / max(1, len(measured))
 
 
 def _leading(keys: Sequence[BlockHash], known: Callable[[BlockHash], bool], least: int) -> int:

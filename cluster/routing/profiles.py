@@ -15,6 +15,7 @@ PROFILES: dict[str, list[Any]] = {
         "queued_prefill",
         # New prefill weighs more than waiting, because it also delays everyone behind it.
         {"plugin": "new_prefill", "weight": 4},
+        "eviction",
         {"plugin": "in_flight", "weight": 32},
         {"plugin": "cold_adapter", "weight": 256},
         {"plugin": "cheapest", "options": {"margin": 96, "ratio": 0.1}},

@@ -1,5 +1,6 @@
 """What routing plugins see and do. The data is fetched beforehand, so plugins need no I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -19,6 +20,12 @@ class Request:
     anchors: Sequence[int] = ()  # only with chunk reuse
     adapter: str = ""  # its digest
     recomputes: bool = False  # whatever is cached, as prompt logprobs do
+    double_cost_context: float = math.inf  # the position at which a token costs twice the first
+
+    def work(self, cached_tokens: int) -> float:
+        """What computing the rest of the prompt costs, in tokens at the start of one."""
+        middle = (cached_tokens + self.prompt_tokens) / 2
+        return (self.prompt_tokens - cached_tokens) * (1 + middle / self.double_cost_context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +43,15 @@ class Candidate:
     has_adapter: bool = False  # the request's, on its device
     passable_tokens: int = 0  # of `queued_tokens`, what its tenant's longer prompts have beyond it
     seen_tokens: int = 0  # of this prompt, that it has computed, though perhaps with no checkpoint
+    evicted_tokens: int = 0  # of its tenant's own cache there, for want of room in its share
+    # The rest are from the replica's measured rates.
+    slowness: float = 1.0  # the time of its prefill, over that of the pool's average replica
+    host_cost: float | None = None  # the time to fetch a token, over the time to compute one
+    disk_cost: float | None = None
+    # By how much `queued_tokens` and `passable_tokens` understate their `Request.work` that is
+    # left. They count neither attention nor what has been computed by now.
+    queued_extra: float = 0.0
+    passable_extra: float = 0.0
 
     def __hash__(self) -> int:
         return hash(self.id)
