@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 from actors.config import ModelInfo, ModelSource
 from cache.keys import BlockHash
 
-PROTOCOL_VERSION = 7  # Raise it with any change to this module's types.
+PROTOCOL_VERSION = 8  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 POOL_APP_PREFIX, POOL_DEPLOYMENT, SHARED = "warmfront-pool-", "Replica", "shared"
 _PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.
@@ -104,7 +104,7 @@ class EngineRequest:
     service_tier: int = DEFAULT
     priority: int = 0  # lower goes first, among its tenant's requests of its tier
     queue_seconds: float = math.inf  # that it may wait before it first runs
-    keep_seconds: float = 0  # that its blocks should outrank others
+    keep_seconds: float = 0  # that its blocks should outrank others; if negative, be outranked
     cache_reuse: int = 0  # the shortest run that may be reused at another position; 0 for none
     affinity: str = ""  # for the router
     peer: Peer | None = None

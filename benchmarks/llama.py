@@ -1,6 +1,7 @@
-"""Starts the peers' servers: llama-server, and SGLang's router in front of several."""
+"""Starts the peers' servers: llama-server, vLLM, and SGLang's router in front of several."""
 
 import contextlib
+import os
 import subprocess
 import time
 from collections.abc import Iterator
@@ -21,6 +22,15 @@ def llama_server(folder: Path, gguf: Path, flash: str, threads: int, slots: int)
 
 
 @contextlib.contextmanager
+def vllm_server(python: Path, model: Path, dtype: str, threads: int, slots: int) -> Iterator[str]:
+    command = python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--dtype", dtype
+    sizes = "--max-model-len", SLOT_TOKENS, "--max-num-seqs", slots, "--block-size", 32
+    env = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}"}
+    with _serving("/health", *command, *sizes, **env) as url:
+        yield url
+
+
+@contextlib.contextmanager
 def sglang_router(python: Path, workers: list[str]) -> Iterator[str]:
     command = python, "-m", "sglang_router.launch_router", "--policy", "cache_aware"
     private = "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()
@@ -29,10 +39,11 @@ def sglang_router(python: Path, workers: list[str]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _serving(probe: str, *words: object) -> Iterator[str]:
+def _serving(probe: str, *words: object, **env: str) -> Iterator[str]:
     url, deadline = f"http://127.0.0.1:{(port := free_port())}", time.monotonic() + START_SECONDS
     command = [*map(str, words), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, env=os.environ | env, stdout=quiet, stderr=quiet) as server:
         try:
             while not _answers(url + probe):
                 if server.poll() is not None or time.monotonic() > deadline:

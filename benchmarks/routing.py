@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import random
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -23,7 +24,7 @@ from benchmarks.trace import CLIENTS, replay
 
 REPLICAS = 2
 LEAST_BLOCKS = 256  # hold the trace's longest prompt
-PROBE_TOKENS = 1024
+PROBE_TOKENS, PROBE_REQUESTS = 1024, 200
 
 
 async def calibrate(url: str, blocks: int) -> Machine:
@@ -37,8 +38,19 @@ async def calibrate(url: str, blocks: int) -> Machine:
             return median([(await complete(client, prompt, 1)).first_token for prompt in prompts])
 
         long, short = await seconds(PROBE_TOKENS), await seconds(1)
-    rate = PROBE_TOKENS / max(long - short, 1e-4)
-    return Machine(blocks, 1, step_seconds=short, tokens_per_second=rate, seconds_per_output=0)
+    # The clients, the gateway and the engines take turns on the cores, which lone requests hide.
+    began = time.perf_counter()
+    await replay(url, [loads.Call(0, [n], 1, 1) for n in range(PROBE_REQUESTS)])
+    each = (time.perf_counter() - began) / PROBE_REQUESTS
+    rate, step = PROBE_TOKENS / max(long - short, 1e-4), max(short - each, 0)
+    return Machine(
+        blocks,
+        1,
+        step_seconds=step,
+        tokens_per_second=rate,
+        seconds_per_output=0,
+        gateway_seconds=each,
+    )
 
 
 def compare(
@@ -50,7 +62,9 @@ def compare(
             load = loads.load_of(name, args.trace, args.requests, seed)
             httpx.delete(f"{url}/admin/tenants/default/cache", timeout=60).raise_for_status()
             record(results, name, profile, figures_of(asyncio.run(replay(url, load))))
-            predicted = Simulator(profile, REPLICAS, machine).run_closed(load, CLIENTS)
+            predicted = Simulator(
+                profile, REPLICAS, machine, learns=profile == "warmest"
+            ).run_closed(load, CLIENTS)
             record(results, f"{name}, simulated", profile, figures_of(predicted))
 
 
@@ -71,7 +85,11 @@ def main() -> None:
                 model=model,
                 engine={"kv_blocks": blocks, "threads": 1},
                 shared={"replicas": REPLICAS},
-                routing={"profile": plugins, "pull_from_peers": False},
+                routing={
+                    "profile": plugins,
+                    "pull_from_peers": False,
+                    "eviction": "learned" if profile == "warmest" else "lru",
+                },
             ) as url:
                 compare(results, url, profile, blocks, args)
     for seed in range(args.repeats):

@@ -25,7 +25,9 @@ def main() -> None:
     for name in args.loads:
         load = loads.copied(loads.load_of(name, args.trace, args.requests), args.copies)
         for profile in args.profiles:
-            simulator = Simulator(profile, args.replicas, Machine(args.blocks))
+            simulator = Simulator(
+                profile, args.replicas, Machine(args.blocks), learns=profile == "warmest"
+            )
             record(results, name, profile, figures_of(simulator.run_open(load, args.utilization)))
         pooled = loads.pooled_reuse(load, args.replicas * args.blocks)
         record(results, name, "pooled LRU", {REUSE: pooled})

@@ -1,6 +1,6 @@
 """First tokens and throughput over HTTP, of any OpenAI-compatible servers.
 
-Warmfront and llama-server are started anew for each turn, so that neither idles beside the other.
+Each server is started anew for each turn, so that none idles beside another.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from typing import Any
 
 from benchmarks.cluster import client_of, complete, running_cluster
 from benchmarks.harness import Samples, random_tokens, report
-from benchmarks.llama import llama_server
+from benchmarks.llama import llama_server, vllm_server
+from cluster.config import Settings
 
 THREADS, CLIENTS, PROMPT_TOKENS, OUTPUT_TOKENS = 2, 16, 32, 128
 Start = Callable[[], contextlib.AbstractContextManager[str]]
@@ -27,17 +28,32 @@ async def measure(url: str) -> dict[str, float]:
     async with client_of(url) as client:
         client.headers["authorization"] = f"Bearer {os.environ.get('OPENAI_API_KEY', 'unused')}"
         model = (await client.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
-        ask, prompt = partial(complete, client, model=model), random_tokens(1024)
-        await ask(random_tokens(PROMPT_TOKENS), 4)
-        cold, *warm = [1000 * (await ask(prompt, 4)).first_token for _ in range(10)]
-        began = time.perf_counter()
-        streams = (ask(random_tokens(PROMPT_TOKENS), OUTPUT_TOKENS) for _ in range(CLIENTS))
-        tokens = sum(answer.completion_tokens for answer in await asyncio.gather(*streams))
-    return {
-        "first token, cold 1,024 tokens (ms)": cold,
-        "first token, warm 1,024 tokens (ms)": median(warm),
-        f"{CLIENTS} streams (tokens/s)": tokens / (time.perf_counter() - began),
-    }
+        ask = partial(complete, client, model=model)
+
+        async def first_token(prompts: list[list[int]]) -> float:
+            return median([1000 * (await ask(prompt, 1)).first_token for prompt in prompts])
+
+        async def rate(streams: int, head: list[int], new: int) -> float:
+            """They sample, as greedy text after random tokens repeats and so is easy to draft."""
+            prompts, began = (
+                [head + random_tokens(new) for _ in range(streams)],
+                time.perf_counter(),
+            )
+            asking = (ask(prompt, OUTPUT_TOKENS, temperature=1) for prompt in prompts)
+            tokens = sum(answer.completion_tokens for answer in await asyncio.gather(*asking))
+            return tokens / (time.perf_counter() - began)
+
+        await ask(random_tokens(256), 16)
+        *_, last = cold = [random_tokens(1024) for _ in range(3)]
+        return {
+            "first token, cold 1,024 tokens (ms)": await first_token(cold),
+            "first token, 1,008 cached and 16 new (ms)": await first_token(
+                [last[:1008] + random_tokens(16) for _ in range(9)]
+            ),
+            f"{CLIENTS} streams that share 1,024 tokens (tokens/s)": await rate(CLIENTS, last, 4),
+            "one stream (tokens/s)": median([await rate(1, [], PROMPT_TOKENS) for _ in range(3)]),
+            f"{CLIENTS} streams (tokens/s)": await rate(CLIENTS, [], PROMPT_TOKENS),
+        }
 
 
 def main() -> None:
@@ -45,12 +61,20 @@ def main() -> None:
     parser.add_argument("--url", action="append", default=[], help="of a server that is running")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="of its programs")
     parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
+    parser.add_argument("--vllm", type=Path, metavar="PYTHON", help="of an environment that has it")
+    parser.add_argument("--dtypes", nargs="+", default=["float32"], help="for Warmfront and vLLM")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     running: Any = contextlib.nullcontext
     sides: dict[str, Start] = {url: partial(running, url.removesuffix("/v1")) for url in args.url}
-    ours = partial(running_cluster, shared={"replicas": 1}, engine={"threads": THREADS})
-    sides = sides or {"warmfront": ours}
+    for dtype in () if sides else args.dtypes:
+        engine = {"threads": THREADS, "dtype": dtype}
+        sides[f"warmfront {dtype}"] = partial(
+            running_cluster, shared={"replicas": 1}, engine=engine
+        )
+    for dtype in args.dtypes if args.vllm else ():
+        model = Settings().source().fetch()
+        sides[f"vllm {dtype}"] = partial(vllm_server, args.vllm, model, dtype, THREADS, CLIENTS)
     for flash in ("on", "off") if args.llama_cpp else ():
         server = args.llama_cpp, args.gguf, flash, THREADS, CLIENTS
         sides[f"llama -fa {flash}"] = partial(llama_server, *server)

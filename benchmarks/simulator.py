@@ -29,6 +29,7 @@ from cluster.routing.returns import Returns
 from cluster.routing.router import Router
 
 TENANT = "default"
+EPOCH = 1e6  # so that a priority which is put back is still positive
 NEVER: Future[None] = Future()
 
 
@@ -91,7 +92,7 @@ class Simulator:
         return self._run()
 
     def _replica(self, id: str) -> Replica:
-        machine, clock = self._machine, lambda: self._now
+        machine, clock = self._machine, lambda: EPOCH + self._now
         scheduler = bare_scheduler(
             clock,
             block_size=BLOCK,
@@ -100,9 +101,7 @@ class Simulator:
             max_step_tokens=machine.step_tokens // machine.scale,
             max_running=256,
         )
-        inflight = InflightTracker(id, machine.blocks)
-        inflight.hear(Standing(1 / machine.tokens_per_second))
-        return Replica(id, scheduler, inflight)
+        return Replica(id, scheduler, InflightTracker(id, machine.blocks))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now + seconds, next(self._serial), action))
@@ -126,6 +125,8 @@ class Simulator:
         request = Request(id, TENANT, *sizes, keys, double_cost_context=machine.double_cost_context)
         candidates = []
         for replica in self._replicas.values():
+            room = {TENANT: replica.scheduler.pool.free}
+            replica.inflight.hear(Standing(1 / machine.tokens_per_second, room=room))
             held = len(replica.scheduler.pool.match(keys))
             candidates.append(
                 replica.inflight.candidate(request, Match(held, held, held), self._now)

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.cluster import Answer, client_of, complete, running_cluster
 from benchmarks.figures import REUSE, figures_of
 from benchmarks.harness import report
-from benchmarks.loads import BLOCK, Load, mooncake
+from benchmarks.loads import BLOCK, Load, mooncake, pooled_reuse
 from benchmarks.tiny import LAYERS, save_model
 from cache.sealing import HEADER_BYTES
 
@@ -37,16 +37,21 @@ async def replay(url: str, load: Load) -> list[Answer]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    load, sealed = mooncake(parser.parse_args().trace), BLOCK_BYTES + HEADER_BYTES
+    parser.add_argument("--device-only", action="store_true")
+    args = parser.parse_args()
+    load, sealed = mooncake(args.trace), BLOCK_BYTES + HEADER_BYTES
     on_disk = -(-sealed // 4096) * 4096
     tiers = {"host_cache": HOST_BLOCKS * sealed, "disk_cache": DISK_BLOCKS * on_disk}
     reuse = {}
     with tempfile.TemporaryDirectory() as model:
         save_model(Path(model))
-        for name, lower in ("with tiers", tiers), ("device only", {}):
-            with running_cluster(model=model, engine={"kv_blocks": DEVICE_BLOCKS, **lower}) as url:
+        for name, lower in [("device only", {}), ("with tiers", tiers)][: 2 - args.device_only]:
+            with running_cluster(
+                model=model, engine={"kv_blocks": DEVICE_BLOCKS, **lower}, shared={"replicas": 2}
+            ) as url:
                 reuse[name] = [figures_of(asyncio.run(replay(url, load)))[REUSE]]
                 print(name, reuse[name], flush=True)
+    reuse["pooled LRU"] = [pooled_reuse(load, 2 * DEVICE_BLOCKS)]
     report("trace", {"prompt tokens reused (%)": reuse})
 
 

@@ -5,7 +5,7 @@ none). Whoever holds a published block also holds its ancestors, and a block's p
 below its children's. So eviction takes leaves first, and a cached prefix never has a hole.
 
 A priority is a time: that of the block's last use, put forward if it has come back before or if a
-request asked for it to be kept.
+request asked for it to be kept, and put back if the gateway doesn't expect it to return.
 """
 
 import math

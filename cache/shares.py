@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -125,6 +125,17 @@ class Accounts(Generic[Item]):
             if over > 0:
                 spare += min(left, over)
         return int(spare)
+
+    def rooms(self, tenants: Iterable[str], free: int) -> dict[str, int]:
+        """How many blocks each could add before it evicts its own."""
+        weights, idle, rooms = self._weights(), self._idle(), {}
+        active = {tenant: weight for tenant, weight in weights.items() if tenant not in idle}
+        total = sum(active.values())
+        for tenant in tenants:
+            weight, used = self.weight(tenant), self.usage(tenant)
+            share = int(self._total * weight / (total - active.get(tenant, 0) + weight))
+            rooms[tenant] = max(0, min(self.cap(tenant) - used, max(free, share - used)))
+        return rooms
 
     def _weights(self) -> dict[str, float]:
         return {tenant: self._shares.get(tenant, _USUAL).weight for tenant in self.tenants()}

@@ -69,7 +69,7 @@ class Services:
         self.admission = Admission(
             limiter, self.meter, self.budgets, self.watchdog, gateways, Observer(self.history)
         )
-        placer = Placer(self.fleet, Directory(redis, prefix), settings.routing)
+        placer = Placer(self.fleet, Directory(redis, prefix), settings.routing, gateways)
         self.cache = CacheApi(self.fleet)
         store, queue = settings.jobs.open_store(redis, prefix), JobQueue(redis, prefix, self._name)
         sharing = Sharing(store, settings.jobs.result_ttl)
@@ -87,6 +87,7 @@ class Services:
             (self.last_use.flush, TENANTS_SECONDS),
             (self._refresh_pools, TENANTS_SECONDS),
             (self._exchange_demand, 0.5),
+            (placer.forecaster.refresh, 1),
             (self._targets.refresh_hardware, 5),
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush_soon, 0),

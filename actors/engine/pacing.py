@@ -17,6 +17,7 @@ class Pacer:
         self.enabled = False
         self.contended = False  # Steps are then shorter still.
         self.tokens_per_second = math.inf  # of prefill
+        self.prefill_seconds = self.prefill_work = 0.0  # since the start
         self.busy_seconds = 0.0  # in steps. One with few tokens leaves room, and counts in part.
         self._decodes, self._decode_seconds = 1, 0.0  # of the last step that had nothing else
         self._step_seconds, self._context = step_seconds, double_cost_context
@@ -37,13 +38,15 @@ class Pacer:
         self.busy_seconds += seconds * min(1, tokens / FULL_STEP_TOKENS)
         if plan.drafted:  # which only fill spare room, and are neither decodes nor a prefill
             return
+        works = [self.work(chunk.start, chunk.stop) for chunk in plan.scheduled]
         if tokens == decodes > 0:
             self._decodes, self._decode_seconds = decodes, seconds
         elif tokens - decodes >= FULL_STEP_TOKENS:
-            self._observe_prefill(tokens - decodes, decodes, seconds)
+            prefill = sum(work for work, size in zip(works, sizes, strict=True) if size > 1)
+            self._observe_prefill(tokens - decodes, prefill, decodes, seconds)
         if tokens <= MIN_TOKENS:
             self._fastest = min(self._fastest or seconds, seconds)
-        work = sum(self.work(chunk.start, chunk.stop) for chunk in plan.scheduled)
+        work = sum(works)
         # Where just reading the weights nears the limit, smaller steps would only be wasteful.
         limit = max(self._step_seconds, 2 * self._fastest)
         if self.contended:
@@ -51,7 +54,7 @@ class Pacer:
         if work >= self._budget / 2 or (seconds > limit and tokens >= FULL_STEP_TOKENS):
             self._budget = max(MIN_TOKENS, (self._budget + work * limit / seconds) / 2)
 
-    def _observe_prefill(self, tokens: int, decodes: int, seconds: float) -> None:
+    def _observe_prefill(self, tokens: int, work: float, decodes: int, seconds: float) -> None:
         """The prefill took what the step's decodes wouldn't have taken alone."""
         own = seconds - self._decode_seconds * min(1, decodes / self._decodes)
         # A decode costs at least what a prompt's token does. The lower bound is against noise.
@@ -59,3 +62,5 @@ class Pacer:
         each = min(max(own / tokens, most / 4), most)
         spent = 1 / self.tokens_per_second or each
         self.tokens_per_second = 1 / (spent + 0.1 * (each - spent))
+        self.prefill_seconds += each * tokens
+        self.prefill_work += work

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from actors.kv_transfer.remote import TRANSFER_ERRORS
-from cache.chains import Holder, copy_chain
+from cache.chains import Chain, Holder, copy_chain
 from cache.checkpoints import is_branch
 
 logger = logging.getLogger("ray.serve")
@@ -28,6 +28,12 @@ async def warm_up(own: Holder, donors: Sequence[Holder], tenant: str | None, blo
             if blocks > 0 and donor in donors:
                 with _dropping(donor, donors):
                     blocks -= await copy_chain(chain, donor, own)
+
+
+async def pull(own: Holder, donor: Holder, chain: Chain) -> None:
+    async with _limited("Pulling a hot prefix"):
+        with _dropping(donor, [donor]):
+            await copy_chain(chain, donor, own)
 
 
 async def hand_over(own: Holder, heirs: Sequence[Holder], blocks: int) -> None:

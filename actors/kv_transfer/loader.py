@@ -42,6 +42,10 @@ class Rate:
         self._seconds *= 0.8  # Grow hopeful, or one slow spell would be final.
         return False
 
+    @property
+    def seconds_per_block(self) -> float:
+        return self._seconds / (self._blocks or 1)
+
     def observe(self, blocks: int, seconds: float) -> None:
         self._seconds = 0.95 * self._seconds + seconds
         self._blocks = 0.95 * self._blocks + max(1, blocks)
@@ -67,6 +71,10 @@ class KVLoader:
         self._loop = asyncio.get_running_loop()
         self._rates: dict[object, Rate] = defaultdict(Rate)  # by tier, and for peers
         self._turns, self._loading = asyncio.Semaphore(CONCURRENT_FETCHES), set[Future[None]]()
+
+    def seconds_per_token(self, tier: int) -> float:
+        """Of fetching from there, or 0 if that hasn't been measured."""
+        return self._rates[tier].seconds_per_block / self._scheduler.config.block_size
 
     def locate(self, request: RequestState) -> None:
         """On the engine's thread: choose where a request that needs its prefix whole will start."""

@@ -11,7 +11,7 @@ from actors.engine.cacheless import cache_manager
 from actors.engine.core import Engine
 from actors.engine.plan import Runner
 from actors.engine.scheduler import Scheduler
-from actors.kv_transfer.handover import hand_over, warm_up
+from actors.kv_transfer.handover import hand_over, pull, warm_up
 from actors.kv_transfer.loader import KVLoader
 from actors.kv_transfer.offloader import KVOffloader
 from actors.kv_transfer.remote import Remote
@@ -30,9 +30,11 @@ from actors.protocol import (
 from actors.replica.link_client import LinkClient
 from actors.replica.load import LoadReporter
 from actors.replica.recent import RecentPrompts
+from actors.replica.standing import PrefillSpeed, Standing
+from cache.chains import Chain
 from cache.keys import BlockHash
 from cache.latest import Latest
-from cache.tiers import DEVICE, TIER_NAMES, Listing, Tiers
+from cache.tiers import DEVICE, DISK, HOST, TIER_NAMES, Listing, Tiers
 
 
 class _Open(NamedTuple):
@@ -64,8 +66,8 @@ class AsyncEngine:
         self.offloader = KVOffloader(
             self.core, tiers, lambda new: soon(self._listings.put_nowait, new)
         )
-        self._reporter = LoadReporter(scheduler)
-        KVLoader(self.core, self.offloader, self._reach)
+        self._reporter, self._speed = LoadReporter(scheduler), PrefillSpeed()
+        self._loader = KVLoader(self.core, self.offloader, self._reach)
 
     def add(self, request: EngineRequest, on_output: Callable[[EngineOutput], None]) -> None:
         if self._leaving:
@@ -110,6 +112,12 @@ class AsyncEngine:
         await warm_up(
             self.offloader, [*map(self._reach, donors)], tenant, self._scheduler.pool.total
         )
+
+    async def pull(self, chain: Chain, donor: LinkAddress) -> None:
+        await pull(self.offloader, self._reach(donor), chain)
+
+    async def standing(self, tenants: list[str]) -> Standing:
+        return await asyncio.wrap_future(self.core.ask(partial(self._standing, tenants)))
 
     async def drain(self) -> None:
         """Return once no request is left, and take no more. Serve knows of none of them."""
@@ -159,6 +167,17 @@ class AsyncEngine:
         if evicted := self._peers.put(address, client):
             evicted.close()
         return Remote(client)
+
+    def _standing(self, tenants: list[str]) -> Standing:
+        pool, pacer = self._scheduler.pool, self._scheduler.pacer
+        prefill = self._speed.read(
+            pacer.prefill_seconds, pacer.prefill_work, self._scheduler.clock()
+        )
+        room = pool.accounts.rooms(tenants, pool.free)
+        depth = 1 + sum(tier.total for tier in self.offloader.tiers.lower) / pool.total
+        capacity = {t: int(depth * (room[t] + pool.accounts.usage(t))) for t in tenants}
+        host, disk = map(self._loader.seconds_per_token, (HOST, DISK))
+        return Standing(prefill, host, disk, room, capacity)
 
     def _reading(self) -> Reading:
         scheduler, pool, lower = self._scheduler, self._scheduler.pool, self.offloader.tiers.lower

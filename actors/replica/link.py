@@ -23,6 +23,7 @@ from actors.protocol import (
     ReplicaInfo,
     Running,
 )
+from actors.replica.standing import Standing
 from cache.blocks import Entry
 from cache.chains import Chain
 from cache.keys import BlockHash
@@ -45,6 +46,7 @@ BULK_RPCS: dict[str, tuple[Any, Any]] = {
     "locate": (tuple[list[_Keys]], list[list[int]]),
     "entries": (tuple[str], list[tuple[Entry, int]]),
     "tokenizer": (tuple[()], dict[str, bytes]),
+    "pull": (tuple[Chain, LinkAddress], None),
     "fork": (tuple[BlockHash, list[int]], Fork),
 }
 RPCS = BULK_RPCS | {
@@ -52,6 +54,7 @@ RPCS = BULK_RPCS | {
     "set_shares": (tuple[dict[str, Share]], None),
     "running": (tuple[()], list[Running]),
     "cancel": (tuple[str], bool),
+    "standing": (tuple[list[str]], Standing),
     # The rest are for the engine's own replica.
     "check_health": (tuple[()], None),
     "listings": (tuple[()], list[Listing]),

@@ -129,10 +129,8 @@ def _load_encoder(checkpoint: Checkpoint, asked: EngineSettings, recipe: Recipe)
     from actors.models.pooling.encoder import Encoder  # imports transformers' modeling code
 
     model = Encoder(checkpoint, recipe, kernels)
-    length = asked.max_model_len or min(longest_input(recipe, checkpoint), model.longest)
-    if length > model.longest:
-        cause = f"max_model_len is {length}, over the model's {model.longest}"
-        raise unsupported(checkpoint.config, cause)
+    # A cap, since the top-level `engine` may have set it for a model that generates.
+    length = min(asked.max_model_len or longest_input(recipe, checkpoint), model.longest)
     layout, blocks = Layout(model, settings.block_size, dtype), -(-length // settings.block_size)
     settings = _with_speculation(settings, checkpoint, model)
     unused: dict[str, Any] = {"kv_cache": 0, "host_cache": 0, "disk_cache": 0, "cuda_graphs": False}

@@ -83,6 +83,7 @@ ConfiguredKey = Annotated[str, FromEnvironment, AfterValidator(hash_configured_k
 class RoutingConfig(Model):
     profile: Profile = Field(default="warmest", validate_default=True)
     pull_from_peers: StrictBool = True
+    eviction: Literal["learned", "lru"] = "learned"
     prefill_threshold: Annotated[Integer, Field(ge=0)] = 256
 
 

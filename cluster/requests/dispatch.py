@@ -173,6 +173,7 @@ class Dispatcher:
         """
         pool, asked = prefill_of(survey.pool), decoder.request
         brief = replace(asked, max_tokens=1, output=(), cache_reuse=0, grammar="")
+        brief.keep_seconds = max(0, brief.keep_seconds)  # lest the prompt go before it is fetched
         decoder.prefilled()
         with self.placer.place(brief, survey, pool) as placement:
             error = await placement.run(

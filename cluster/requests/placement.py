@@ -16,7 +16,9 @@ from cache.tiers import Match
 from cluster.config import RoutingConfig
 from cluster.errors import UnavailableError
 from cluster.pools.fleet import Fleet, Member
+from cluster.requests.forecast import Forecaster
 from cluster.routing.anchors import anchors_of
+from cluster.routing.inflight import usual_prefill
 from cluster.routing.protocols import Candidate, Outcome, Request
 from cluster.routing.router import Router, needs_prefill
 
@@ -37,18 +39,20 @@ class Survey:
     began: float  # once the pool had a replica
 
     def candidates(self, pool: str) -> list[Candidate]:
-        now, members = time.monotonic(), self.members.items()
+        trackers = {id: m.inflight for id, m in self.members.items() if m.pool.name == pool}
+        now, usual = time.monotonic(), usual_prefill(trackers.values())
         return [
-            member.inflight.candidate(self.routed, self.listed.get(id), now)
-            for id, member in members
-            if member.pool.name == pool
+            t.candidate(self.routed, self.listed.get(id), now, usual) for id, t in trackers.items()
         ]
 
 
 class Placer:
-    def __init__(self, fleet: Fleet, directory: Directory, routing: RoutingConfig) -> None:
+    def __init__(
+        self, fleet: Fleet, directory: Directory, routing: RoutingConfig, gateways: int = 1
+    ) -> None:
         self._fleet, self._directory, self._routing = fleet, directory, routing
         self.router, self._breaker = Router(routing.profile), Breaker()
+        self.forecaster = Forecaster(fleet, gateways)
 
     async def survey(
         self, asked: EngineRequest, model: ModelInfo, key: str = "", *, exact: bool = True
@@ -61,7 +65,8 @@ class Placer:
         anchors = anchors_of(asked.root, asked.prompt) if asked.cache_reuse else ()
         sizes = len(asked.prompt), asked.max_tokens, model.settings.block_size
         hints = asked.affinity, anchors, asked.adapter.digest if asked.adapter else ""
-        routed = Request(asked.id, asked.tenant, *sizes, asked.keys, *hints, asked.scores_prompt)
+        costs = asked.scores_prompt, model.double_cost_context
+        routed = Request(asked.id, asked.tenant, *sizes, asked.keys, *hints, *costs)
         while True:
             pool = await self._fleet.wait_for_pool(asked.tenant, key)
             began = time.monotonic()
@@ -81,6 +86,7 @@ class Placer:
         choice = self.router.on_request(survey.routed, candidates := survey.candidates(pool))
         asked.peer = self._peer(survey, choice, candidates)
         asked.seen_blocks = max(each.seen_tokens for each in candidates) // survey.routed.block_size
+        self._look_ahead(asked, survey, choice, candidates)
         return Placement(asked, survey.routed, choice, survey.members[choice.id], self.router)
 
     async def uncached(self, asked: EngineRequest, model: ModelInfo, key: str = "") -> int:
@@ -93,6 +99,20 @@ class Placer:
         helpers, least = survey.candidates(prefill_of(survey.pool)), self._routing.prefill_threshold
         routed = survey.routed
         return not routed.recomputes and needs_prefill(routed, decoder.choice, helpers, least)
+
+    def _look_ahead(
+        self, asked: EngineRequest, survey: Survey, choice: Candidate, rivals: list[Candidate]
+    ) -> None:
+        member, now = survey.members[choice.id], time.monotonic()
+        self.forecaster.note(pool := member.pool.name, asked.tenant)
+        if pool != survey.pool or asked.encoder_tokens:
+            return
+        if self._routing.eviction == "learned" and not asked.keep_seconds:
+            cached = max(each.cached_tokens for each in rivals) // survey.routed.block_size
+            asked.keep_seconds = -self.forecaster.sooner(asked, pool, cached, now)
+        # Without its checkpoints, a copy of the chain couldn't be resumed.
+        if self._routing.pull_from_peers and not member.model.info.cache.branches:
+            self.forecaster.spread(asked, choice, rivals, survey.members, now)
 
     def _peer(self, survey: Survey, choice: Candidate, rivals: list[Candidate]) -> Peer | None:
         pools = {member.pool.name for member in survey.members.values()}
@@ -127,7 +147,7 @@ class Placement:
         self._tokens, self._last, self._began = list[int](), EngineOutput(""), time.monotonic()
         self._finish_reason: str | None = None
         self._first_token_after: float | None = None
-        on.inflight.open(routed, routed.prompt_tokens - choice.cached_tokens)
+        on.inflight.open(routed, routed.prompt_tokens - choice.cached_tokens, self._began)
         if routed.adapter:
             on.inflight.note_adapters({routed.adapter: time.time()})
 
@@ -140,7 +160,7 @@ class Placement:
         return Peer(self._member.client.address, checkpoint, prefilled=True)
 
     def prefilled(self) -> None:
-        self._member.inflight.prefilled(self._routed)
+        self._member.inflight.prefilled(self._routed, time.monotonic())
 
     async def run(self, count: Callable[[EngineOutput], None], take: Take) -> EngineError | None:
         """Pass every output to `count`, and those without an error to `take`, until the end."""

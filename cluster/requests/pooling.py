@@ -190,7 +190,7 @@ class _Stay:
         inputs, began = list(self._open.values()), time.monotonic()
         # A suspect is sent a receipt, so that a replica which was already dead isn't its fault.
         self._suspicious = not asked[0].suspect
-        inflight.open(routed, routed.prompt_tokens - self._choice.cached_tokens)
+        inflight.open(routed, routed.prompt_tokens - self._choice.cached_tokens, began)
         for request in asked:
             client.add(request, self._on_output)
         try:

@@ -97,7 +97,7 @@ class InflightTracker:
                     passable += (beyond := max(0, each.tokens - int(own)))
                     queued_extra += each.work - each.tokens
                     passable_extra += max(0, each.work - work) - beyond
-        prefill, host, disk, _ = self.standing
+        prefill, host, disk, *_ = self.standing
         slowness = prefill / usual if prefill and usual else 1.0
         familiar = SPACING * sum(map(self._anchors.__contains__, request.anchors))
         return Candidate(
@@ -119,6 +119,10 @@ class InflightTracker:
             queued_extra=queued_extra,
             passable_extra=passable_extra,
         )
+
+    def shared_blocks(self, keys: Sequence[BlockHash], requests: int) -> int:
+        """How many of the keys, from the start, at least so many requests in flight have."""
+        return _leading(keys, lambda key: self._in_flight[key] >= requests, 0)
 
     def open(self, request: Request, uncached_tokens: int, now: float = 0) -> None:
         self._advance(now)
