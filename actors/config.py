@@ -80,6 +80,11 @@ class EngineSettings(SchedulerConfig):
     def threads_per_rank(self) -> int:
         return max(1, self.threads // self.tensor_parallel)
 
+    @property
+    def activation_dtype(self) -> str:
+        """The cpu kernels round to `dtype` only what they multiply."""
+        return "float32" if self.kernels == "cpu" else self.dtype
+
 
 def kv_head_bytes(kv_dtype: str, head_dim: int) -> int:
     """What one token's key, or its value, takes in one head. In 8 bits it has a float32 scale."""

@@ -51,8 +51,8 @@ def _compare(
     reference = ReferenceKernels(kernels.device, kernels.dtype)
     for (name, actual), (_, expected) in zip(exercise(kernels), exercise(reference), strict=True):
         error = relative_error(kernels.tensor(actual), expected)
-        rounded = shape.dtype if name.startswith("attend") else kernels.dtype
-        _require(kernels, name, error, max(TOLERANCES[kernels.dtype], TOLERANCES[rounded]))
+        rounded = shape.dtype if name.startswith("attend") else kernels.precision
+        _require(kernels, name, error, max(TOLERANCES[kernels.precision], TOLERANCES[rounded]))
 
 
 def check_product(kernels: AnyKernels, matrix: Matrix, *, grouped: bool) -> None:
@@ -67,7 +67,7 @@ def check_product(kernels: AnyKernels, matrix: Matrix, *, grouped: bool) -> None
         else:
             y = kernels.linear(kernels.array(x), weight)
         error = relative_error(kernels.tensor(y), x.float() @ floats.T)
-        _require(kernels, "linear", error, 2 * TOLERANCES[kernels.dtype])
+        _require(kernels, "linear", error, 2 * TOLERANCES[kernels.precision])
 
 
 def _require(kernels: AnyKernels, name: str, error: float, tolerance: float) -> None:

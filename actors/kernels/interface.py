@@ -170,6 +170,7 @@ class Kernels(Protocol[Array, Weight, Step]):
 
     device: torch.device
     dtype: torch.dtype
+    precision: torch.dtype  # to which products may round their inputs: what it was built with
     layout: str  # names the order inside a page's tile; pages move only between equal layouts
 
     def use_threads(self, threads: int) -> None:

@@ -38,7 +38,7 @@ class ReferenceKernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.precision = dtype
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)

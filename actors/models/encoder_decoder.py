@@ -151,7 +151,7 @@ class EncoderDecoder:
         for start, stop in (0, length - 1), (length - 1, length):
             chunk = replace(chunk, start=start, stop=stop, encoder_tokens=given)
             logits = self.forward(ForwardBatch.pack([chunk], PROBE_BLOCK), pages)
-        tolerance = 1e-4 if kernels.dtype == torch.float32 else 0.25
+        tolerance = 1e-4 if kernels.precision == torch.float32 else 0.25
         if not relative_error(logits[0], expected[0, -1]) <= tolerance:
             raise unsupported(config, "over paged attention its logits are not its own")
 

@@ -156,7 +156,7 @@ class ModuleModel:
             )
             layout.complete(batch := ForwardBatch.pack([chunk], PROBE_TOKENS), pages)
             logits = self.forward(batch, layout.arrays(pages, kernels))
-        tolerance = 1e-4 if kernels.dtype == torch.float32 else 0.25
+        tolerance = 1e-4 if kernels.precision == torch.float32 else 0.25
         if not relative_error(logits[0], expected) <= tolerance:
             raise unsupported(self._config, "over paged attention its logits are not its own")
 

@@ -28,7 +28,9 @@ class ImagePreparer:
 
     def __init__(self, model: ModelInfo) -> None:
         self._processor, self._block_size = ImageProcessor(model.vision), model.settings.block_size
-        self._token_bytes = self._processor.width * getattr(torch, model.settings.dtype).itemsize
+        self._token_bytes = (
+            self._processor.width * getattr(torch, model.settings.activation_dtype).itemsize
+        )
         self._features = weakref.WeakValueDictionary[_Key, Features]()
         self._pixels = weakref.WeakValueDictionary[_Key, Pixels]()
         self._recent, self._recent_tokens = OrderedDict[_Key, Features](), 0

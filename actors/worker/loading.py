@@ -224,10 +224,10 @@ def describe(
         checkpoint.config.num_attention_heads if settings.tensor_parallel > 1 else model.shape.heads
     )
     identity: tuple[object, ...]
-    identity = checkpoint.digest(), str(kernels.dtype), settings.block_size, kernels.layout
+    identity = checkpoint.digest(), str(kernels.precision), settings.block_size, kernels.layout
     # Only what isn't the default, so that stored blocks keep their keys.
     identity += (settings.quantization,) if settings.quantization != "auto" else ()
-    identity += (f"kv {settings.kv_dtype}",) if layout.dtype != kernels.dtype else ()
+    identity += (f"kv {settings.kv_dtype}",) if layout.dtype != kernels.precision else ()
     identity += () if layout.is_plain else (layout.places, settings.tensor_parallel)
     identity += (*filter(None, [model.vision]), *model.identity)
     info = ModelInfo(
@@ -261,7 +261,7 @@ def resolve(asked: EngineSettings, checkpoint: Checkpoint) -> EngineSettings:
     usual["kv_dtype"] = usual["dtype"] if asked.dtype == "auto" else asked.dtype
     if asked.kv_dtype == "float32" != (dtype := usual["kv_dtype"]):
         raise UnsupportedModelError(f"engine.kv_dtype is float32, but dtype is {dtype}")
-    if not on_gpu and asked.dtype not in ("auto", "float32"):
+    if not on_gpu and asked.dtype == "float16":
         usual["kernels"] = "reference"
     auto: dict[str, Any] = {k: v for k, v in usual.items() if getattr(asked, k) in (AUTO, "auto")}
     return replace(asked, **auto)

@@ -97,7 +97,7 @@ class RequestPreprocessor:
         if not (weights := self._on_host.get(adapter.digest)):
             files = AdapterFiles(fetch(adapter.source)[0])
             files.check_fit(self._model)
-            weights = read_weights(files, self._model.settings.dtype)
+            weights = read_weights(files, self._model.settings.activation_dtype)
             # Compared after reading, so that these are certainly the weights in the cache key.
             if files.digest() != adapter.digest:
                 raise AdapterError("its files changed during the request, or differ between nodes")

@@ -99,7 +99,7 @@ def _hazards(
     last = np.searchsorted(AGES, watched, side="right").clip(1, bins) - 1
 
     def total(weights: NDArray[np.generic] | None) -> NDArray[np.float64]:
-        counts = np.bincount(kinds * bins + last, weights, TURNS * SIZES * bins)  # type: ignore[arg-type]
+        counts = np.bincount(kinds * bins + last, weights, TURNS * SIZES * bins)
         return counts.reshape(-1, bins).astype(float)
 
     returns, ending = total(returned), total(None)

@@ -12,11 +12,12 @@ do no harm.
 
 from itertools import takewhile
 from operator import eq
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numba import prange
 
+from actors.kernels.cpu import amx_attention
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.kv import as_floats, largest_code, read
 from actors.kernels.cpu.rowwise import Floats, Indices, Pages, exp
@@ -30,6 +31,8 @@ COLUMNS = 16  # in a tile; other block and head sizes leave a remainder to a pla
 LOWEST = np.float32(-1e30)
 EVERY_BLOCK = NO_WINDOW = 1 << 40
 NOTHING = np.empty((1, 0), np.float32)
+# True for `amx_attention`'s products. Otherwise None, for which Numba doesn't compile them.
+OnTiles: TypeAlias = bool | None
 
 
 class Tasks(NamedTuple):
@@ -130,6 +133,31 @@ def _add_product(
 
 
 @kernel
+def _score(
+    scores: Any, queries: Any, rows: int, keys: Any, head_dim: int, size: int, page: int
+) -> None:
+    """`keys` are the pages, the offset of each of a span's blocks in them, and how many."""
+    pages, at, count = keys
+    for row in range(rows):
+        for i in range(count * size):
+            scores[0][row * scores[1] + i] = 0
+    for i in range(count):
+        own = pointer(scores[0], i * size), scores[1]
+        _add_product(own, queries, pages, pointer(at, i), page // 4, rows, head_dim, size)
+
+
+@kernel
+def _mix(
+    sums: Any, weights: Any, rows: int, values: Any, head_dim: int, size: int, page: int, used: int
+) -> None:
+    pages, at, count = values
+    for i in range(count):
+        filled = min(size, used - i * size)  # later slots may hold NaN
+        own = pointer(weights[0], i * size), weights[1]
+        _add_product(sums, own, pages, pointer(at, i), page // 4, rows, filled, head_dim)
+
+
+@kernel
 def _scale(
     scores: Any, rows: int, scales: Any, at: Any, blocks: int, size: int, spare: Any
 ) -> None:
@@ -183,6 +211,7 @@ def attend(
     tasks: Tasks,
     scoring: Scoring,
     out: Floats,
+    on_tiles: OnTiles,
     part: int,
     parts: int,
 ) -> None:
@@ -199,6 +228,8 @@ def attend(
     scales, spare = pointer(pages, block_size * head_dim), pointer(scores, most * wide)
     peaks, totals = np.empty(most, np.float32), np.empty(most, np.float32)
     at = np.empty(2 * span + 4, np.int64)  # a span's keys, its values, and four keys more
+    if on_tiles is not None:
+        scratch = amx_attention.scratch_for(most, SPAN_TOKENS, head_dim)
 
     for work in range(part, len(bounds) * kv_heads, parts):
         task, head = divmod(work, kv_heads)
@@ -225,26 +256,25 @@ def attend(
             own_queries = pointer(scaled, top * head_dim), head_dim
             own_sums = pointer(sums, top * head_dim), head_dim
             own_scores = pointer(scores, top * wide), wide
+            wanted = block
+            if on_tiles is not None and block < end:  # Their sums run over fixed pairs of blocks.
+                block -= block % 2
             while block < end:
                 count, origin = min(span - block % span, end - block), block * block_size
                 used = min(count * block_size, length - origin)
                 for i in range(count):
-                    at[i] = tables[chunk, block + i] * stride + head * page
+                    at[i] = tables[chunk, max(block + i, wanted)] * stride + head * page
                     at[count + i] = at[i] + values
                 for i in range(4):
                     following = tables[chunk, min(block + count + i, end - 1)]
                     at[2 * count + i] = following * stride + head * page
-                for row in range(top, bottom):
-                    for i in range(count * block_size):
-                        scores[row, i] = 0
-                for i in range(count):
-                    part_scores = pointer(scores, top * wide + i * block_size), wide
-                    sizes = page // 4, bottom - top, head_dim, block_size
-                    _add_product(part_scores, own_queries, memory, pointer(at, i), *sizes)
+                keys, rows = (memory, pointer(at, 0), count), bottom - top
+                if on_tiles is None:
+                    _score(own_scores, own_queries, rows, keys, head_dim, block_size, page)
+                else:
+                    amx_attention.score(own_scores, own_queries, rows, keys, head_dim, scratch)
                 if largest_code(pages):
-                    _scale(
-                        own_scores, bottom - top, scales, pointer(at, 0), count, block_size, spare
-                    )
+                    _scale(own_scores, rows, scales, pointer(at, 0), count, block_size, spare)
                 for row in range(top, bottom):
                     position = tokens[first + row // group, 1]
                     seen = min(tokens[first + row // group, 3] + 1 - origin, used)
@@ -262,20 +292,12 @@ def attend(
                     for i in range(head_dim):
                         sums[row, i] *= fade
                 if largest_code(pages):
-                    _scale(
-                        own_scores,
-                        bottom - top,
-                        scales,
-                        pointer(at, count),
-                        count,
-                        block_size,
-                        spare,
-                    )
-                for i in range(count):
-                    filled = min(block_size, used - i * block_size)  # later slots may hold NaN
-                    part_scores = pointer(scores, top * wide + i * block_size), wide
-                    sizes = page // 4, bottom - top, filled, head_dim
-                    _add_product(own_sums, part_scores, memory, pointer(at, count + i), *sizes)
+                    _scale(own_scores, rows, scales, pointer(at, count), count, block_size, spare)
+                mixed = own_sums, own_scores, rows, (memory, pointer(at, count), count), head_dim
+                if on_tiles is None:
+                    _mix(*mixed, block_size, page, used)
+                else:
+                    amx_attention.mix(*mixed, max(0, wanted - block) * block_size, used, scratch)
                 block += count
 
         for row in range((stop - first) * group):
@@ -298,6 +320,7 @@ def attend_in_parts(
     tasks: Tasks,
     scoring: Scoring,
     out: Floats,
+    on_tiles: OnTiles,
     parts: int,
 ) -> None:
     (bounds, tokens, tables), (scale, window, chunk, softcap, sinks, bias) = tasks, scoring
@@ -306,4 +329,4 @@ def attend_in_parts(
             Tasks(bounds, tokens, tables),
             Scoring(scale, window, chunk, softcap, sinks, bias),
         )
-        attend(queries, pages, stride, own, options, out, np.int64(part), parts)  # type: ignore[arg-type]
+        attend(queries, pages, stride, own, options, out, on_tiles, np.int64(part), parts)  # type: ignore[arg-type]

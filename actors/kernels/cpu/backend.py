@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from actors.config import UnsupportedModelError
-from actors.kernels.cpu import attention, linear, rowwise
+from actors.kernels.cpu import amx, attention, linear, rowwise
 from actors.kernels.cpu.linear import PackedExperts, PackedWeight
 from actors.kernels.cpu.rowwise import Floats, Pages, first_block
 from actors.kernels.cpu.stack import CpuLayer, Stack
@@ -18,6 +18,8 @@ from actors.kernels.interface import PLAIN, ForwardBatch, Variant
 from actors.kernels.kv import head_size, store
 from actors.kernels.latent import attend_latent
 from actors.kernels.weights import Matrix
+
+TERMS = {torch.float32: 3, torch.bfloat16: 1}  # the bfloat16s that add up to each
 
 
 class CpuStep(NamedTuple):
@@ -31,12 +33,12 @@ class CpuKernels:
     layout = "transposed-keys"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        if device.type != "cpu" or dtype != torch.float32:
+        if device.type != "cpu" or dtype not in TERMS:
             raise UnsupportedModelError(
-                f"the cpu kernels compute in float32 on a CPU, not in {dtype} on {device}"
+                f"the cpu kernels take float32 or bfloat16 on a CPU, not in {dtype} on {device}"
             )
-        self.device = device
-        self.dtype = dtype
+        self.device, self.dtype, self.precision = device, torch.float32, dtype
+        self._terms = TERMS[dtype] if amx.USABLE else 0
         self._threads, self._arena = 1, linear.Arena()
 
     def use_threads(self, threads: int) -> None:
@@ -57,7 +59,9 @@ class CpuKernels:
         return torch.from_numpy(array)
 
     def pack(self, matrix: Matrix, bias: torch.Tensor | None = None) -> PackedWeight:
-        return PackedWeight.pack(matrix, bias, self._arena)
+        if self.precision == torch.bfloat16 and isinstance(matrix, torch.Tensor):
+            matrix = matrix.bfloat16()
+        return PackedWeight.pack(matrix, bias, self._arena, self._terms)
 
     def pack_experts(self, weights: Sequence[PackedWeight]) -> PackedExperts:
         return PackedExperts(weights)
@@ -69,7 +73,7 @@ class CpuKernels:
         return weight.rows(step.batch.tokens)
 
     def linear(self, x: Floats, weight: PackedWeight) -> Floats:
-        y = np.empty((len(x), len(weight.bias)), np.float32)
+        x, y = _operand(x, weight), linear.aligned((len(x), len(weight.bias)))
         if self._threads == 1:
             linear.multiply(x, weight.panels, weight.bias, y, 0, 1)
         else:
@@ -78,7 +82,7 @@ class CpuKernels:
 
     def grouped_linear(self, x: Floats, experts: PackedExperts, ends: Any) -> Floats:
         first = experts.first
-        y = np.empty((len(x), len(first.bias)), np.float32)
+        x, y = _operand(x, first), linear.aligned((len(x), len(first.bias)))
         if self._threads == 1:
             linear.multiply_grouped(x, first.panels, experts.addresses, ends, y, 0, 1)
         else:
@@ -122,10 +126,11 @@ class CpuKernels:
         out = np.empty_like(queries)
         scoring = attention.Scoring.of(scale, window, variant)
         arguments = queries, *first_block(pages), step.tasks(pages.shape[3]), scoring, out
+        on_tiles = self._on_tiles(pages)
         if self._threads == 1:
-            attention.attend(*arguments, 0, 1)
+            attention.attend(*arguments, on_tiles, 0, 1)
         else:
-            attention.attend_in_parts(*arguments, self._threads)
+            attention.attend_in_parts(*arguments, on_tiles, self._threads)
         return out.reshape(len(out), -1)
 
     def store_latent(self, latents: Floats, pages: Pages, step: CpuStep) -> None:
@@ -152,11 +157,20 @@ class CpuKernels:
             residual: Floats, rotation: Floats, pages: Sequence[Pages], step: CpuStep
         ) -> Floats:
             tasks = step.tasks(pages[0].shape[3])
-            return stack.run(
-                residual, rotation, pages, step.batch.slot_mapping, tasks, self._threads
-            )
+            kv = pages, step.batch.slot_mapping, tasks, self._on_tiles(pages[0])
+            return stack.run(residual, rotation, *kv, self._threads)
 
         return run
+
+    def _on_tiles(self, pages: Pages) -> attention.OnTiles:
+        fits = pages.dtype == np.int16 and pages.shape[3] == amx.SIDE
+        return (self._terms == 1 and fits and not pages.shape[4] % amx.DEPTH) or None
+
+
+def _operand(x: Floats, weight: PackedWeight) -> Any:
+    if (operand := weight.operand_for(x)) is not x:
+        amx.split(x, operand)
+    return operand
 
 
 def _typed(pages: Pages) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +11,17 @@ from typing import Any, TypeVar, cast
 
 import numba
 from filelock import FileLock
+from llvmlite.binding import get_host_cpu_features
 from numba.core.caching import UserProvidedCacheLocator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 logger = logging.getLogger(__name__)
+
+X86_FEATURES = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else {}
+if X86_FEATURES.get("amx-tile") and numba.config.CPU_FEATURES is None:
+    # LLVM keeps to 256 bits on Intel, for the sake of older processors that wider loops slow down.
+    numba.config.CPU_FEATURES = X86_FEATURES.flatten() + ",-prefer-256-bit"
 
 
 def _cache_folder() -> Path | None:

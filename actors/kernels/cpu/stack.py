@@ -3,6 +3,10 @@
 From Python, a step is hundreds of short calls, each of which waits for the GIL afterwards. Here
 it is a sequence of phases, each cut into tasks that the threads claim. No thread is counted on to
 arrive, so it ends however many of them run.
+
+Nor is one counted on to finish a short step's product. Each multiplies into a draft of its own,
+and one that has waited too long for a partner does that piece too. The first to finish copies its
+draft out. The other's inputs may have changed under it, but its draft is thrown away.
 """
 
 from collections.abc import Sequence
@@ -11,9 +15,10 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from actors.kernels.cpu.attention import NO_WINDOW, Scoring, Tasks, attend
+from actors.kernels.cpu.amx import split
+from actors.kernels.cpu.attention import NO_WINDOW, OnTiles, Scoring, Tasks, attend
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
-from actors.kernels.cpu.linear import PackedWeight, multiply
+from actors.kernels.cpu.linear import PackedWeight, aligned, copy_part, multiply
 from actors.kernels.cpu.rowwise import (
     Floats,
     Indices,
@@ -24,11 +29,11 @@ from actors.kernels.cpu.rowwise import (
     rope_store,
     swiglu,
 )
-from actors.kernels.cpu.teamwork import increment, like, wait_for
+from actors.kernels.cpu.teamwork import NEVER, borrowed, claim, increment, like, nanoseconds
 from actors.kernels.cpu.tile import pointer
 from actors.kernels.interface import Layer
 
-NORM, QKV, STORE, ATTEND, OUT, MLP_NORM, GATE_UP, SWIGLU, DOWN = range(PHASES := 9)
+NORM, QKV, STORE, ATTEND, SPLIT, OUT, MLP_NORM, GATE_UP, SWIGLU, DOWN = range(PHASES := 10)
 LONG_STEP_ROWS = 48  # From here, finer tasks even out the threads for more than they cost.
 
 
@@ -68,6 +73,7 @@ class Stack:
         pages: Sequence[Pages],
         slots: Indices,
         tasks: Tasks,
+        on_tiles: OnTiles,
         threads: int,
     ) -> Floats:
         """Returns the last attention's result. `residual` is updated in place."""
@@ -77,16 +83,18 @@ class Stack:
         qkv, out, gate_up, down = (weight.panels for weight in self._weights)
         mixed, wide = self._weights[1].inputs, self._weights[3].inputs
         widths = hidden, self._weights[0].outputs, mixed, mixed, 2 * wide, wide
-        normed, *others = (np.empty((rows, width), np.float32) for width in widths)
+        normed, *others = (aligned((rows, width)) for width in widths)
         arrays = residual, np.zeros_like(residual), normed, *others, rotation, self._gains
+        operands = map(self._weights[0].operand_for, (normed, others[2], others[4]))
         pieces = threads * (4 if rows >= LONG_STEP_ROWS and threads > 1 else 1)
-        claims = np.zeros((PHASES * len(self._layers) - (DOWN - ATTEND), pieces + 1), np.int64)
+        drafts = aligned((threads, rows * max(widths) * (pieces == threads > 1)))
+        boards = np.zeros((PHASES * len(self._layers) - (DOWN - ATTEND), 2 * pieces + 1), np.int64)
         kv = *first_block(pages[0]), slots, *tasks
-        given = *arrays, qkv, out, gate_up, down, *kv, self._addresses, claims
+        given = *arrays, qkv, out, gate_up, down, *operands, drafts, *kv, self._addresses, boards
         if threads == 1:
-            _work(given, *self._numbers, 0, 1)
+            _work(given, *self._numbers, on_tiles, 0, 1)
         else:
-            _work_together(given, *self._numbers, threads)
+            _work_together(given, *self._numbers, on_tiles, threads)
         return others[2]
 
 
@@ -95,21 +103,28 @@ def _weights_of(layer: CpuLayer) -> list[PackedWeight]:
 
 
 @kernel
-def _work(given: Any, scale: float, eps: float, thread: int, threads: int) -> None:
+def _work(
+    given: Any, scale: float, eps: float, on_tiles: OnTiles, thread: int, threads: int
+) -> None:
+    given = borrowed(given)
     residual, x, normed, qkv, queries, mixed, gate_up, gated, rotation, head_gains = given[:10]
-    pages, stride, slots, bounds, tokens, tables, addresses, claims = given[14:]
-    rows, pieces, heads = len(x), claims.shape[1] - 1, (len(x), -1, rotation.shape[1])
-    for number in range(len(claims)):
+    normed_in, mixed_in, gated_in, drafts = given[14:18]
+    pages, stride, slots, bounds, tokens, tables, addresses, boards = given[18:]
+    rows, pieces, heads = len(x), boards.shape[1] // 2, (len(x), -1, rotation.shape[1])
+    took = NEVER
+    for number in range(len(boards)):
         layer, phase = divmod(number, PHASES)
         at, own_pages = addresses[layer, phase], like(pages, addresses[layer, STORE, 1])
-        done = pointer(claims, number * (pieces + 1) + pieces)
-        for turn in range(pieces):
-            piece = (thread * pieces // threads + turn) % pieces
-            if increment(pointer(claims, number * (pieces + 1) + piece)):
-                continue
+        board, first = pointer(boards, number * boards.shape[1]), thread * pieces // threads
+        drafted = drafts.size > 0 and phase in (QKV, OUT, GATE_UP, DOWN)
+        while True:
+            piece = claim(board, pieces, first, took // 2 if drafted else NEVER)
+            if piece < 0:
+                break
             own = slice(rows * piece // pieces, rows * (piece + 1) // pieces)
             if phase in (NORM, MLP_NORM):
                 add_norm(residual[own], x[own], like(x[0], at[0]), eps, normed[own])
+                split(normed[own], normed_in[own])
             elif phase == STORE:
                 norm_heads(qkv[own], like(head_gains, at[0]), eps)
                 turned = queries.reshape(heads)[own]
@@ -117,25 +132,33 @@ def _work(given: Any, scale: float, eps: float, thread: int, threads: int) -> No
             elif phase == ATTEND:
                 tasks, result = Tasks(bounds, tokens, tables), mixed.reshape(heads)
                 scoring = Scoring(scale, at[0], np.int64(NO_WINDOW), 0.0, x[0][:0], x[:0])  # type: ignore[arg-type]
-                attend(
-                    queries.reshape(heads), own_pages, stride, tasks, scoring, result, piece, pieces
-                )
+                asking = queries.reshape(heads)
+                attend(asking, own_pages, stride, tasks, scoring, result, on_tiles, piece, pieces)
+            elif phase == SPLIT:
+                split(mixed[own], mixed_in[own])
             elif phase == SWIGLU:
                 swiglu(gate_up[own], gated[own])
+                split(gated[own], gated_in[own])
             else:
-                source, panels, target = normed, given[10], qkv
+                source, panels, target = normed_in, given[10], qkv
                 if phase == OUT:
-                    source, panels, target = mixed, given[11], x
+                    source, panels, target = mixed_in, given[11], x
                 elif phase == GATE_UP:
-                    source, panels, target = normed, given[12], gate_up
+                    source, panels, target = normed_in, given[12], gate_up
                 elif phase == DOWN:
-                    source, panels, target = gated, given[13], x
-                multiply(source, like(panels, at[0]), like(target[0], at[1]), target, piece, pieces)
-            increment(done)
-        wait_for(done, pieces)
+                    source, panels, target = gated_in, given[13], x
+                y = like(target, np.int64(drafts[thread].ctypes.data)) if drafted else target
+                began = nanoseconds()
+                multiply(source, like(panels, at[0]), like(target[0], at[1]), y, piece, pieces)
+                took = nanoseconds() - began
+                if increment(pointer(board, pieces + piece)):
+                    continue
+                if drafted:
+                    copy_part(y, target, piece, pieces)
+            increment(pointer(board, 2 * pieces))
 
 
 @parallel_kernel
-def _work_together(given: Any, scale: float, eps: float, threads: int) -> None:
+def _work_together(given: Any, scale: float, eps: float, on_tiles: OnTiles, threads: int) -> None:
     for thread in prange(threads):
-        _work(given, scale, eps, np.int64(thread), threads)  # type: ignore[arg-type]
+        _work(given, scale, eps, on_tiles, np.int64(thread), threads)  # type: ignore[arg-type]

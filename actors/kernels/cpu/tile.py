@@ -4,19 +4,18 @@ An operand is a `(pointer, stride)` pair: a matrix's first element, and the elem
 its rows to the next. LLVM splits each vector into the host's own registers.
 """
 
-import platform
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from llvmlite.binding import get_host_cpu_features
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_X86 = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else None
-WIDENS_FLOAT16 = not _X86 or bool(_X86.get("f16c"))
-PANEL = 32 if _X86 and _X86.get("avx512f") else 16  # outputs in a tile: two vectors on x86
+from actors.kernels.cpu.compiler import X86_FEATURES
+
+WIDENS_FLOAT16 = not X86_FEATURES or bool(X86_FEATURES.get("f16c"))
+PANEL = 32 if X86_FEATURES.get("avx512f") else 16  # outputs in a tile: two vectors on x86
 ROWS = 6  # at 16 columns, the sums take 12 of AVX2's 16 registers, or 24 of Arm's 32
 UNROLL = 4  # steps of depth in one pass of the loop; a power of two
 LEAD = 24  # steps by which a row prefetches a `b` of its own
@@ -153,9 +152,9 @@ def splat(builder: Any, value: Any, width: int) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, width)([0] * width))
 
 
-def prefetch(builder: Any, address: Any) -> None:
+def prefetch(builder: Any, address: Any, locality: int = 3) -> None:
     address = builder.bitcast(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(locality), _INT(1))
 
 
 def load(builder: Any, address: Any, vector: Any) -> Any:

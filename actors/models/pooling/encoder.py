@@ -113,7 +113,7 @@ class Encoder:
             for name, child in [*parent.named_children()]:
                 if type(child) is nn.Linear:
                     setattr(parent, name, _Linear(child, kernels, lambda: self.pause()))
-        tolerance = 1e-3 if kernels.dtype == torch.float32 else 0.25
+        tolerance = 1e-3 if kernels.precision == torch.float32 else 0.25
         found = self.forward(ForwardBatch.of_inputs(probes))
         if not relative_error(found, expected) <= tolerance:
             raise unsupported(config, "when inputs are packed, its results are not its own")

@@ -12,11 +12,12 @@ from torch.testing import assert_close
 
 from actors.config import UnsupportedModelError
 from actors.kernels import load_kernels
+from actors.kernels.cpu import amx
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
 
-CPU = torch.device("cpu")
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
 STORED = [torch.bfloat16, torch.float16, torch.float32]
 SMALL_KV = [torch.bfloat16, torch.float16, torch.int8, torch.uint8]
 
@@ -78,10 +79,13 @@ def test_linear_gives_a_lone_row_the_same_bits_as_a_batch(cpu, stored):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_packing_keeps_every_sixteen_bit_value(cpu, stored):
-    values = torch.arange(-(2**15), 2**15).short().view(stored).nan_to_num(0, 0, 0)[:, None]
+    values = torch.arange(-(2**15), 2**15).short().view(stored).nan_to_num(0, 0, 0)
+    if amx.USABLE and stored == BF16:  # Its tiles take subnormal numbers as zero.
+        values[values.abs() < torch.finfo(BF16).tiny] = 0
+    values = values.view(-1, 32)
     weight = cpu.pack(values)
     assert weight.panels.nbytes == values.nbytes
-    assert cpu.tensor(cpu.linear(np.ones((1, 1), np.float32), weight)).T.equal(values.float())
+    assert cpu.tensor(cpu.linear(np.eye(32, dtype=np.float32), weight)).T.equal(values.float())
 
 
 @pytest.mark.parametrize("stored", STORED)
@@ -153,9 +157,35 @@ def test_small_kv_is_rounded_as_torch_rounds_it(reference, dtype):
     assert_close(actual, attention(reference, qkv, shape, [], None), atol=0, rtol=1e-6)
 
 
-def test_sixteen_bit_arithmetic_is_refused():
-    with pytest.raises(UnsupportedModelError, match="float32"):
-        load_kernels("cpu", CPU, torch.bfloat16)
+@pytest.mark.parametrize("window", [None, 5, 40, 270])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 32), (8, 1, 160)])
+def test_attention_in_bfloat16_is_near_the_reference_and_ignores_chunking(
+    reference, heads, kv_heads, head_dim, window
+):
+    cpu, shape = load_kernels("cpu", CPU, BF16), PageShape(1, kv_heads, 16, head_dim, BF16)
+    torch.manual_seed(0)
+    qkv = torch.randn(590, (heads + 2 * kv_heads) * head_dim) / 2
+    chunked = attention(cpu, qkv, shape, [1, 2, 19, 57, 58, 255, 256, 257, 530, 589], window)
+    assert_close(chunked, attention(reference, qkv, shape, [], window), atol=0.02, rtol=0)
+    assert chunked.equal(attention(cpu, qkv, shape, [], window))
+
+
+@pytest.mark.skipif(not amx.USABLE, reason="needs AMX")
+@pytest.mark.parametrize("precision", [torch.float32, BF16], ids=str)
+def test_tiles_round_inputs_to_the_precision_and_no_further(precision):
+    cpu = load_kernels("cpu", CPU, precision)
+    torch.manual_seed(0)
+    matrix, x = torch.randn(70, 4100).to(BF16), torch.randn(123, 4100)
+    weight, exact = cpu.pack(matrix), x.to(precision).double() @ matrix.double().T
+    whole = cpu.linear(cpu.array(x), weight)
+    assert (cpu.tensor(whole) - exact).abs().max() < 1e-6 * exact.abs().max()
+    for rows in 1, 15, 16, 17, 33, 50:
+        assert np.array_equal(cpu.linear(cpu.array(x[-rows:]), weight), whole[-rows:])
+
+
+def test_float16_arithmetic_is_refused():
+    with pytest.raises(UnsupportedModelError, match="float32 or bfloat16"):
+        load_kernels("cpu", CPU, torch.float16)
 
 
 def test_of_two_processes_starting_at_once_only_one_compiles(tmp_path):

@@ -76,7 +76,7 @@ def test_explicit_settings_win(folder):
 
 
 def test_a_sixteen_bit_dtype_on_a_cpu_picks_the_reference_kernels(folder):
-    assert info_of(folder, dtype="bfloat16").settings.kernels == "reference"
+    assert info_of(folder, dtype="float16").settings.kernels == "reference"
 
 
 def test_a_cache_size_becomes_whole_blocks_that_cost_nothing_until_used(folder):
