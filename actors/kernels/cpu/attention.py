@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numba import prange
 
-from actors.kernels.cpu import amx_attention
+from actors.kernels.cpu import pair_attention
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.kv import as_floats, largest_code, read
 from actors.kernels.cpu.rowwise import Floats, Indices, Pages, exp
@@ -31,8 +31,8 @@ COLUMNS = 16  # in a tile; other block and head sizes leave a remainder to a pla
 LOWEST = np.float32(-1e30)
 EVERY_BLOCK = NO_WINDOW = 1 << 40
 NOTHING = np.empty((1, 0), np.float32)
-# True for `amx_attention`'s products. Otherwise None, for which Numba doesn't compile them.
-OnTiles: TypeAlias = bool | None
+# True for `pair_attention`'s products. Otherwise None, for which Numba doesn't compile them.
+InPairs: TypeAlias = bool | None
 
 
 class Tasks(NamedTuple):
@@ -211,7 +211,7 @@ def attend(
     tasks: Tasks,
     scoring: Scoring,
     out: Floats,
-    on_tiles: OnTiles,
+    in_pairs: InPairs,
     part: int,
     parts: int,
 ) -> None:
@@ -228,8 +228,8 @@ def attend(
     scales, spare = pointer(pages, block_size * head_dim), pointer(scores, most * wide)
     peaks, totals = np.empty(most, np.float32), np.empty(most, np.float32)
     at = np.empty(2 * span + 4, np.int64)  # a span's keys, its values, and four keys more
-    if on_tiles is not None:
-        scratch = amx_attention.scratch_for(most, SPAN_TOKENS, head_dim)
+    if in_pairs is not None:
+        scratch = pair_attention.scratch_for(most, SPAN_TOKENS, head_dim)
 
     for work in range(part, len(bounds) * kv_heads, parts):
         task, head = divmod(work, kv_heads)
@@ -257,7 +257,7 @@ def attend(
             own_sums = pointer(sums, top * head_dim), head_dim
             own_scores = pointer(scores, top * wide), wide
             wanted = block
-            if on_tiles is not None and block < end:  # Their sums run over fixed pairs of blocks.
+            if in_pairs is not None and block < end:  # Their sums run over fixed pairs of blocks.
                 block -= block % 2
             while block < end:
                 count, origin = min(span - block % span, end - block), block * block_size
@@ -269,10 +269,10 @@ def attend(
                     following = tables[chunk, min(block + count + i, end - 1)]
                     at[2 * count + i] = following * stride + head * page
                 keys, rows = (memory, pointer(at, 0), count), bottom - top
-                if on_tiles is None:
+                if in_pairs is None:
                     _score(own_scores, own_queries, rows, keys, head_dim, block_size, page)
                 else:
-                    amx_attention.score(own_scores, own_queries, rows, keys, head_dim, scratch)
+                    pair_attention.score(own_scores, own_queries, rows, keys, head_dim, scratch)
                 if largest_code(pages):
                     _scale(own_scores, rows, scales, pointer(at, 0), count, block_size, spare)
                 for row in range(top, bottom):
@@ -294,10 +294,10 @@ def attend(
                 if largest_code(pages):
                     _scale(own_scores, rows, scales, pointer(at, count), count, block_size, spare)
                 mixed = own_sums, own_scores, rows, (memory, pointer(at, count), count), head_dim
-                if on_tiles is None:
+                if in_pairs is None:
                     _mix(*mixed, block_size, page, used)
                 else:
-                    amx_attention.mix(*mixed, max(0, wanted - block) * block_size, used, scratch)
+                    pair_attention.mix(*mixed, max(0, wanted - block) * block_size, used, scratch)
                 block += count
 
         for row in range((stop - first) * group):
@@ -320,7 +320,7 @@ def attend_in_parts(
     tasks: Tasks,
     scoring: Scoring,
     out: Floats,
-    on_tiles: OnTiles,
+    in_pairs: InPairs,
     parts: int,
 ) -> None:
     (bounds, tokens, tables), (scale, window, chunk, softcap, sinks, bias) = tasks, scoring
@@ -329,4 +329,4 @@ def attend_in_parts(
             Tasks(bounds, tokens, tables),
             Scoring(scale, window, chunk, softcap, sinks, bias),
         )
-        attend(queries, pages, stride, own, options, out, on_tiles, np.int64(part), parts)  # type: ignore[arg-type]
+        attend(queries, pages, stride, own, options, out, in_pairs, np.int64(part), parts)  # type: ignore[arg-type]

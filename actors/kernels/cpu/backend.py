@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from actors.config import UnsupportedModelError
-from actors.kernels.cpu import amx, attention, linear, rowwise
+from actors.kernels.cpu import attention, linear, pairs, rowwise
+from actors.kernels.cpu.avx512_bf16 import DEPTH, SIDE
 from actors.kernels.cpu.linear import PackedExperts, PackedWeight
 from actors.kernels.cpu.rowwise import Floats, Pages, first_block
 from actors.kernels.cpu.stack import CpuLayer, Stack
@@ -18,8 +19,6 @@ from actors.kernels.interface import PLAIN, ForwardBatch, Variant
 from actors.kernels.kv import head_size, store
 from actors.kernels.latent import attend_latent
 from actors.kernels.weights import Matrix
-
-TERMS = {torch.float32: 3, torch.bfloat16: 1}  # the bfloat16s that add up to each
 
 
 class CpuStep(NamedTuple):
@@ -33,12 +32,12 @@ class CpuKernels:
     layout = "transposed-keys"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        if device.type != "cpu" or dtype not in TERMS:
+        if device.type != "cpu" or dtype not in pairs.TERMS:
             raise UnsupportedModelError(
                 f"the cpu kernels take float32 or bfloat16 on a CPU, not in {dtype} on {device}"
             )
         self.device, self.dtype, self.precision = device, torch.float32, dtype
-        self._terms = TERMS[dtype] if amx.USABLE else 0
+        self._terms = pairs.TERMS[dtype]
         self._threads, self._arena = 1, linear.Arena()
 
     def use_threads(self, threads: int) -> None:
@@ -126,11 +125,11 @@ class CpuKernels:
         out = np.empty_like(queries)
         scoring = attention.Scoring.of(scale, window, variant)
         arguments = queries, *first_block(pages), step.tasks(pages.shape[3]), scoring, out
-        on_tiles = self._on_tiles(pages)
+        in_pairs = self._in_pairs(pages)
         if self._threads == 1:
-            attention.attend(*arguments, on_tiles, 0, 1)
+            attention.attend(*arguments, in_pairs, 0, 1)
         else:
-            attention.attend_in_parts(*arguments, on_tiles, self._threads)
+            attention.attend_in_parts(*arguments, in_pairs, self._threads)
         return out.reshape(len(out), -1)
 
     def store_latent(self, latents: Floats, pages: Pages, step: CpuStep) -> None:
@@ -157,19 +156,19 @@ class CpuKernels:
             residual: Floats, rotation: Floats, pages: Sequence[Pages], step: CpuStep
         ) -> Floats:
             tasks = step.tasks(pages[0].shape[3])
-            kv = pages, step.batch.slot_mapping, tasks, self._on_tiles(pages[0])
+            kv = pages, step.batch.slot_mapping, tasks, self._in_pairs(pages[0])
             return stack.run(residual, rotation, *kv, self._threads)
 
         return run
 
-    def _on_tiles(self, pages: Pages) -> attention.OnTiles:
-        fits = pages.dtype == np.int16 and pages.shape[3] == amx.SIDE
-        return (self._terms == 1 and fits and not pages.shape[4] % amx.DEPTH) or None
+    def _in_pairs(self, pages: Pages) -> attention.InPairs:
+        fits = pages.dtype == np.int16 and pages.shape[3] == SIDE
+        return (self._terms == 1 and fits and not pages.shape[4] % DEPTH) or None
 
 
 def _operand(x: Floats, weight: PackedWeight) -> Any:
     if (operand := weight.operand_for(x)) is not x:
-        amx.split(x, operand)
+        pairs.split(x, operand)
     return operand
 
 

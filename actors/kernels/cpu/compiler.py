@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 logger = logging.getLogger(__name__)
 
-X86_FEATURES = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else {}
+X86_FEATURES: Any = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else {}
 if X86_FEATURES.get("amx-tile") and numba.config.CPU_FEATURES is None:
     # LLVM keeps to 256 bits on Intel, for the sake of older processors that wider loops slow down.
     numba.config.CPU_FEATURES = X86_FEATURES.flatten() + ",-prefer-256-bit"

@@ -1,4 +1,4 @@
-"""Matrix products over packed weights, which `amx` multiplies or a `tile` widens."""
+"""Matrix products over packed weights, which `pairs` multiplies or a `tile` widens."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from numba import prange
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from actors.kernels.cpu import amx, quantized
+from actors.kernels.cpu import pairs, quantized
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.quantized import SLAB_BYTES, STREAMS
 from actors.kernels.cpu.rowwise import Floats, Indices
@@ -49,13 +49,13 @@ class Arena:
 class PackedWeight:
     """A matrix cut into panels of `PANEL` outputs, each of which a tile reads as one stream."""
 
-    # [ceil(outputs / PANEL), inputs, PANEL], typed as `tile` expects; or for `amx` or `quantized`
+    # [ceil(outputs / PANEL), inputs, PANEL], typed as `tile` expects; or for `pairs` or `quantized`
     panels: NDArray[Any]
     bias: Floats  # padded likewise, and zero if there is none
     outputs: int
     inputs: int
     dtype: torch.dtype
-    terms: int = 0  # into which its inputs are split, if its panels are laid out for `amx`
+    terms: int = 0  # into which its inputs are split, if its panels are laid out for `pairs`
 
     @classmethod
     def pack(cls, matrix: Matrix, bias: torch.Tensor | None, arena: Arena, terms: int) -> Self:
@@ -73,7 +73,7 @@ class PackedWeight:
         if padding := -outputs % PANEL:
             matrix = functional.pad(matrix, (0, 0, 0, padding))
         if terms := terms * (matrix.dtype == torch.bfloat16):
-            panels = amx.panels_of(matrix)
+            panels = pairs.panels_of(matrix)
         else:  # Interleaving a panel's halves undoes the order in which bfloat16s are widened.
             halves = 2 if matrix.dtype == torch.bfloat16 else 1
             panels = matrix.reshape(-1, halves, PANEL // halves, inputs).permute(0, 3, 2, 1)
@@ -82,8 +82,10 @@ class PackedWeight:
         return cls(panels.numpy(), padded_bias, outputs, inputs, matrix.dtype, terms)
 
     def operand_for(self, x: Floats) -> NDArray[Any]:
-        """What `multiply` takes in the place of `x`, once `amx.split` has filled it."""
-        return aligned(amx.operand_shape(*x.shape, self.terms), np.int16) if self.terms else x
+        """What `multiply` takes in the place of `x`, once `pairs.split` has filled it."""
+        if not self.terms:
+            return x
+        return aligned(pairs.operand_shape(len(x), x.shape[1], self.terms), np.int16)
 
     def rows(self, indices: NDArray[np.int64]) -> Floats:
         """Rows of the original matrix, so that a tied embedding needs no copy of its own."""
@@ -92,7 +94,7 @@ class PackedWeight:
             quantized.take_rows(self.panels, indices, rows)
             return rows
         if self.terms:
-            stored = torch.from_numpy(amx.take_rows(self.panels, indices))
+            stored = torch.from_numpy(pairs.take_rows(self.panels, indices))
             return stored[:, : self.inputs].view(self.dtype).float().numpy()
         panel, lane = np.divmod(indices, PANEL)
         if self.dtype == torch.bfloat16:
@@ -136,7 +138,7 @@ def multiply(
     if panels.ndim == 1:  # Numba compiles only the branch that the type takes.
         quantized.multiply(x, panels, bias, y, start, stop)
     elif x.ndim == 4:
-        amx.multiply(x, panels, bias, y, start, stop)
+        pairs.multiply(x, panels, bias, y, start, stop)
     elif len(x) == 1:
         _multiply_row(x, panels, bias, y, start, stop)
     else:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from actors.kernels.cpu.amx import split
-from actors.kernels.cpu.attention import NO_WINDOW, OnTiles, Scoring, Tasks, attend
+from actors.kernels.cpu.attention import NO_WINDOW, InPairs, Scoring, Tasks, attend
 from actors.kernels.cpu.compiler import kernel, parallel_kernel
 from actors.kernels.cpu.linear import PackedWeight, aligned, copy_part, multiply
+from actors.kernels.cpu.pairs import split
 from actors.kernels.cpu.rowwise import (
     Floats,
     Indices,
@@ -73,7 +73,7 @@ class Stack:
         pages: Sequence[Pages],
         slots: Indices,
         tasks: Tasks,
-        on_tiles: OnTiles,
+        in_pairs: InPairs,
         threads: int,
     ) -> Floats:
         """Returns the last attention's result. `residual` is updated in place."""
@@ -92,9 +92,9 @@ class Stack:
         kv = *first_block(pages[0]), slots, *tasks
         given = *arrays, qkv, out, gate_up, down, *operands, drafts, *kv, self._addresses, boards
         if threads == 1:
-            _work(given, *self._numbers, on_tiles, 0, 1)
+            _work(given, *self._numbers, in_pairs, 0, 1)
         else:
-            _work_together(given, *self._numbers, on_tiles, threads)
+            _work_together(given, *self._numbers, in_pairs, threads)
         return others[2]
 
 
@@ -104,7 +104,7 @@ def _weights_of(layer: CpuLayer) -> list[PackedWeight]:
 
 @kernel
 def _work(
-    given: Any, scale: float, eps: float, on_tiles: OnTiles, thread: int, threads: int
+    given: Any, scale: float, eps: float, in_pairs: InPairs, thread: int, threads: int
 ) -> None:
     given = borrowed(given)
     residual, x, normed, qkv, queries, mixed, gate_up, gated, rotation, head_gains = given[:10]
@@ -133,7 +133,7 @@ def _work(
                 tasks, result = Tasks(bounds, tokens, tables), mixed.reshape(heads)
                 scoring = Scoring(scale, at[0], np.int64(NO_WINDOW), 0.0, x[0][:0], x[:0])  # type: ignore[arg-type]
                 asking = queries.reshape(heads)
-                attend(asking, own_pages, stride, tasks, scoring, result, on_tiles, piece, pieces)
+                attend(asking, own_pages, stride, tasks, scoring, result, in_pairs, piece, pieces)
             elif phase == SPLIT:
                 split(mixed[own], mixed_in[own])
             elif phase == SWIGLU:
@@ -159,6 +159,6 @@ def _work(
 
 
 @parallel_kernel
-def _work_together(given: Any, scale: float, eps: float, on_tiles: OnTiles, threads: int) -> None:
+def _work_together(given: Any, scale: float, eps: float, in_pairs: InPairs, threads: int) -> None:
     for thread in prange(threads):
-        _work(given, scale, eps, on_tiles, np.int64(thread), threads)  # type: ignore[arg-type]
+        _work(given, scale, eps, in_pairs, np.int64(thread), threads)  # type: ignore[arg-type]

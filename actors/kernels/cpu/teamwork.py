@@ -101,6 +101,6 @@ def claim(board: Any, pieces: int, first: int, patience: int) -> int:
 
 
 @kernel
-def like(array: Any, at: int) -> Any:
+def like(array: Any, at: Any) -> Any:
     """The array of the same type and shape that is at that address. Its owner must keep it."""
     return carray(address(array, at), array.shape)

@@ -50,6 +50,16 @@ def _larger(_: Any, a: Any, b: Any) -> Any:
     return types.float32(types.float32, types.float32), emit
 
 
+def _fetch(_: Any, address: Any) -> Any:
+    """Into the L2 cache. The address may be anywhere."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        prefetch(builder, args[0], locality=2)
+        return context.get_dummy_value()
+
+    return types.void(address), emit
+
+
 def _tile(
     _: Any, width: Any, rows: Any, depth: Any, a: Any, b: Any, base: Any, out: Any, ahead: Any
 ) -> Any:
@@ -191,5 +201,5 @@ def _widen_pairs(builder: Any, address: Any, stored: Any, width: int) -> Any:
     return builder.bitcast(both, ir.VectorType(_FLOAT, width))
 
 
-pointer, larger = intrinsic(_pointer), intrinsic(_larger)
+pointer, larger, fetch = map(intrinsic, (_pointer, _larger, _fetch))
 tile, page_tile = map(intrinsic(prefer_literal=True), (_tile, _page_tile))

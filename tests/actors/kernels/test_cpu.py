@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from actors.config import UnsupportedModelError
 from actors.kernels import load_kernels
-from actors.kernels.cpu import amx
+from actors.kernels.cpu import pairs
 from actors.kernels.interface import Chunk, ForwardBatch
 from actors.protocol import SamplingParams
 from cache.pages import PageShape, allocate_pages
@@ -80,7 +80,7 @@ def test_linear_gives_a_lone_row_the_same_bits_as_a_batch(cpu, stored):
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_packing_keeps_every_sixteen_bit_value(cpu, stored):
     values = torch.arange(-(2**15), 2**15).short().view(stored).nan_to_num(0, 0, 0)
-    if amx.USABLE and stored == BF16:  # Its tiles take subnormal numbers as zero.
+    if pairs.TERMS[torch.float32] and stored == BF16:  # AMX takes subnormal numbers as zero.
         values[values.abs() < torch.finfo(BF16).tiny] = 0
     values = values.view(-1, 32)
     weight = cpu.pack(values)
@@ -170,16 +170,18 @@ def test_attention_in_bfloat16_is_near_the_reference_and_ignores_chunking(
     assert chunked.equal(attention(cpu, qkv, shape, [], window))
 
 
-@pytest.mark.skipif(not amx.USABLE, reason="needs AMX")
 @pytest.mark.parametrize("precision", [torch.float32, BF16], ids=str)
-def test_tiles_round_inputs_to_the_precision_and_no_further(precision):
+def test_pairs_round_inputs_to_the_precision_and_no_further(precision):
+    if not pairs.TERMS[precision]:
+        pytest.skip("the processor lacks the instructions")
     cpu = load_kernels("cpu", CPU, precision)
     torch.manual_seed(0)
     matrix, x = torch.randn(70, 4100).to(BF16), torch.randn(123, 4100)
     weight, exact = cpu.pack(matrix), x.to(precision).double() @ matrix.double().T
     whole = cpu.linear(cpu.array(x), weight)
-    assert (cpu.tensor(whole) - exact).abs().max() < 1e-6 * exact.abs().max()
-    for rows in 1, 15, 16, 17, 33, 50:
+    tolerance = 1e-5 if precision == BF16 else 1e-6  # Vectors add the terms one after another.
+    assert (cpu.tensor(whole) - exact).abs().max() < tolerance * exact.abs().max()
+    for rows in 1, 7, 15, 16, 17, 33, 50:
         assert np.array_equal(cpu.linear(cpu.array(x[-rows:]), weight), whole[-rows:])
 
 

@@ -1,18 +1,18 @@
-"""Attention's two products in bfloat16 on AMX, for blocks of `SIDE` tokens.
+"""Attention's two products in bfloat16, for blocks of `SIDE` tokens.
 
-The pages aren't laid out as tiles are, so a panel at a time is copied into that form. That takes
-less than widening it would. `attention` documents the arguments.
+The pages aren't laid out as `pairs` wants, so a panel at a time is copied into that form. That
+takes less than widening it would. `attention` documents the arguments.
 """
 
 from typing import Any
 
 import numpy as np
 
-from actors.kernels.cpu import amx
-from actors.kernels.cpu.amx import DEPTH, LINE, SIDE, STEP, fetch, interleave, split_step
+from actors.kernels.cpu.avx512_bf16 import DEPTH, LINE, SIDE, STEP
 from actors.kernels.cpu.compiler import kernel
 from actors.kernels.cpu.kv import as_floats
-from actors.kernels.cpu.tile import pointer
+from actors.kernels.cpu.pairs import interleave, multiply_panel, prepare, split_step
+from actors.kernels.cpu.tile import fetch, pointer
 
 
 @kernel
@@ -38,7 +38,7 @@ def _left_operand(x: Any, rows: int, depth: int, memory: Any) -> Any:
 
 @kernel
 def score(scores: Any, queries: Any, rows: int, keys: Any, head_dim: int, scratch: Any) -> None:
-    """It also configures the tiles for `mix`, and fetches the values."""
+    """It also prepares for `mix`, and fetches the values."""
     (pages, at, count), steps, right = keys, head_dim // DEPTH, scratch[1]
     a, zeros = _left_operand(queries, rows, head_dim, scratch[0]), pointer(scratch[3], 0)
     for block in range(count + count % 2):
@@ -51,10 +51,10 @@ def score(scores: Any, queries: Any, rows: int, keys: Any, head_dim: int, scratc
             even = pointer(page, pair * 2 * SIDE)
             target = pointer(panel, pair // SIDE * STEP + pair % SIDE * DEPTH)
             interleave(even, pointer(even, SIDE), target)
-    amx.configure(amx.height_of(rows))
+    prepare(rows)
     for block in range(0, count, 2):
         panel, y = pointer(right, block // 2 * steps * STEP), pointer(scores[0], block * SIDE)
-        amx.multiply_panel(a, rows, steps, 1, panel, as_floats(zeros), (y, scores[1]), (zeros, 0))
+        multiply_panel(a, rows, steps, 1, panel, as_floats(zeros), (y, scores[1]), (zeros, 0))
 
 
 @kernel
@@ -85,7 +85,7 @@ def mix(
             interleave(pointer(even, second), pointer(odd, second), pointer(target, STEP // 2))
     for column in range(0, head_dim, 2 * SIDE):
         panel, y = pointer(right, column // (2 * SIDE) * steps * STEP), pointer(result, column)
-        amx.multiply_panel(a, rows, steps, 1, panel, as_floats(zeros), (y, head_dim), (zeros, 0))
+        multiply_panel(a, rows, steps, 1, panel, as_floats(zeros), (y, head_dim), (zeros, 0))
     for row in range(rows):
         own, added = pointer(sums[0], row * sums[1]), pointer(result, row * head_dim)
         for i in range(head_dim):
