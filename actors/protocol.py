@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict
 
 from actors.config import ModelInfo, ModelSource
+from actors.timing import Timing
 from cache.keys import BlockHash
 
-PROTOCOL_VERSION = 8  # Raise it with any change to this module's types.
+PROTOCOL_VERSION = 9  # Raise it with any change to this module's types.
 PRIORITY, DEFAULT, FLEX = range(3)  # service tiers
 POOL_APP_PREFIX, POOL_DEPLOYMENT, SHARED = "warmfront-pool-", "Replica", "shared"
 _PREFILL = ".prefill"  # Prefill replicas are deployed as a pool. No tenant's name has a dot.
@@ -148,6 +149,7 @@ class EngineOutput:
     logprobs: Sequence[TokenLogprobs] = ()  # of more of the prompt, and then of `token_ids`
     error: EngineError | None = None
     pooled: bytes = b""  # little-endian float32: an embedding, or a reranker's one score
+    timing: Timing | None = field(default=None, compare=False)
 
     @classmethod
     def failure(cls, request_id: str, error: EngineError) -> "EngineOutput":

@@ -113,10 +113,14 @@ class RedisResults:
         return bool(await self._remove(self._names(owner, key), [key]))
 
     async def keys(self, owner: str, prefix: str = "") -> list[str]:
+        return list(await self.expiries(owner, prefix))
+
+    async def expiries(self, owner: str, prefix: str = "") -> dict[str, float]:
+        """Each result's, in Unix time."""
         (seconds, micros), expiries = await self._redis.time(), self._names(owner, "")[2]
         found = self._redis.zscan_iter(expiries, f"{prefix}*", 1000)
-        live = {key async for key, expiry in found if expiry > seconds * 1000 + micros / 1000}
-        return [key.decode() for key in live]
+        now = seconds * 1000 + micros / 1000
+        return {key.decode(): expiry / 1000 async for key, expiry in found if expiry > now}
 
     def _names(self, owner: str, key: str) -> list[str]:
         base = f"{self._prefix}:results:1:{{{owner}}}"

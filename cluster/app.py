@@ -6,7 +6,7 @@ from ray import serve
 
 from cluster.api.access import is_loopback
 from cluster.config import Settings
-from cluster.control import ray_serve
+from cluster.control import embedded_redis, ray_serve
 from cluster.control.supervisor import Supervisor
 from cluster.errors import builtin_errors
 from cluster.gateway import Gateway
@@ -15,6 +15,7 @@ from cluster.gateway import Gateway
 def build(args: dict[str, Any]) -> serve.Application:
     with builtin_errors():
         settings = Settings.parse(args)
+    embedded_redis.check_version(settings)
     source = settings.source()
     options = ray_serve.options(settings.drain_timeout)
     # New gateways start before the old ones drain. Two supervisors would undo each other's work.

@@ -34,7 +34,7 @@ from cluster.protocol.results import CompletionDelta, Prewarmed, Result, result_
 from cluster.requests.request import GenerationRequest
 from cluster.services import Services
 from cluster.status import PoolState, Status
-from cluster.telemetry.log import acting
+from cluster.telemetry.log import acting, log_to
 from cluster.tenants.records import Tenant
 from cluster.text.tokenizer import tokenizer_class
 from cluster.validation import Json, Model
@@ -49,6 +49,7 @@ class Gateway:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, settings: Settings, source: ModelSource, supervisor: DeploymentHandle[Any]
     ) -> None:
+        log_to(settings.log_file)
         tokenizer_class()  # now, while the replicas load
         forks.SERVER.start()
         sys.setswitchinterval(0.001)  # how long the event loop waits for a thread's GIL

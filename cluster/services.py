@@ -11,6 +11,7 @@ from actors.replica.discovery import PoolWatch
 from cache.connection import REDIS_ERRORS
 from cache.directory import Directory
 from cache.load_reports import LoadReports
+from cluster.backup import State
 from cluster.cache_api.explain import Explainer
 from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
@@ -28,6 +29,7 @@ from cluster.requests.sharing import Sharing
 from cluster.status import Inspector, PoolState, Status
 from cluster.telemetry.history import History
 from cluster.telemetry.metrics import Observer
+from cluster.telemetry.recent import RecentRequests
 from cluster.tenants.adapters import identify
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.budgets import Budgets
@@ -41,6 +43,7 @@ from cluster.tenants.watchdog import Watchdog
 from cluster.text.tokenizer import Tokenizer
 
 TENANTS_SECONDS = 0.2  # between two looks at the registry
+HISTORY_SECONDS = 0.25  # between two writes of the recent requests
 
 
 class Services:
@@ -51,10 +54,9 @@ class Services:
         self.registry = Registry(
             redis, prefix, records, settings.default_fields(), settings.default_model(source)
         )
-        self.admin = TenantAdmin(
-            self.registry, settings.admin_key, self._spread, self._vet, bool(settings.prices)
-        )
-        self.catalog = ModelAdmin(self.registry, self.admin, self._spread)
+        terms = self.spread, self._vet, bool(settings.prices), settings.metrics_key
+        self.admin = TenantAdmin(self.registry, settings.admin_key, *terms)
+        self.catalog = ModelAdmin(self.registry, self.admin, self.spread)
         self.fleet = Fleet(
             self.registry,
             partial(Tokenizer, control_tokens_in_messages=settings.control_tokens_in_messages),
@@ -65,9 +67,17 @@ class Services:
         self.budgets, self.watchdog = Budgets(self.registry, self.meter), Watchdog(self.registry)
         self.last_use = LastUse(redis, prefix)
         self._limiter = limiter = Limiter(redis, prefix, gateways)
-        self.history = History(redis, prefix)
+        self.history, self.recent = History(redis, prefix), RecentRequests(redis, prefix)
+        self._tracer = None
+        if settings.otlp_endpoint:
+            from cluster.telemetry.tracing import Tracer  # from an extra
+
+            self._tracer = Tracer(settings.otlp_endpoint)
+        observer = Observer(
+            self.history, self.recent, self._tracer.record if self._tracer else None
+        )
         self.admission = Admission(
-            limiter, self.meter, self.budgets, self.watchdog, gateways, Observer(self.history)
+            limiter, self.meter, self.budgets, self.watchdog, gateways, observer
         )
         placer = Placer(self.fleet, Directory(redis, prefix), settings.routing, gateways)
         self.cache = CacheApi(self.fleet)
@@ -76,10 +86,12 @@ class Services:
         self.generator = Generator(self.fleet, self.admission, Dispatcher(placer), sharing)
         self.explainer = Explainer(self.generator)
         self.jobs = Jobs(settings, store, queue, self.registry, self.generator)
+        stores = self.meter, self.last_use, store, queue, self.jobs.files
+        self.state = State(settings, redis, self.registry, *stores)
         self._reports = LoadReports(redis, prefix)
         self._targets = Targets(self.registry, redis, prefix)
         self._inspector = Inspector(
-            self.registry, self.fleet, redis, self._targets, embedded=not settings.redis_url
+            self.registry, self.fleet, redis, prefix, self._targets, embedded=not settings.redis_url
         )
         self.follow_pools()
         self._chores = start_chores(
@@ -92,6 +104,7 @@ class Services:
             (limiter.renew_leases, LEASE_SECONDS / 5),
             (self.meter.flush_soon, 0),
             (self.history.flush, 1),
+            (self.recent.flush, HISTORY_SECONDS),
             *self.jobs.chores(),
             *(
                 [(partial(self.fleet.exchange_load, self._reports, self._name), 0.25)]
@@ -120,9 +133,11 @@ class Services:
         await self.jobs.worker.close()
         await self.meter.close()
         with contextlib.suppress(*REDIS_ERRORS):
-            await self.last_use.flush()
+            await asyncio.gather(self.last_use.flush(), self.history.flush(), self.recent.flush())
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
 
-    async def _spread(self) -> None:
+    async def spread(self) -> None:
         """Let replicas and other gateways hear of a change, so that its maker can rely on it."""
         self.watchdog.sweep()
         self.follow_pools()

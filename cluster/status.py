@@ -8,10 +8,11 @@ from redis.asyncio import Redis
 
 from actors.protocol import POOL_DEPLOYMENT, ReplicaInfo, base_of, model_of, prefill_of
 from actors.replica.names import app_of
-from cache.connection import REDIS_ERRORS
+from cache.connection import REDIS_ERRORS, examine
 from cluster.config import APP_NAME
 from cluster.config.models import ModelSpec
 from cluster.control import embedded_redis, ray_serve
+from cluster.control.release import VERSION
 from cluster.control.targets import Targets
 from cluster.pools.fleet import Fleet, Member
 from cluster.tenants.registry import Registry
@@ -27,6 +28,7 @@ class PoolState(TypedDict):
 
 class Status(TypedDict):
     model: str
+    version: str
     gateways: list[dict[str, int]]
     supervisor: dict[str, int | None]
     redis: dict[str, Any]
@@ -35,10 +37,17 @@ class Status(TypedDict):
 
 class Inspector:
     def __init__(
-        self, registry: Registry, fleet: Fleet, redis: Redis, targets: Targets, *, embedded: bool
+        self,
+        registry: Registry,
+        fleet: Fleet,
+        redis: Redis,
+        prefix: str,
+        targets: Targets,
+        *,
+        embedded: bool,
     ) -> None:
         self._registry, self._fleet, self._redis = registry, fleet, redis
-        self._targets, self._embedded = targets, embedded
+        self._prefix, self._targets, self._embedded = prefix, targets, embedded
 
     def pool(self, name: str, deployments: Deployments | None = None) -> PoolState:
         target, ready = self._fleet.targets.get(name, 0), len(self._fleet.members(name))
@@ -63,6 +72,7 @@ class Inspector:
         pids = {name: state.pids for (app, name), state in deployments.items() if app == APP_NAME}
         return Status(
             model=models[""].name,
+            version=VERSION,
             gateways=[{"pid": pid} for pid in pids.get("Gateway") or [os.getpid()]],
             supervisor={"pid": next(iter(pids.get("Supervisor", [])), None)},
             redis=redis,
@@ -108,12 +118,12 @@ class Inspector:
         }
 
     async def _redis_status(self, deployments: Deployments) -> dict[str, Any]:
-        status = {"connected": False, "pid": None, "embedded": self._embedded}
+        status = {"connected": False, "writable": False, "pid": None, "embedded": self._embedded}
         try:
             async with asyncio.timeout(1):
-                info = await self._redis.info("server")
+                found = await examine(self._redis, self._prefix)
         except REDIS_ERRORS as error:
             deployed = deployments.get((embedded_redis.APP, embedded_redis.DEPLOYMENT))
             reason = (deployed and deployed.trouble) or str(error) or "no answer within 1 s"
             return status | {"reason": reason}
-        return status | {"connected": True, "pid": info.get("process_id")}
+        return status | {"connected": True, **found}

@@ -14,6 +14,12 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Redis is away. Generation goes on, but jobs and admin changes don't."}
 
+      - alert: WarmfrontRedisRefusesWrites
+        expr: max(ray_warmfront_redis_writable) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Redis refuses writes, so no job, usage or admin change is stored. `warmfront status` says why."}
+
       - alert: WarmfrontRequestsFailing
         expr: >
           sum by (model, pool) (rate(ray_warmfront_requests_total{outcome="failed"}[5m]))

@@ -232,3 +232,29 @@ class RedisServer:
 
     def client(self):
         return redis.Redis.from_url(self.url)
+
+
+@contextlib.contextmanager
+def redis_under_sentinel(folder):
+    """Yields the URL, the master and its replica. The URL's first sentinel doesn't exist."""
+    master, replica, sentinel = (RedisServer(folder) for _ in range(3))
+    (config := folder / "sentinel.conf").write_text(
+        f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+        "sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 5000\n"
+    )
+    sentinel._command = [find_binary(), config, "--sentinel", "--bind", "127.0.0.1"]
+    master._options += "--repl-diskless-sync-delay", "0"
+    replica._options += "--replicaof", "127.0.0.1", str(master.port)
+    try:
+        master.start(), replica.start()
+        eventually(lambda: replica.client().info()["master_link_status"] == "up")
+        sentinel.start()
+        eventually(lambda: sentinel.client().sentinel_slaves("main"))
+        yield (
+            f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/main",
+            master,
+            replica,
+        )
+    finally:
+        for server in master, replica, sentinel:
+            server.stop()

@@ -57,7 +57,7 @@ class Planner:
         self._ranks = policy.ranks(holdings.running)  # as they were before any was planned
         self._unplanned = sorted(self._ranks, key=self._ranks.__getitem__)
         self._sitting_out: set[RequestState] = set()
-        self._admitted: list[RequestState] = []
+        self.admitted: list[RequestState] = []
         self.preempted: list[RequestState] = []
         # Once a request can't start, none behind it may, or small ones would pass it forever.
         self._admitting = True
@@ -105,7 +105,7 @@ class Planner:
                 if draft:
                     chunks[place] = self._with_draft(request, chunks[place], draft)
                     served[request.tenant] += len(chunks[place].draft)
-        for request in self._admitted:
+        for request in self.admitted:
             policy.dequeue(request)
         for request in self.preempted:
             self._parts.requeue(request)
@@ -200,7 +200,7 @@ class Planner:
                 return False
         request.kv_loading = self._parts.fetch(request)
         request.started = True
-        self._admitted.append(request)
+        self.admitted.append(request)
         self._announce(request)
         return not request.kv_loading
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from actors.protocol import EngineError, EngineOutput, EngineRequest, FinishReason, TokenLogprobs
+from actors.timing import Timing
 from cache.blocks import BlockTable
 from cache.keys import BlockHash
 
@@ -40,6 +41,7 @@ class RequestState(EngineRequest):
     tokens: list[int] = field(init=False)
     cached_tokens: int = field(init=False)  # of the prompt, never computed for this request
     cached_before: int = field(init=False)  # the same, when it was last preempted
+    timing: Timing = field(init=False)
     uncached: int = 0  # tokens, when it arrived
     deadline: float | None = None  # its place in its tenant's queue, which the policy sets
     preparing: bool = False  # It isn't queued until its grammar and its adapter are ready.
@@ -78,6 +80,7 @@ class RequestState(EngineRequest):
     def __post_init__(self) -> None:
         self.tokens, self.keys = [*self.prompt, *self.output], list(self.keys)
         self.cached_tokens = self.cached_before = len(self.prompt)
+        self.timing = Timing(began=self.arrived_at)
 
     def start_from(self, position: int) -> None:
         """Its blocks already hold this many tokens."""

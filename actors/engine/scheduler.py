@@ -15,6 +15,7 @@ from actors.engine.request import RequestState
 from actors.engine.resources import Allowance, Holdings, LoRASlots, Resource, Units
 from actors.engine.speculation import Speculator
 from actors.protocol import FLEX, EngineError, EngineOutput, EngineRequest
+from actors.timing import DECODE, LOADING, PREEMPTED, PREFILL
 from cache.shares import Share
 
 # After the last arrival that differed from the one before in tenant or tier.
@@ -87,7 +88,7 @@ class Scheduler:
         """End a request at any stage. It keeps its blocks until no step in flight has it."""
         if (request := self.requests.get(request_id)) and not request.finish_reason:
             request.finish_reason, request.error = "error" if error else "aborted", error
-            self._outputs.append(request.standing())
+            self._report(request, request.standing())
             if request.preparation:
                 request.preparation.cancel()
             if not request.in_flight:
@@ -124,6 +125,13 @@ class Scheduler:
         planner = Planner(Parts(*parts, self._requeue, self.locate, self.fetch), plan)
         if served := planner.fill(self._step_tokens, bar):
             self.policy.charge(served)  # now, so that the next plan knows of this one
+        for request in planner.admitted:
+            if request.generated == len(request.output):  # or it is preempted until its next token
+                phase = LOADING if request.kv_loading else PREFILL
+                request.timing = request.timing.enter(phase, self.clock())
+        for request in (self.requests[each.id] for each in plan.new):
+            if request.timing.phase == LOADING:
+                request.timing = request.timing.enter(PREFILL, self.clock())
         self._next_plan = StepPlan()
         return plan
 
@@ -214,16 +222,28 @@ class Scheduler:
             return
         if error:
             request.finish_reason, request.error = "error", error
-            self._outputs.append(request.standing())
+            self._report(request, request.standing())
         elif pooled:
             self._count_hits(request)
             request.finish_reason, request.pooled = "stop", pooled
-            self._outputs.append(request.standing())
+            self._report(request, request.standing())
         elif token is not None:
             self._append(request, token)
-            self._outputs.append(request.standing([*accepted, token], logprobs))
+            output = request.standing([*accepted, token], logprobs)
+            if request.timing.phase == DECODE:
+                self._outputs.append(output)
+            else:
+                self._report(request, output, DECODE)
         elif logprobs:
             self._outputs.append(request.standing((), logprobs))
+
+    def _report(
+        self, request: RequestState, output: EngineOutput, phase: int | None = None
+    ) -> None:
+        """Send the output with the request's timing, as it ends or enters the phase."""
+        phase = request.timing.phase if phase is None else phase
+        output.timing = request.timing = request.timing.enter(phase, self.clock())
+        self._outputs.append(output)
 
     def _append(self, request: RequestState, token: int) -> None:
         if request.generated == len(request.output):  # Its first here tells where its hits were.
@@ -245,6 +265,9 @@ class Scheduler:
         """It was preempted, and holds nothing."""
         self._next_plan.preempted.append(request.id)
         self.preemptions[request.tenant] += 1
+        if request.timing.phase == DECODE:  # or the gateway would take it to be decoding still
+            self._report(request, request.standing(), PREEMPTED)
+        request.timing = request.timing.enter(PREEMPTED, self.clock())
         request.synced, request.runs = None, request.runs and []  # found for where it then stood
         self.policy.enqueue(request)
 

@@ -132,6 +132,7 @@ class _Connection:
                     else:
                         output.token_ids = [*earlier.token_ids, *output.token_ids]
                         output.logprobs = [*earlier.logprobs, *output.logprobs]
+                    output.timing = output.timing or earlier.timing
                 merged[output.request_id] = output
         for output in merged.values():
             self._deliver(output)

@@ -19,6 +19,7 @@ from cluster.protocol import POOLING_BODIES
 from cluster.protocol.anthropic.body import MESSAGES
 from cluster.services import Services
 from cluster.telemetry.log import acting
+from cluster.telemetry.summary import traceparent
 from cluster.tenants.records import Tenant
 
 # Routes that queue. `/v1/responses` is missing, since only its body says whether it is a job.
@@ -26,6 +27,7 @@ _NEVER_JOBS = ("/v1/cache/prewarm",)
 _JOBS_BY_HEADER = ("/v1/completions", "/v1/chat/completions", MESSAGES, *POOLING_BODIES)
 _TRUE = {"1", "on", "t", "true", "y", "yes"}  # as the route reads a header
 
+METRICS = "/metrics"
 OPEN_PATHS = {"/health", "/ready", *dashboard.FILES}
 _FORWARDING = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
@@ -37,6 +39,9 @@ class Caller:
     key: str  # as usage names it
 
 
+_SCRAPER = Caller("", False, "metrics")
+
+
 class Gate:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app, self._services = app, services
@@ -46,7 +51,10 @@ class Gate:
             request, path = Request(scope), route_path(scope)
             try:
                 if path not in OPEN_PATHS:
-                    request.state.caller = caller = self._identify(request)
+                    request.state.caller = caller = self._identify(request, path)
+                    traceparent.set(request.headers.get("traceparent", ""))
+                    if path == METRICS and not (caller.admin or caller is _SCRAPER):
+                        raise ForbiddenError("this route needs metrics_key or the admin key")
                     if path.startswith("/admin"):
                         if not caller.admin:
                             raise ForbiddenError("this route needs the admin key")
@@ -59,7 +67,15 @@ class Gate:
                 return await error_response(request, error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _identify(self, request: Request) -> Caller:
+    def _identify(self, request: Request, path: str) -> Caller:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" else ""
+        # Hashes are compared, so the time taken tells nothing of a key.
+        key_hash = hash_key(key or request.headers.get("x-api-key", "").strip())
+        if key_hash == self._services.settings.metrics_key:
+            if path != METRICS:
+                raise ForbiddenError(f"this key can only read {METRICS}")
+            return _SCRAPER
         admin_key, named = self._services.settings.admin_key, request.headers.get("x-tenant")
         admin = Caller(DEFAULT if named is None else named, True, "admin" if admin_key else "local")
         if not admin_key:
@@ -69,10 +85,7 @@ class Gate:
                     "its own machine"
                 )
             return admin
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        key = key.strip() if scheme.lower() == "bearer" else ""
-        key_hash = hash_key(key or request.headers.get("x-api-key", "").strip())
-        if key_hash == admin_key:  # Hashes are compared, so the time taken tells nothing of a key.
+        if key_hash == admin_key:
             return admin
         if not (owner := self._services.registry.key_owners.get(key_hash)):
             message = "send a valid key as `Authorization: Bearer KEY`"

@@ -10,6 +10,7 @@ from cluster.api.envelope import add_error_handlers, json_response
 from cluster.api.routes import (
     admin,
     anthropic,
+    backup,
     batches,
     cache,
     dashboard,
@@ -37,7 +38,7 @@ def create_api(services: Services) -> FastAPI:
     add_error_handlers(api)
     for module in openai, responses, anthropic, tokens, jobs, files, batches, workflows, cache:
         api.include_router(module.routes)
-    for module in pooling, usage, admin, operations, dashboard:
+    for module in pooling, usage, admin, backup, operations, dashboard:
         api.include_router(module.routes)
 
     @api.get("/health")

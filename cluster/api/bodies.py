@@ -6,7 +6,7 @@ from starlette.types import Message, Receive
 from cluster.errors import TooLargeError
 from cluster.jobs.files import MAX_FILE_BYTES
 
-UPLOADS = "/v1/files"
+UPLOADS, RESTORE = "/v1/files", "/admin/restore"
 MAX_BODY_BYTES = 16 * 2**20
 _FORM_BYTES = 2**16  # around an uploaded file
 
@@ -17,7 +17,7 @@ def limited(receive: Receive, path: str, declared: int) -> Receive:
     limit, slack = (MAX_FILE_BYTES, _FORM_BYTES) if is_upload else (MAX_BODY_BYTES, 0)
 
     def check(length: int) -> None:
-        if length > limit + slack:
+        if length > limit + slack and path != RESTORE:  # which is as large as its backup
             raise TooLargeError(f"is larger than {limit >> 20} MiB", param="body")
 
     async def checking() -> Message:

@@ -13,14 +13,17 @@ from starlette.types import Scope
 from cluster import offload
 from cluster.errors import InternalError, RequestError
 from cluster.offload.forks import ForkLostError
+from cluster.protocol import BODIES, POOLING_BODIES
 from cluster.protocol.anthropic.body import MESSAGES
 from cluster.protocol.anthropic.output import error_envelope
 from cluster.protocol.base import Sliced
 from cluster.protocol.decoding import NOT_AN_OBJECT
 from cluster.telemetry.log import log_event
+from cluster.telemetry.summary import Summary
 from cluster.validation import Json, locate, request_error
 
 _dumps = partial(json.dumps, allow_nan=False)
+_INFERENCE = {*BODIES, *POOLING_BODIES}
 
 
 def json_response(
@@ -78,6 +81,11 @@ def error_response(request: Request, error: RequestError) -> Response:
         caller, route = getattr(request.state, "caller", None), request.scope.get("route")
         who = {"tenant": caller.tenant[:63], "key": caller.key} if caller else {}
         log_event("refused", **who, route=route and route.path, status=error.status)
+        if request.method == "POST" and route_path(request.scope) in _INFERENCE:
+            services = request.app.state.services
+            known = caller and caller.tenant in services.registry.tenants
+            tenant = caller.tenant if caller and known else ""
+            services.history.add(Summary(tenant=tenant, status=error.status))
     return json_response(
         in_dialect(request, error.status, error.envelope()), error.status, error.headers
     )

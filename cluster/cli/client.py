@@ -38,15 +38,19 @@ def headers_of(key: str | None, tenant: str | None) -> dict[str, str]:
 def ask(
     url: str, key: str | None, method: str, route: str, body: object = None, tenant: str = ""
 ) -> Any:
-    """The answer's JSON, or its text if it is CSV."""
     try:
         response = httpx.request(
             method, url.rstrip("/") + route, json=body, headers=headers_of(key, tenant), timeout=30
         )
-        is_csv = "csv" in response.headers.get("content-type", "")
-        answer: Any = response.text if is_csv else response.json()
+        return answer_of(response)
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         unreachable(url, error)
+
+
+def answer_of(response: httpx.Response) -> Any:
+    """Its JSON, or its text if it is CSV. An error ends the command."""
+    is_csv = "csv" in response.headers.get("content-type", "")
+    answer: Any = response.text if is_csv else response.json()
     if response.status_code == 401:
         fail("this server needs its admin key: set WARMFRONT_ADMIN_KEY or give --admin-key")
     if response.is_error:

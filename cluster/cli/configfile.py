@@ -76,10 +76,13 @@ def read_config(path: Path) -> Config:
         serve = ServeDeploySchema.model_validate(data)
     except ValidationError as error:
         raise wrong(*locate(error.errors())) from None
-    index = next((i for i, a in enumerate(serve.applications) if a.import_path in IMPORT_PATHS), -1)
-    if index < 0:
+    ours = [i for i, each in enumerate(serve.applications) if each.import_path in IMPORT_PATHS]
+    if not ours:
         raise wrong(["applications"], f"none has `import_path: {IMPORT_PATHS[0]}`")
-    here: Where = ["applications", index]
+    if ours[1:]:
+        problem = "a Ray cluster runs only one Warmfront application; put more models in `models`"
+        raise wrong(["applications", ours[1]], problem)
+    here: Where = ["applications", index := ours[0]]
     if serve.applications[index].name != APP_NAME:
         raise wrong([*here, "name"], f"should be {APP_NAME}")
     if serve.proxy_location == "Disabled" and serve.applications[index].route_prefix:
@@ -103,6 +106,7 @@ def read_config(path: Path) -> Config:
 def _hash_keys(args: dict[str, Any], settings: Settings) -> None:
     """Ray logs an application's arguments, and shows them in its dashboard."""
     args["admin_key"] = settings.admin_key
+    args |= {"metrics_key": settings.metrics_key} if settings.metrics_key else {}
     for name, tenant in settings.tenants.items():
         if tenant.api_keys:
             args["tenants"][name] = args["tenants"][name] | {"api_keys": tenant.api_keys}

@@ -62,6 +62,7 @@ def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
 def _check_machine(config: Config, metrics_port: int | None) -> None:
     http, settings = config.serve.http_options, config.settings
     _check_port(http.host, http.port, "--port or http_options")
+    embedded_redis.check_version(settings)
     if not settings.redis_url:
         embedded_redis.lock_state(settings.state_dir).release()
     if metrics_port:
@@ -133,7 +134,8 @@ def _welcome(config: Config) -> str:
     body = {"model": settings.model_names[0], "prompt": "Once upon a time", "max_tokens": 16}
     key = ' -H "Authorization: Bearer $WARMFRONT_ADMIN_KEY"' if settings.admin_key else ""
     return (
-        f"\nWarmfront is ready at {url}\nIts dashboard is {url}/dashboard\n\n"
+        f"\nWarmfront is ready at {url}\nIts dashboard is {url}/dashboard\n"
+        f"Its Ray address, for a handle, is {ray.get_runtime_context().gcs_address}\n\n"
         f"  curl {url}/v1/completions{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}\n"
     )

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import batch, cache, explain, models, requests, tenants
+from cluster.cli import backup, batch, cache, explain, models, requests, tenants
 from cluster.cli.client import (
     DEFAULT_URL,
     AdminKey,
@@ -20,6 +20,7 @@ from cluster.cli.client import (
     path,
     print_table,
 )
+from cluster.control.release import VERSION
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
 RAY_DEFAULTS = {
@@ -44,6 +45,23 @@ main.add_typer(requests.requests, name="requests")
 main.command()(explain.explain)
 main.command()(tenants.usage)
 main.command()(batch.batch)
+main.command()(backup.backup)
+main.command()(backup.restore)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"warmfront {VERSION}")
+        raise typer.Exit
+
+
+@main.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print it, and end.")
+    ] = False,
+) -> None:
+    pass
 
 
 @main.command()
@@ -123,11 +141,15 @@ def status(as_json: AsJson = False, url: Url = DEFAULT_URL, admin_key: AdminKey 
     if as_json:
         print(json.dumps(state, indent=2))
         return
-    redis = "connected" if state["redis"]["connected"] else f"AWAY ({state['redis']['reason']})"
-    print(f"Model: {state['model']}\nRedis: {redis}")
+    redis, reason = "connected", state["redis"].get("reason")
+    if reason:
+        redis = f"{'NOT USABLE' if state['redis']['connected'] else 'AWAY'} ({reason})"
+    print(f"Model: {state['model']}\nRedis: {redis}\nVersion: {state.get('version', 'unknown')}")
     rows = []
     for name, pool in state["pools"].items():
         print(_pool_line(name, pool))
+        if pool["prefill"]["target"]:
+            print(_pool_line(f"{name} (prefill)", pool["prefill"]))
         for replica in pool["replicas"]:
             cells = [replica[key] for key in ("id", "role", "pid", "running", "waiting")]
             cells += [replica["blocks"][key] for key in ("held", "cached", "total")]

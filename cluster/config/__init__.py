@@ -10,7 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from actors.config import EngineSettings as EngineSettings
 from actors.config import ModelSource
-from cache.connection import RedisAddress
+from cache.connection import SENTINEL, RedisAddress
 from cluster.config.engine import Auto, EngineConfig
 from cluster.config.jobs import JobsConfig
 from cluster.config.keys import hash_configured_key
@@ -57,14 +57,26 @@ def _from_environment(value: object) -> object:
 
 
 def _redis_url(url: str) -> str:
-    if not url.startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("should start with redis://, rediss:// or unix://")
+    if not re.match(r"(rediss?(\+sentinel)?|unix)://", url):
+        raise ValueError("should start with redis://, rediss://, unix:// or redis+sentinel://")
+    if SENTINEL in url.partition(":")[0] and not re.match(r"[^/]+//[^/]+/[^/?]", url):
+        raise ValueError("should name the master, as in redis+sentinel://HOST:26379/mymaster")
     try:
         RedisAddress(url, "").connect().connection_pool.make_connection()  # connects to nothing
     except TypeError as error:
         raise ValueError(f"has an option that doesn't apply: {error}") from None
     except Exception:  # whose text could show part of a password
         raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
+    return url
+
+
+def _collector(url: str) -> str:
+    if not re.match(r"https?://[^/\s]", url):
+        raise ValueError("should be the URL of OTLP over HTTP, like http://collector:4318")
+    try:
+        import opentelemetry.exporter.otlp.proto.http  # noqa: F401
+    except ImportError:
+        raise ValueError("needs an extra: pip install 'warmfront[otel]'") from None
     return url
 
 
@@ -127,6 +139,11 @@ class Settings(Model):
     )
     redis_prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "warmfront"
     admin_key: ConfiguredKey | None = None
+    metrics_key: ConfiguredKey | None = None
+    log_file: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] | None = (
+        None
+    )
+    otlp_endpoint: Annotated[str, FromEnvironment, AfterValidator(_collector)] | None = None
     drain_timeout: Annotated[Duration, Field(ge=0, le=86_400)] = 600.0
     engine: EngineConfig = Field(default_factory=EngineConfig)
     routing: RoutingConfig = Field(default_factory=RoutingConfig)
@@ -153,7 +170,9 @@ class Settings(Model):
 
     @model_validator(mode="after")
     def _keys_have_one_owner(self) -> Self:
-        owners = {self.admin_key: "admin_key"}
+        if self.metrics_key and self.metrics_key == self.admin_key:
+            raise field_error("metrics_key", "should differ from admin_key")
+        owners = {self.admin_key: "admin_key", self.metrics_key: "metrics_key"}
         for name, tenant in self.tenants.items():
             where = f"tenants.{name}.api_keys"
             if tenant.api_keys and not self.admin_key:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from ray import serve
 from redis.asyncio import Redis
 
-from cache.connection import REDIS_ERRORS, RedisAddress
+from cache.connection import REDIS_ERRORS, RedisAddress, too_old
 from cluster.config import Settings
 from cluster.control import ray_serve
 from cluster.control.release import RELEASE
@@ -44,6 +46,26 @@ def lock_state(state_dir: Path, patience: float = 0) -> BaseFileLock:
 def redis_address(settings: Settings) -> RedisAddress:
     url = settings.redis_url or f"unix://{_socket(settings.state_dir)}"
     return RedisAddress(url, settings.redis_prefix)
+
+
+def check_version(settings: Settings) -> None:
+    """Raise if the Redis that would be used is too old. One that is away may still turn up."""
+    version = None
+    if settings.redis_url:
+        with ThreadPoolExecutor(1) as thread:  # The caller's may be running a loop.
+            version = thread.submit(asyncio.run, _version_of(redis_address(settings))).result()
+    elif binary := find_binary():
+        printed = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
+        version = next(iter(re.findall(r" v=(\S+)", printed)), None)
+    if version and (problem := too_old(version)):
+        raise ValueError(f"{problem}. Upgrade it, or set redis_url to another.")
+
+
+async def _version_of(address: RedisAddress) -> str | None:
+    with contextlib.suppress(*REDIS_ERRORS):
+        async with address.connect() as redis:
+            return str((await redis.info("server"))["redis_version"])
+    return None
 
 
 def application(state_dir: Path, stamp: str) -> serve.Application:

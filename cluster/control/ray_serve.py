@@ -11,7 +11,9 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray._raylet import build_address
 from ray.serve._private.common import DeploymentID
 from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
@@ -155,6 +157,18 @@ def session_folder() -> Path:
 def nodes() -> list[Node]:
     """Asks Ray, since the asking process itself sees no GPU."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def metrics_exporters() -> tuple[dict[str, str], dict[str, str]]:
+    """Each node's URL by its id, and the headers that they ask for."""
+    urls = {
+        node[
+            "NodeID"
+        ]: f"http://{build_address(node['NodeManagerAddress'], node['MetricsExportPort'])}"
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+    return urls, get_auth_headers_if_auth_enabled({})
 
 
 def free_cpus() -> float:

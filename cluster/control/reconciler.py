@@ -42,6 +42,7 @@ Pools = Mapping[str, ray_serve.Deployed]
 class Reconciler:
     def __init__(self, settings: Settings, metrics: SupervisorMetrics) -> None:
         self.stopping = False  # whether Serve is deleting our own application
+        self.redis_starting = not settings.redis_url  # whether Serve is starting the embedded one
         self.running: dict[str, int] = {}  # each pool's replicas, when it last looked
         self.failures: dict[str, Failure] = {}
         self.turns = Turns()
@@ -168,6 +169,8 @@ class Reconciler:
         app, state_dir = embedded_redis.APP, self._settings.state_dir
         if not self._settings.redis_url:
             stamp = _stamp(state_dir)
+            sound = not state or not (state.failed or state.trouble)
+            self.redis_starting = sound and (not state or state.starting or not state.pids)
             self._ensure(app, state, stamp, partial(embedded_redis.application, state_dir, stamp))
         elif state:
             ray_serve.delete(app)

@@ -1,6 +1,7 @@
 """Names the code that this process runs."""
 
 from hashlib import sha256
+from importlib.metadata import version
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
@@ -14,3 +15,4 @@ def _digest_of_sources() -> str:
 
 
 RELEASE = _digest_of_sources()  # read at import, since an upgrade replaces the files under us
+VERSION = f"{version('warmfront')} (code {RELEASE})"

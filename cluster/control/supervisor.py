@@ -8,7 +8,7 @@ import time
 from actors.config import ModelSource
 from actors.protocol import SHARED, model_of, owner_of
 from actors.replica.names import pool_in
-from cache.connection import REDIS_ERRORS
+from cache.connection import REDIS_ERRORS, examine
 from cache.load_reports import LoadReports
 from cache.stores import sweep, tenant_folders
 from cluster.chores import start_chores
@@ -17,7 +17,7 @@ from cluster.control import embedded_redis
 from cluster.control.reconciler import Reconciler
 from cluster.control.scaling import Demand, Scaling
 from cluster.control.sizing import model_name, pool_ranges
-from cluster.telemetry.log import log_change
+from cluster.telemetry.log import log_change, log_to
 from cluster.telemetry.metrics import SupervisorMetrics
 from cluster.tenants.records import Record, Records, apply_config, shared_keys
 from cluster.tenants.registry import Registry
@@ -33,6 +33,7 @@ REDIS_START_SECONDS = 20.0  # after which gateways start with the config's tenan
 
 class Supervisor:
     async def __init__(self, settings: Settings, source: ModelSource) -> None:  # type: ignore[misc]
+        log_to(settings.log_file)
         self._settings, self._metrics = settings, SupervisorMetrics()
         self._reconciler = Reconciler(settings, self._metrics)
         address = embedded_redis.redis_address(settings)
@@ -43,11 +44,12 @@ class Supervisor:
         self._registry = Registry(self._redis, prefix, records, *defaults)
         self._scaling = Scaling(LoadReports(self._redis, prefix), Demand(self._redis, prefix))
         self._meter, self._metered_at = Meter(self._redis, prefix), time.monotonic()
-        self._has_read_redis = False
+        self._has_read_redis = self._redis_trouble = False
         self._settled = asyncio.Event()
         self._tasks = [asyncio.create_task(t) for t in (self._keep_tenants(), self._keep_apps())]
         self._tasks += start_chores((self._autoscale, 2 * TICK_SECONDS), (self._sweep_disk, 1))
         self._tasks += start_chores((self._count_replicas, 1), (self._meter.flush_soon, 0))
+        self._tasks += start_chores((self._examine_redis, SURVEY_SECONDS))
 
     async def records(self) -> Records:
         """The tenants for a gateway to start with. The config's alone may hold a revoked key."""
@@ -62,7 +64,8 @@ class Supervisor:
     async def _keep_tenants(self) -> None:
         embedded = not self._settings.redis_url
         patience = REDIS_START_SECONDS if embedded and embedded_redis.find_binary() else 0
-        complain_at, away = time.monotonic() + patience, False
+        settle_at = time.monotonic() + patience
+        complain_at, away = settle_at, False
         while True:
             try:
                 if not (self._has_read_redis and await self._registry.refresh()):
@@ -72,13 +75,24 @@ class Supervisor:
                     logger.warning("Redis is back.")
                 complain_at, away = time.monotonic() + 2 * SURVEY_SECONDS, False
             except Exception as error:
+                if self._reconciler.redis_starting and patience:  # however slow the machine is
+                    complain_at = time.monotonic() + 2 * SURVEY_SECONDS
                 if not away and not self._reconciler.stopping and time.monotonic() >= complain_at:
                     away = True
                     self._report_away(error)
             self._metrics.redis_up.set(not away)
-            if away or self._has_read_redis:
+            if self._has_read_redis or time.monotonic() >= settle_at:
                 self._settled.set()
             await asyncio.sleep(TICK_SECONDS)
+
+    async def _examine_redis(self) -> None:
+        found = await examine(self._redis, self._settings.redis_prefix)
+        self._metrics.redis_writable.set(found["writable"])
+        if (reason := found.get("reason")) and not self._redis_trouble:
+            logger.error("%s. Generation goes on, but jobs and admin changes may not.", reason)
+        elif self._redis_trouble and not reason:
+            logger.warning("Redis works again.")
+        self._redis_trouble = bool(reason)
 
     async def _store_tenants(self) -> None:
         """Apply the config. If Redis is empty, first write back all that is known."""

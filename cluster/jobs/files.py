@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -42,11 +42,11 @@ class File(Stored):
 
 class Files:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
 
     def folder(self, owner: str) -> Path:
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder := self._root / owner).mkdir(exist_ok=True)
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder := self.root / owner).mkdir(exist_ok=True)
         return folder
 
     def upload(self, tenant: Tenant, content: BinaryIO, size: int, filename: str, ttl: int) -> File:
@@ -77,7 +77,7 @@ class Files:
         return file
 
     def find(self, owner: str, id: str, param: str = "file_id") -> tuple[File, Path]:
-        path = self._root / owner / id
+        path = self.root / owner / id
         with contextlib.suppress(FileNotFoundError):
             if re.fullmatch("file-[0-9a-f]{32}", id):
                 file = File.load(path.with_suffix(".json"))
@@ -88,7 +88,7 @@ class Files:
     def all(self, owner: str) -> list[File]:
         """Oldest first."""
         files = []
-        for path in (self._root / owner).glob("file-*.json"):
+        for path in (self.root / owner).glob("file-*.json"):
             with contextlib.suppress(NotFoundError), _skipping_damage():
                 files.append(self.find(owner, path.stem)[0])
         return sorted(files, key=lambda file: file.created)
@@ -104,16 +104,22 @@ class Files:
         (folder := self.folder(job.owner) / job.id).mkdir()
         (folder / "input").hardlink_to(path)
 
+    def of_batches(self, owner: str, ids: Iterable[str]) -> Iterator[Path]:
+        """What those that are running would have."""
+        return (
+            self.root / owner / id / part for id in ids for part in ("input", "output", "error")
+        )
+
     def clear_batch(self, job: Job) -> None:
-        shutil.rmtree(self._root / job.owner / job.id, ignore_errors=True)
+        shutil.rmtree(self.root / job.owner / job.id, ignore_errors=True)
 
     def forget(self, owner: str) -> None:
-        shutil.rmtree(self._root / owner, ignore_errors=True)
+        shutil.rmtree(self.root / owner, ignore_errors=True)
 
     def sweep(self, owner: str = "*") -> None:
         """Delete what has expired, and what a crash left half made long ago."""
         now = time.time()
-        for path in [*self._root.glob(f"{owner}/file-*"), *self._root.glob(f"{owner}/batch_*")]:
+        for path in [*self.root.glob(f"{owner}/file-*"), *self.root.glob(f"{owner}/batch_*")]:
             described = path.with_suffix(".json")
             with _skipping_damage(), contextlib.suppress(FileNotFoundError):
                 if described.exists():

@@ -22,7 +22,7 @@ from cluster.requests.admission import Request
 from cluster.requests.generation import Generator
 from cluster.requests.pooling import Pooler, PoolingRequest, is_large
 from cluster.requests.request import GenerationRequest
-from cluster.telemetry.log import Summary
+from cluster.telemetry.summary import Summary
 from cluster.tenants.records import Tenant
 from cluster.tenants.registry import Registry
 from cluster.validation import Json

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from redis.asyncio import Redis
 
-from cluster.jobs.records import BATCHES, Job
+from cluster.jobs.records import Job
 
 LEASE_SECONDS = 8.0
 
@@ -77,8 +77,11 @@ class Queued(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Queued":
-        kind = "batches" if job.route == BATCHES else "requests"
-        return cls(Lane(job.tenant, kind), job.owner, job.id)
+        return cls.named(job.tenant, job.owner, job.id)
+
+    @classmethod
+    def named(cls, tenant: str, owner: str, id: str) -> "Queued":
+        return cls(Lane(tenant, "batches" if id.startswith("batch_") else "requests"), owner, id)
 
 
 class JobQueue:

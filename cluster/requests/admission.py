@@ -16,8 +16,8 @@ from cluster.config.tenants import ServiceTier
 from cluster.errors import RateLimitError, RequestError
 from cluster.protocol.results import CompletionDelta, Tally
 from cluster.requests.request import GenerationRequest
-from cluster.telemetry.log import Summary
 from cluster.telemetry.metrics import Observer
+from cluster.telemetry.summary import Summary
 from cluster.tenants.budgets import Budgets
 from cluster.tenants.limits import Limiter, Reservation
 from cluster.tenants.records import Tenant

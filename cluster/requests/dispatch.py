@@ -28,7 +28,7 @@ from cluster.errors import (
 from cluster.protocol.results import CompletionDelta, extend
 from cluster.requests.choices import Choice
 from cluster.requests.placement import Placement, Placer, Survey, Take
-from cluster.telemetry.log import Summary
+from cluster.telemetry.summary import Summary
 from cluster.text.logprobs import Packed
 
 logger = logging.getLogger("ray.serve")
@@ -150,16 +150,19 @@ class Dispatcher:
             asked = replace(first, id=id, output=tuple(choice.tokens), suspect=attempt > 0)
             if choice.tokens:
                 asked.queue_seconds, asked.scores_prompt = math.inf, False
+            with summary.queueing(choice.index):  # for the pool to have a replica
+                await self.placer.fleet.wait_for_pool(asked.tenant, key)
             survey = await self.placer.survey(asked, model, key, exact=False)
             with self.placer.place(asked, survey, survey.pool) as placement:
                 summary.pool, summary.routing_seconds = survey.pool, time.monotonic() - survey.began
+                summary.replica = placement.replica
                 if (
                     not attempt
                     and model.cache.blocks_to_run(len(asked.keys)) <= room
                     and self.placer.splits(survey, placement)
                 ):
                     attempts.losses += await self._prefill(choice, survey, placement)
-                error = await placement.run(choice.count, _writer(choice, placement, emit))
+                error = await _timed(choice, placement, _writer(choice, placement, emit))
             if not error:
                 return
             if error.scope == "request":
@@ -176,9 +179,7 @@ class Dispatcher:
         brief.keep_seconds = max(0, brief.keep_seconds)  # lest the prompt go before it is fetched
         decoder.prefilled()
         with self.placer.place(brief, survey, pool) as placement:
-            error = await placement.run(
-                choice.count, lambda new: (new.token_ids, new.finish_reason)
-            )
+            error = await _timed(choice, placement, lambda new: (new.token_ids, new.finish_reason))
         if not error:
             asked.peer = placement.as_peer()
         elif error.code in ("cancelled", "expired"):
@@ -186,6 +187,13 @@ class Dispatcher:
         else:
             logger.warning("Request %s lost its prefill replica: %s", asked.id, error.message)
         return placement.to_blame
+
+
+async def _timed(choice: Choice, placement: Placement, take: Take) -> EngineError | None:
+    try:
+        return await placement.run(choice.count, take)
+    finally:
+        choice.request.summary.spend(choice.index, placement.timing.at(time.monotonic()).seconds)
 
 
 def _writer(choice: Choice, placement: Placement, emit: Emit) -> Take:

@@ -48,6 +48,8 @@ class Generator:
             return
         async with self.admission.ticket(request, spec) as ticket:
             model, choices, key = await self.prepare(request, spec)
+            prompts = (each.engine_request for each in choices[:: request.options.n])
+            request.summary.prompt_length = sum(p.encoder_tokens or len(p.prompt) for p in prompts)
             ticket.choices, tokens = choices, await self._estimate(choices, model, spec)
             await self.admission.reserve(ticket, tokens)
             compute = partial(self.dispatcher.generate, choices, model.info, spec.key)
@@ -84,7 +86,8 @@ class Generator:
         """Wait for the model. The last is the key that the result is shared under, if any."""
         tenant = request.tenant
         _check_generates(spec, self.fleet.known(spec.key))  # rather than wake it for nothing
-        model = (await self.fleet.wait_for_pool(tenant.name, spec.key)).model()
+        with request.summary.queueing():
+            model = (await self.fleet.wait_for_pool(tenant.name, spec.key)).model()
         _check_generates(spec, model)
         await fetch_images(tenant.name, request.prompts, model)
         cache_reuse = self.registry.cache_reuse(tenant, spec)

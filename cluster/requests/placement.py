@@ -9,6 +9,7 @@ from typing import Self
 
 from actors.config import ModelInfo
 from actors.protocol import EngineError, EngineOutput, EngineRequest, Peer, prefill_of
+from actors.timing import Timing
 from cache.connection import Breaker
 from cache.directory import Directory
 from cache.keys import block_keys
@@ -50,7 +51,7 @@ class Placer:
     def __init__(
         self, fleet: Fleet, directory: Directory, routing: RoutingConfig, gateways: int = 1
     ) -> None:
-        self._fleet, self._directory, self._routing = fleet, directory, routing
+        self.fleet, self._directory, self._routing = fleet, directory, routing
         self.router, self._breaker = Router(routing.profile), Breaker()
         self.forecaster = Forecaster(fleet, gateways)
 
@@ -68,17 +69,17 @@ class Placer:
         costs = asked.scores_prompt, model.double_cost_context
         routed = Request(asked.id, asked.tenant, *sizes, asked.keys, *hints, *costs)
         while True:
-            pool = await self._fleet.wait_for_pool(asked.tenant, key)
+            pool = await self.fleet.wait_for_pool(asked.tenant, key)
             began = time.monotonic()
             if all(m.model.info.fingerprint != model.fingerprint for m in pool.members().values()):
                 raise UnavailableError("the model was replaced during this request; try again")
-            ids = list(self._fleet.holders(asked.tenant, model, key))
+            ids = list(self.fleet.holders(asked.tenant, model, key))
             listed = await self._lookup(routed, ids, model) if exact or ids[1:] else {}
             if whole := asked.encoder_tokens:  # A part of an encoder's input can't be resumed.
                 listed = {
                     id: m for id, m in listed.items() if m.blocks * routed.block_size >= whole
                 }
-            members = self._fleet.holders(asked.tenant, model, key)
+            members = self.fleet.holders(asked.tenant, model, key)
             if any(member.pool is pool for member in members.values()):  # or they all just left
                 return Survey(routed, pool.name, members, listed, began)
 
@@ -147,6 +148,7 @@ class Placement:
         self._tokens, self._last, self._began = list[int](), EngineOutput(""), time.monotonic()
         self._finish_reason: str | None = None
         self._first_token_after: float | None = None
+        self.timing = Timing(began=self._began)
         on.inflight.open(routed, routed.prompt_tokens - choice.cached_tokens, self._began)
         if routed.adapter:
             on.inflight.note_adapters({routed.adapter: time.time()})
@@ -175,6 +177,8 @@ class Placement:
             try:
                 count(output)
                 self._last = output
+                if output.timing:
+                    self.timing = output.timing._replace(began=time.monotonic())
                 if not output.error and wanted:
                     suspicious = pool.trusts(self.replica)  # and so isn't just draining
                     self._record(*take(output))
@@ -183,6 +187,7 @@ class Placement:
             except Exception as error:
                 ended.set_exception(error)
 
+        self.timing = Timing(began=time.monotonic())
         client.add(self.request, on_output)
         try:
             await asyncio.shield(ended)

@@ -16,6 +16,7 @@ import numpy as np
 
 from actors.config import ModelInfo, Pooling
 from actors.protocol import EngineError, EngineOutput, EngineRequest
+from actors.timing import QUEUE
 from cache.keys import BlockHash
 from cluster import offload
 from cluster.config.tenants import UNLIMITED, ServiceTier
@@ -29,7 +30,7 @@ from cluster.requests.pooling_inputs import Input, make_inputs
 from cluster.requests.preprocessing import context_of, tenant_root
 from cluster.requests.request import SERVICE_TIERS, granted_tier
 from cluster.routing.protocols import Outcome
-from cluster.telemetry.log import Summary
+from cluster.telemetry.summary import Summary
 from cluster.tenants.records import Tenant
 from cluster.validation import Json
 
@@ -66,7 +67,8 @@ class Pooler:
             name = body.model or spec.name
             if known := self.generator.fleet.known(spec.key):  # so that a mistake starts no replica
                 _pooling_for(body, name, known.info)
-            model = await self.generator.model_for(tenant, body.model)
+            with request.summary.queueing():
+                model = await self.generator.model_for(tenant, body.model)
             pooling = _pooling_for(body, name, model.info)
             root = tenant_root(model, tenant, body.cache_salt, None)
             context = min(context_of(model, tenant), model.info.capacity)
@@ -104,10 +106,12 @@ class _Run:
     request: PoolingRequest
     model: ModelInfo
     root: BlockHash
+    started: float = math.inf  # when a replica first worked on any input
 
     async def compute(self, inputs: Sequence[Input]) -> None:
         ticket, tenant = self.ticket, self.request.tenant
         ticket.choices, tokens = inputs, sum(len(each.tokens) for each in inputs)
+        self.request.summary.prompt_length = tokens
         limited = tenant.settings.tokens_per_minute != UNLIMITED
         await self.generator.admission.reserve(ticket, tokens * limited)
         pool = await self.generator.fleet.wait_for_pool(tenant.name, ticket.spec.key)
@@ -122,10 +126,14 @@ class _Run:
         for each in inputs[: min(len(parts), PARTS_PER_REPLICA * replicas)]:
             each.task = asyncio.create_task(drive())
             tasks.append(each.task)
+        began = time.monotonic()
         try:
             await asyncio.gather(*tasks)
         finally:
             ticket.stop()
+            await asyncio.wait(tasks)
+            started = min(self.started, ended := time.monotonic())
+            self.request.summary.spend(0, [started - began, 0, ended - started])
 
     async def _finish(self, part: Sequence[Input]) -> None:
         """After a replica is lost, only the inputs that it hadn't answered go to another."""
@@ -140,6 +148,7 @@ class _Run:
             survey = replace(survey, routed=replace(survey.routed, prompt_tokens=tokens))
             summary.pool, summary.routing_seconds = survey.pool, time.monotonic() - survey.began
             stay = _Stay(self, survey, dict(zip((each.id for each in asked), left, strict=True)))
+            summary.replica = stay.replica
             if not (error := await stay.run(asked)):
                 break
             if error.scope == "request":
@@ -216,6 +225,9 @@ class _Stay:
             self._suspicious = pool.trusts(self.replica)  # and so isn't just draining
         if not output.finish_reason:
             return
+        if timing := output.timing:
+            worked = sum(timing.seconds) - timing.seconds[QUEUE]
+            self._run.started = min(self._run.started, time.monotonic() - worked)
         answered = self._open.pop(output.request_id)
         answered.pooled, answered.cached = output.pooled, output.cached_tokens
         answered.reached = output.cached_tokens + output.computed_tokens

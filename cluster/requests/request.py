@@ -14,7 +14,7 @@ from cluster.protocol.base import Body, Head
 from cluster.protocol.messages import Chat, Prompt
 from cluster.protocol.options import AskedTier, CacheOptions, Options
 from cluster.protocol.results import CompletionDelta
-from cluster.telemetry.log import Summary
+from cluster.telemetry.summary import Summary
 from cluster.tenants.records import Tenant
 
 SERVICE_TIERS: tuple[ServiceTier, ...] = get_args(ServiceTier)  # as the engine numbers them

@@ -3,17 +3,20 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from redis.asyncio import Redis
 
 from cluster.stored import reachable
-from cluster.telemetry.log import Summary
+from cluster.telemetry.summary import Summary
 
 SLOT_SECONDS, SLOTS = 10, 90
+RECENT_MINUTES = 5
 _BINS_PER_DOUBLING = 4
+_COUNTS = "requests", "errors", "invalid", "prompt_tokens", "cached_tokens"
+_TIMES = {"first_token": "bin", "request": "whole"}  # and how their fields start
 
 
 class History:
@@ -24,10 +27,20 @@ class History:
     def add(self, summary: Summary) -> None:
         counts = Counter(requests=1, errors=int(summary.outcome in ("limited", "failed")))
         counts.update(prompt_tokens=summary.prompt_tokens, cached_tokens=summary.cached_tokens)
-        if summary.first_token_seconds:
-            counts[f"bin {round(_BINS_PER_DOUBLING * math.log2(summary.first_token_seconds))}"] += 1
+        counts["invalid"] = summary.outcome == "invalid"
+        whole = summary.seconds * (summary.outcome == "ok")
+        for name, seconds in zip(
+            _TIMES.values(), (summary.first_token_seconds, whole), strict=True
+        ):
+            if seconds:
+                counts[f"{name} {round(_BINS_PER_DOUBLING * math.log2(seconds))}"] = 1
+        counts = Counter({field: int(count) for field, count in counts.items() if count})
         for model in {"", summary.model}:
-            self._unsent[self._name(_slot(), model)].update(counts)
+            for tenant in {"", summary.tenant}:
+                self._unsent[self._name(_slot(), model, tenant)].update(counts)
+        if tenant := summary.tenant:
+            minute = self._unsent[self._minute_name(int(time.time() // 60))]
+            minute.update({f"{tenant} {field}": count for field, count in counts.items()})
 
     async def flush(self) -> None:
         """What Redis doesn't take is dropped."""
@@ -39,35 +52,61 @@ class History:
                 batch.expire(name, SLOT_SECONDS * SLOTS)
             await batch.execute()
 
-    async def points(self, model: str = "") -> list[dict[str, Any]]:
-        """Oldest first. Of all models, unless one is named."""
+    async def read(self, model: str = "", tenant: str = "") -> dict[str, Any]:
+        """The `points`, oldest first, and the last few minutes as a whole."""
         slots = range(_slot() + 1)[-SLOTS:]
-        with reachable("Redis, which holds the history,"):
-            async with self._redis.pipeline(transaction=False) as batch:
-                for slot in slots:
-                    batch.hgetall(self._name(slot, model))
-                return list(map(_point, slots, await batch.execute()))
+        found = await self._read(self._name(slot, model, tenant) for slot in slots)
+        points = [
+            {"time": slot * SLOT_SECONDS, **_figures(counts)}
+            for slot, counts in zip(slots, found, strict=True)
+        ]
+        recent = 60 * RECENT_MINUTES // SLOT_SECONDS
+        return {"points": points, "recent": _since(points[-recent]["time"], found[-recent:])}
 
-    def _name(self, slot: int, model: str) -> str:
-        return f"{self._prefix}:{slot}:{model}" if model else f"{self._prefix}:{slot}"
+    async def by_tenant(self) -> dict[str, dict[str, Any]]:
+        """The last few minutes of each tenant that had any request."""
+        minutes = range(int(time.time() // 60) + 1)[-RECENT_MINUTES:]
+        tenants: dict[str, Counter[str]] = defaultdict(Counter)
+        for counts in await self._read(map(self._minute_name, minutes)):
+            for field, count in counts.items():
+                tenant, _, own = field.partition(" ")
+                tenants[tenant][own] += count
+        return {name: _since(60 * minutes[0], [counts]) for name, counts in tenants.items()}
+
+    async def _read(self, names: Iterable[str]) -> list[Counter[str]]:
+        with reachable("Redis, which holds the history,"):
+            await self.flush()
+            async with self._redis.pipeline(transaction=False) as batch:
+                for name in names:
+                    batch.hgetall(name)
+                found = await batch.execute()
+        return [Counter({field.decode(): int(n) for field, n in each.items()}) for each in found]
+
+    def _name(self, slot: int, model: str, tenant: str) -> str:
+        return f"{self._prefix}:{slot}" + (tenant and f"/{tenant}") + (model and f":{model}")
+
+    def _minute_name(self, minute: int) -> str:
+        return f"{self._prefix}:tenants:{minute}"
 
 
 def _slot() -> int:
     return int(time.time() // SLOT_SECONDS)
 
 
-def _point(slot: int, stored: Mapping[bytes, bytes]) -> dict[str, Any]:
-    counts = Counter({field.decode(): int(count) for field, count in stored.items()})
-    bins = {int(field[4:]): count for field, count in counts.items() if field.startswith("bin ")}
-    point: dict[str, Any] = {"time": slot * SLOT_SECONDS}
-    point |= {
-        name: counts[name] for name in ("requests", "errors", "prompt_tokens", "cached_tokens")
-    }
-    for share in 50, 90:
-        point[f"first_token_p{share}"] = _seconds(bins, share) if bins else None
-    return point
+def _since(start: int, parts: list[Counter[str]]) -> dict[str, Any]:
+    return {"seconds": round(time.time() - start), **_figures(sum(parts, Counter()))}
 
 
-def _seconds(bins: Mapping[int, int], share: int) -> float:
+def _figures(counts: Counter[str]) -> dict[str, Any]:
+    figures: dict[str, Any] = {name: counts[name] for name in _COUNTS}
+    for name, start in _TIMES.items():
+        bins = {int(f.split()[1]): n for f, n in counts.items() if f.startswith(f"{start} ")}
+        figures |= {f"{name}_p{share}": _seconds(bins, share) for share in (50, 90)}
+    return figures
+
+
+def _seconds(bins: dict[int, int], share: int) -> float | None:
+    if not bins:
+        return None
     found = np.percentile([*bins], share, weights=[*bins.values()], method="inverted_cdf")
     return round(2 ** (float(found) / _BINS_PER_DOUBLING), 4)

@@ -4,7 +4,9 @@ import json
 import logging
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
 from typing import Any
 
 from cluster.config.keys import key_id
@@ -16,37 +18,25 @@ logger = logging.getLogger("ray.serve")
 acting: ContextVar[Mapping[str, str | None]] = ContextVar("acting")
 
 
-@dataclass
-class Summary:
-    """Filled in along the request's path."""
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "event_fields", None) or {"message": super().format(record)}
+        at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        return json.dumps({"time": at, "level": record.levelname, "event": "message", **fields})
 
-    id: str = ""
-    tenant: str = ""
-    key: str = ""  # its id
-    job: str = ""  # that it is a part of
-    model: str = ""  # its first name; empty if the request was refused unread
-    service_tier: str = ""
-    pool: str = ""  # the last one, as is the replica
-    replica: str = ""
-    status: int = 200  # 499 if the caller left
-    limit: str = ""  # that refused it
-    inputs: int = 0  # that were embedded or scored
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    resumes: int = 0
-    routing_seconds: float | None = None
-    first_token_seconds: float | None = None
-    seconds: float = 0
 
-    @property
-    def outcome(self) -> str:
-        named = {200: "ok", 409: "cancelled", 499: "cancelled", 429: "limited"}
-        return named.get(self.status, "failed" if self.status >= 500 else "invalid")
+def log_to(file: Path | None) -> None:
+    """Also append this process's lines to the file. Call it once Serve has set the logger up."""
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        handler = WatchedFileHandler(file)  # which follows a rotation
+        handler.setFormatter(_JsonLines())
+        logger.addHandler(handler)
 
 
 def log_event(event: str, **fields: object) -> None:
-    logger.info("%s", json.dumps({"event": event, **fields}))
+    fields = {"event": event, **fields}
+    logger.info("%s", json.dumps(fields), extra={"event_fields": fields})
 
 
 def log_admin(action: str, **fields: object) -> None:

@@ -1,12 +1,14 @@
 """Every Prometheus metric. Ray exports them, each with `ray_` before its name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from actors.protocol import Reading
 from cluster.telemetry.history import History
-from cluster.telemetry.log import Summary, log_event
+from cluster.telemetry.log import log_event
+from cluster.telemetry.recent import RecentRequests
+from cluster.telemetry.summary import Summary
 
 _BOTH = "tenant", "pool"  # A replica doesn't know its model's name, which can change while it runs.
 _ALL = *_BOTH, "model"
@@ -21,15 +23,20 @@ def _gauge(name: str, description: str, *labels: str) -> Gauge:
     return Gauge(f"warmfront_{name}", description, labels)  # type: ignore[arg-type]
 
 
-def _seconds(name: str, description: str) -> Histogram:
-    return Histogram(f"warmfront_{name}_seconds", description, _SECONDS, _ALL)  # type: ignore[arg-type]
+def _seconds(name: str, description: str, *more: str) -> Histogram:
+    return Histogram(f"warmfront_{name}_seconds", description, _SECONDS, _ALL + more)  # type: ignore[arg-type]
 
 
 class Observer:
     """Hears of each request's course, and tells the metrics, the log and the history."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(
+        self,
+        history: History,
+        recent: RecentRequests,
+        trace: Callable[[Summary], str] | None = None,
+    ) -> None:
+        self._history, self._recent, self._trace = history, recent, trace
         self._requests = _counter("requests", "Requests that ended.", *_ALL, "outcome")
         self._tokens = _counter("tokens", "Prompt, cached and completion tokens.", *_ALL, "kind")
         self._limited = _counter(
@@ -38,6 +45,7 @@ class Observer:
         self._inputs = _counter("inputs", "Texts that were embedded or scored.", *_ALL)
         self._resumes = _counter("resumes", "Requests that lost a replica.", *_ALL)
         self._whole = _seconds("request", "Time from admission to the end, if all went well.")
+        self._phases = _seconds("phase", "Time in each phase that a request went through.", "phase")
         self._routing = _seconds("routing", "Time to choose a replica.")
         self._first_token = _seconds("first_token", "Time from admission to the first token.")
         self._inter_token = _seconds("inter_token", "Time between deltas, over their tokens.")
@@ -49,8 +57,10 @@ class Observer:
         self._inter_token.observe(seconds_each, _labels(summary))
 
     def ended(self, summary: Summary) -> None:
-        fields = {k: round(v, 4) if isinstance(v, float) else v for k, v in vars(summary).items()}
-        log_event("request", **fields)
+        summary.trace_id = self._trace(summary) if self._trace else ""
+        log_event("request", **(fields := summary.fields()))
+        if summary.model:  # A flood that is refused unread would push the others out.
+            self._recent.add(fields)
         self._history.add(summary)
         labels = _labels(summary)
         self._requests.inc(1, labels | {"outcome": summary.outcome})
@@ -63,6 +73,9 @@ class Observer:
             self._limited.inc(1, by)
         if summary.outcome == "ok":
             self._whole.observe(summary.seconds, labels)
+        for phase, seconds in summary.phases().items():
+            if seconds and summary.replica:
+                self._phases.observe(seconds, labels | {"phase": phase})
         if summary.routing_seconds is not None:
             self._routing.observe(summary.routing_seconds, labels)
 
@@ -110,6 +123,7 @@ class ReplicaMetrics:
 class SupervisorMetrics:
     def __init__(self) -> None:
         self.redis_up = _gauge("redis_up", "1 while Redis answers.")
+        self.redis_writable = _gauge("redis_writable", "1 while Redis takes our writes.")
         self._target = _gauge(
             "replicas_target", "Replicas that a pool should have.", "pool", "model"
         )

@@ -23,6 +23,7 @@ class TenantAdmin:
     _spread: Callable[[], Awaitable[object]]  # returns once a change is in force
     _vet: Callable[[str, str, str], Awaitable[object]]  # raises if the model can't take an adapter
     _priced: bool = False
+    _metrics_key: str | None = None
 
     def describe(self, name: str) -> Fields:
         settings = self._registry.find(name).settings
@@ -170,7 +171,7 @@ class TenantAdmin:
         if keys and not self._admin_key:
             raise RequestError("tenant keys need admin_key in the config", param="api_keys")
         taken = {key for record in records.values() for key in (*record.keys, *record.revoked)}
-        if keys & {*taken, self._admin_key}:
+        if keys & {*taken, self._admin_key, self._metrics_key}:
             raise RequestError("a key is already in use, or was revoked", param="api_keys")
 
 

@@ -22,6 +22,14 @@ class LastUse:
             await self._redis.zadd(self._name, written, gt=True)
             self._unwritten = dict(self._unwritten.items() - written.items())
 
+    async def export(self) -> dict[str, float]:
+        await self.flush()
+        return {key.decode(): at async for key, at in self._redis.zscan_iter(self._name)}
+
+    async def restore(self, times: dict[str, float]) -> None:
+        if times:
+            await self._redis.zadd(self._name, times, gt=True)
+
     async def of(self, keys: list[str]) -> list[int | None]:
         """While Redis is away, only the uses that this gateway has seen since."""
         stored: list[Any] = [None] * len(keys)

@@ -94,6 +94,9 @@ class Registry:
         except PydanticCustomError as error:
             raise RequestError(error.message(), param=(error.context or {})["field"]) from None
 
+    def named(self, name: str) -> ModelSpec | None:
+        return self._by_name.get(name)
+
     def find_model(self, name: object) -> ModelSpec:
         """For an admin, by any of its names. No name is the default model."""
         if name in (None, ""):

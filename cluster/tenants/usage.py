@@ -137,6 +137,21 @@ class Meter:
         with contextlib.suppress(*REDIS_ERRORS):
             await self.flush()
 
+    async def catch_up(self) -> None:
+        """Return once Redis has what every gateway had counted."""
+        await asyncio.gather(self.flush(), asyncio.sleep(self._lag))
+
+    async def export(self, tenant: str) -> dict[str, Counter[str]]:
+        return {part: await self._read(name) for part, name in self._hashes(tenant).items()}
+
+    async def restore(self, tenant: str, saved: Mapping[str, Mapping[str, int]], id: str) -> None:
+        """Add what `export` gave, unless it was added under this id before."""
+        await self._redis.sadd(self._index, tenant)
+        for part, name in self._hashes(tenant).items():
+            amounts = [each for field, n in saved[part].items() for each in (_USAGE, field, n)]
+            await self._add([name, name, f"{name}:{id}"], [1, *amounts])
+        await self._redis.hset(self._revisions, tenant, secrets.token_hex(8))
+
     async def tenants(self) -> list[str]:
         """Those that have any usage, deleted ones too."""
         return [name.decode() for name in await self._redis.smembers(self._index)]  # type: ignore[union-attr]
@@ -156,7 +171,7 @@ class Meter:
         What was counted without a model's name is the `default_model`'s.
         """
         with reachable("Redis, which stores usage,"):
-            await asyncio.gather(self.flush(), asyncio.sleep(self._lag))
+            await self.catch_up()
             names = sorted({*tenants, *(await self.tenants() if everyone else ())})
             stored = {name: await self._usage_of(name) for name in names}
         days = start.isoformat(), end.isoformat()
@@ -190,6 +205,10 @@ class Meter:
             await self._add(keys, [self._batch, *amounts])
             await self._redis.hset(self._revisions, tenant, secrets.token_hex(8))
             del self._sealed[tenant]
+
+    def _hashes(self, tenant: str) -> dict[str, str]:
+        formats = {str(format): self._name(tenant, format) for format in (1, 2, 3)}
+        return formats | {"spent": self._spending(tenant)}
 
     def _spending(self, tenant: str) -> str:
         """Shared with gateways that write format 2, so that each sees what the other has spent."""

@@ -12,6 +12,7 @@ from actors.config import export_tokenizer
 from cache.connection import RedisAddress
 from cache.directory import Directory
 from cluster.api.app import create_api
+from cluster.backup import State
 from cluster.cache_api.explain import Explainer
 from cluster.cache_api.prefixes import CacheApi
 from cluster.chores import start_chores, stop
@@ -25,6 +26,7 @@ from cluster.requests.placement import Placer
 from cluster.requests.sharing import Sharing
 from cluster.telemetry.history import History
 from cluster.telemetry.metrics import Observer
+from cluster.telemetry.recent import RecentRequests
 from cluster.tenants.admin import TenantAdmin
 from cluster.tenants.budgets import Budgets
 from cluster.tenants.catalog import ModelAdmin
@@ -55,8 +57,10 @@ class Gateway:
         self.meter, self.limiter = Meter(redis, "", 1, settings.prices), Limiter(redis, "", 1)
         self.budgets, self.watchdog = Budgets(registry, self.meter), Watchdog(registry)
         self.last_use = LastUse(redis, "")
+        self.history, self.recent = History(redis, ""), RecentRequests(redis, "")
+        self.observer = Observer(self.history, self.recent)
         admission = Admission(
-            self.limiter, self.meter, self.budgets, self.watchdog, 1, Observer(History(redis, ""))
+            self.limiter, self.meter, self.budgets, self.watchdog, 1, self.observer
         )
         fleet = FakeFleet(registry, served, *engines)
         dispatcher = Dispatcher(Placer(fleet, Directory(redis, ""), settings.routing))
@@ -65,6 +69,9 @@ class Gateway:
         self.jobs = Jobs(settings, store, JobQueue(redis, "", name), registry, generator)
         parts = {"settings": settings, "registry": registry, "generator": generator}
         parts |= {name: vars(self)[name] for name in ("meter", "budgets", "watchdog", "last_use")}
+        parts |= {"history": self.history, "recent": self.recent}
+        stores = self.meter, self.last_use, store, JobQueue(redis, "", name), self.jobs.files
+        parts |= {"state": State(settings, redis, registry, *stores), "spread": self.catch_up}
         hooks = self.catch_up, lambda *adapter: asyncio.sleep(0)
         parts["admin"] = TenantAdmin(registry, settings.admin_key, *hooks, bool(settings.prices))
         self.catalog = parts["catalog"] = ModelAdmin(registry, parts["admin"], self.catch_up)

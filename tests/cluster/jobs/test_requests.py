@@ -8,6 +8,7 @@ from cache.results import MemoryResults
 from cluster.chores import stop
 from cluster.config import Settings
 from cluster.errors import RequestError
+from tests.servers import redis_under_sentinel
 
 pytestmark = pytest.mark.anyio
 ROUTE, ASYNC = "/v1/completions", {"x-synchronous": "false"}
@@ -316,3 +317,25 @@ async def test_a_stream_past_its_limit_ends_with_an_error_and_its_work_stops(
     assert ("stream: may have" in last, done) == (True, "data: [DONE]")
     await until(lambda: not model.counts["running"])
     assert model.counts["tokens"] < 5000
+
+
+async def test_a_running_job_and_the_tenants_outlive_a_sentinel_failover(
+    start, model, until, tmp_path
+):
+    with redis_under_sentinel(tmp_path) as (url, master, replica):
+        http = (await start(redis_url=url).join()).http
+        expected, model.allowance = await direct(http), 5
+        await http.put("/admin/tenants/early")
+        token = await submit(http)
+        await until(lambda: not model.allowance)
+        await until(lambda: replica.client().keys("*:notes:*"))
+        master.stop()
+        model.allowance = 10**9
+        assert await direct(http) == expected
+
+        async def writes():
+            return (await http.put("/admin/tenants/late")).is_success
+
+        await until(writes)
+        assert [each["text"] for each in (await collect(http, token)).json()["choices"]] == expected
+        assert {b"early", b"late"} <= set(replica.client().hkeys(":tenants"))

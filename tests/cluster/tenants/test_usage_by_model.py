@@ -12,7 +12,7 @@ from cluster.errors import BudgetError, RateLimitError
 from cluster.protocol.results import Tokens
 from cluster.requests.admission import SAMPLES
 from cluster.telemetry.history import History
-from cluster.telemetry.log import Summary
+from cluster.telemetry.summary import Summary
 from cluster.tenants.usage import this_month
 from tests.cluster.jobs.test_requests import BODY, ROUTE
 from tests.cluster.tenants.test_billing import usage
@@ -161,7 +161,7 @@ async def test_the_history_is_of_all_models_or_of_one(serve):
         history.add(Summary(model=model, status=status))
     await history.flush()
     for model, expected in {"": [4, 2], "embed": [2, 1], "m": [1, 0], "gone": [0, 0]}.items():
-        points = await history.points(model)
+        points = (await history.read(model))["points"]
         assert [sum(p[field] for p in points) for field in ("requests", "errors")] == expected
 
 
