@@ -5,6 +5,7 @@ import json
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +41,10 @@ CASES = {
 
 
 def ours(runner: Runner, info: ModelInfo, case: Case) -> Callable[[], float]:
-    scheduler = scheduler_for(runner, info)
+    """It counts a token for each step, and so doesn't speculate."""
+    scheduler = scheduler_for(
+        runner, replace(info, settings=replace(info.settings, speculation=False))
+    )
     prompts = [random_tokens(case.context) for _ in range(case.requests)]
     if case.shared:
         prompts = [prompts[0] + random_tokens(1) for _ in prompts]
@@ -128,7 +132,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="words in the names of the cases to run")
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
-    runner, info = load(folder, EngineSettings(threads=args.threads or 0, dtype=args.dtype))
+    settings = EngineSettings(threads=args.threads or 0, dtype=args.dtype)
+    runner, info = load(folder, settings)
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=info.settings.dtype)
     model.to(info.settings.device)
     results = {}

@@ -166,7 +166,9 @@ def measure(tiny: bool, graphs: bool, peer: bool, repeats: int) -> Iterator[tupl
     # The first requests decode while the last ones' prompts are computed.
     tokens = max(case.requests * (case.context + 8 * DECODE_STEPS) for case in cases.values())
     blocks = tokens // EngineSettings.block_size
-    settings = EngineSettings(dtype="bfloat16", kv_blocks=blocks, threads=1, cuda_graphs=graphs)
+    settings = EngineSettings(
+        dtype="bfloat16", kv_blocks=blocks, threads=1, cuda_graphs=graphs, speculation=False
+    )
     began = time.perf_counter()
     runner, info = load(InMemory(model), settings)
     model = model if peer else None

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -60,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", action="append", default=[], help="of a server that is running")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="of its programs")
-    parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[], help="the model, for llama.cpp")
     parser.add_argument("--vllm", type=Path, metavar="PYTHON", help="of an environment that has it")
     parser.add_argument("--dtypes", nargs="+", default=["float32"], help="for Warmfront and vLLM")
     parser.add_argument("--repeats", type=int, default=3)
@@ -75,9 +76,9 @@ def main() -> None:
     for dtype in args.dtypes if args.vllm else ():
         model = Settings().source().fetch()
         sides[f"vllm {dtype}"] = partial(vllm_server, args.vllm, model, dtype, THREADS, CLIENTS)
-    for flash in ("on", "off") if args.llama_cpp else ():
-        server = args.llama_cpp, args.gguf, flash, THREADS, CLIENTS
-        sides[f"llama -fa {flash}"] = partial(llama_server, *server)
+    for gguf, flash in product(args.gguf, ("on", "off")):
+        server = args.llama_cpp, gguf, flash, THREADS, CLIENTS
+        sides[f"llama {gguf.stem} -fa {flash}"] = partial(llama_server, *server)
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
     for name, start in [*sides.items()] * args.repeats:
         began = time.perf_counter()

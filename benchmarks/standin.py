@@ -196,7 +196,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = LlamaConfig(vocab_size=VOCAB, num_attention_heads=2, **sizes)
         LlamaForCausalLM(config).save_pretrained(folder)
-        runner, info = load(Path(folder), EngineSettings())
+        runner, info = load(Path(folder), EngineSettings(speculation=False))
     gc.freeze()  # or a full collection walks all of torch and transformers, for many steps' time
 
     def side(overlaps: bool, prompts: tuple[int, int]) -> float:

@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     folder = ModelSource(args.model).fetch()
-    runner, info = load(folder, EngineSettings())
+    runner, info = load(folder, EngineSettings(speculation=False))
     measure = partial(rate, runner, info)
     sides = {"half": partial(measure, BATCH // 2), "free": partial(measure, 0)}
     results = {"constrained (tokens/s)": alternate(sides, args.repeats)}
