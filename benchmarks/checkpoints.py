@@ -9,10 +9,11 @@ from pathlib import Path
 
 from actors.protocol import EngineRequest
 from benchmarks.harness import report
-from benchmarks.loads import BLOCK, Load, mooncake
+from benchmarks.loads import BLOCK, Load
 from benchmarks.scheduling import bare_scheduler, result_of
 from cache.checkpoints import KVCacheSpec
 from cache.keys import NO_PARENT, key_of
+from cluster.bench.loads import read_trace
 
 # With how many of its blocks fit in one of a model that has full attention in all those layers.
 MODELS = {
@@ -44,7 +45,7 @@ def reuse(load: Load, spec: KVCacheSpec, blocks: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    load = mooncake(parser.parse_args().trace)
+    load = read_trace(parser.parse_args().trace)
     figures = {
         f"prompt tokens reused with the bytes of {size:,} blocks (%)": {
             name: [reuse(load, spec, size * ratio)] for name, (spec, ratio) in MODELS.items()

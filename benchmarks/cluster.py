@@ -1,7 +1,6 @@
-"""Starts a cluster for a benchmark, and sends it timed requests."""
+"""Starts a cluster for a benchmark, and connects to it."""
 
 import contextlib
-import json
 import os
 import random
 import socket
@@ -10,23 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 import yaml
 
 START_SECONDS = 300
 ROOT = Path(__file__).parents[1]
-
-
-class Answer(NamedTuple):
-    first_token: float  # seconds after it was sent
-    gaps: list[float]  # seconds between its chunks
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
 
 
 def free_port() -> int:
@@ -81,29 +71,3 @@ def started_cluster(
 
 def client_of(url: str) -> httpx.AsyncClient:
     return httpx.AsyncClient(base_url=url, timeout=600, limits=httpx.Limits(max_connections=None))
-
-
-async def complete(
-    client: httpx.AsyncClient,
-    prompt: str | list[int],
-    max_tokens: int,
-    tenant: str = "default",
-    **more: object,
-) -> Answer:
-    body: dict[str, object] = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-    body.update(ignore_eos=True, stream=True, stream_options={"include_usage": True}, **more)
-    began, moments, last = time.perf_counter(), [], ""
-    headers = {"x-tenant": tenant}
-    async with client.stream("POST", "/v1/completions", json=body, headers=headers) as response:
-        async for line in response.raise_for_status().aiter_lines():
-            if line.startswith("data: {"):
-                moments.append(time.perf_counter())
-                last = line
-    usage = json.loads(last.removeprefix("data: "))["usage"]
-    return Answer(
-        moments[0] - began,
-        [after - before for before, after in pairwise(moments[:-1])],
-        usage["prompt_tokens"],
-        (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
-        usage["completion_tokens"],
-    )

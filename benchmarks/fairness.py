@@ -12,9 +12,10 @@ from collections import defaultdict
 import httpx
 import numpy as np
 
-from benchmarks.cluster import Answer, client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.costly import batch_of, start_batch
 from benchmarks.harness import Samples, random_tokens, report
+from cluster.bench.client import Answer, complete
 
 FLOOD_REQUESTS, FLOOD_TOKENS, CHAT_TOKENS, OUTPUT_TOKENS = 32, 512, 64, 8
 SETTLE_SECONDS, BATCH_LINES, LINE_TOKENS = 6, 20_000, 4

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.cluster import Answer
 from benchmarks.harness import Samples
+from cluster.bench.client import Answer
 
 REUSE, MEAN, P90 = "reuse (%)", "mean first token (ms)", "p90 first token (ms)"
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import httpx
 
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.harness import random_tokens, report
+from cluster.bench.client import complete
 
 DOCUMENTS, QUESTIONS, DOCUMENT_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 20, 10, 512, 16, 8
 POSSIBLE = DOCUMENTS * (QUESTIONS - 1) * DOCUMENT_TOKENS

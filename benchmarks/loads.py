@@ -1,51 +1,24 @@
 """Loads for the routing benchmarks. Prompts are shrunk: a 16-token block stands for 512 tokens."""
 
-import json
 import random
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
 from itertools import accumulate, count, islice
 from pathlib import Path
-from typing import NamedTuple
 
-BLOCK, SHRINK = 16, 32
+from cluster.bench.loads import BLOCK as BLOCK
+from cluster.bench.loads import Call as Call
+from cluster.bench.loads import Load as Load
+from cluster.bench.loads import read_trace
+
 VOCABULARY = 1024
 SECONDS = 3600  # that a made-up load lasts, like the trace
 NAMES = "trace", "chat", "system"
 
 
-class Call(NamedTuple):
-    at: float  # seconds
-    ids: Sequence[int]  # one for each block; an id stands for everything up to that block's end
-    length: int  # of the shrunk prompt
-    output: int  # tokens, not shrunk
-
-    @property
-    def full_blocks(self) -> Sequence[int]:
-        return self.ids[: self.length // BLOCK]
-
-    def prompt(self) -> list[int]:
-        runs = (random.Random(id).choices(range(VOCABULARY), k=BLOCK) for id in self.ids)
-        return [token for run in runs for token in run][: self.length]
-
-
-Load = Sequence[Call]
-
-
 def load_of(name: str, trace: Path, requests: int, seed: int = 0) -> Load:
     if name == "trace":
-        return thinned(mooncake(trace), requests, seed)
+        return thinned(read_trace(trace), requests, seed)
     return {"chat": chat, "system": system_prompts}[name](requests, seed)
-
-
-def mooncake(trace: Path) -> Load:
-    rows = map(json.loads, trace.read_text().splitlines())
-    return [
-        Call(
-            r["timestamp"] / 1e3, r["hash_ids"], -(-r["input_length"] // SHRINK), r["output_length"]
-        )
-        for r in rows
-    ]
 
 
 def chat(requests: int, seed: int = 0) -> Load:

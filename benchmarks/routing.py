@@ -15,12 +15,13 @@ from statistics import median
 import httpx
 
 from benchmarks import loads, peers
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.figures import REUSE, figures_of, record
 from benchmarks.harness import Samples, report
 from benchmarks.simulator import Machine, Simulator
 from benchmarks.tiny import save_model
 from benchmarks.trace import CLIENTS, replay
+from cluster.bench.client import complete
 
 REPLICAS = 2
 LEAST_BLOCKS = 256  # hold the trace's longest prompt

@@ -16,9 +16,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.harness import Samples, random_tokens, report
 from benchmarks.llama import llama_server, vllm_server
+from cluster.bench.client import complete
 from cluster.config import Settings
 
 THREADS, CLIENTS, PROMPT_TOKENS, OUTPUT_TOKENS = 2, 16, 32, 128

@@ -9,9 +9,10 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.harness import Samples, random_tokens, report
 from benchmarks.tiny import WHOLE_VOCABULARY, save_model
+from cluster.bench.client import complete
 
 CLIENTS, PARTS = 10, 10
 TENANTS = {"a": {"tokens_per_minute": 10**9}, "b": {}}

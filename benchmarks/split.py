@@ -11,8 +11,9 @@ from collections import defaultdict
 import httpx
 import numpy as np
 
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.harness import Samples, random_tokens, report
+from cluster.bench.client import complete
 
 STREAMS, STREAM_TOKENS, BURST, BURST_TOKENS = 2, 200, 6, 1024
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.cluster import Answer, client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.figures import figures_of, record
 from benchmarks.harness import Samples, report
 from benchmarks.llama import llama_server, sglang_router
+from cluster.bench.client import Answer, complete
 
 CLIENTS, CONVERSATIONS, TURNS = 3, 9, 4
 DOCUMENT_WORDS, TURN_WORDS, OUTPUT_TOKENS = 400, 30, 8

@@ -4,8 +4,9 @@ import argparse
 import asyncio
 from collections import defaultdict
 
-from benchmarks.cluster import client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.harness import Samples, random_tokens, report
+from cluster.bench.client import complete
 
 # The device and the host tier each hold one prompt. Requests alternate between two replicas.
 ENGINE = {"kv_blocks": 65, "host_cache": "48MB", "disk_cache": "1GB"}

@@ -9,12 +9,14 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from benchmarks.cluster import Answer, client_of, complete, running_cluster
+from benchmarks.cluster import client_of, running_cluster
 from benchmarks.figures import REUSE, figures_of
 from benchmarks.harness import report
-from benchmarks.loads import BLOCK, Load, mooncake, pooled_reuse
+from benchmarks.loads import BLOCK, Load, pooled_reuse
 from benchmarks.tiny import LAYERS, save_model
 from cache.sealing import HEADER_BYTES
+from cluster.bench.client import Answer, complete
+from cluster.bench.loads import read_trace
 
 DEVICE_BLOCKS, HOST_BLOCKS, DISK_BLOCKS = 4000, 8000, 8000
 BLOCK_BYTES = LAYERS * 2 * BLOCK * 16 * 4  # one KV head of 16 floats
@@ -39,7 +41,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--device-only", action="store_true")
     args = parser.parse_args()
-    load, sealed = mooncake(args.trace), BLOCK_BYTES + HEADER_BYTES
+    load, sealed = read_trace(args.trace), BLOCK_BYTES + HEADER_BYTES
     on_disk = -(-sealed // 4096) * 4096
     tiers = {"host_cache": HOST_BLOCKS * sealed, "disk_cache": DISK_BLOCKS * on_disk}
     reuse = {}

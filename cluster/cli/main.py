@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli import backup, batch, cache, explain, models, requests, tenants
+from cluster.cli import backup, batch, bench, cache, explain, models, requests, tenants
 from cluster.cli.client import (
     DEFAULT_URL,
     AdminKey,
@@ -45,6 +45,7 @@ main.add_typer(requests.requests, name="requests")
 main.command()(explain.explain)
 main.command()(tenants.usage)
 main.command()(batch.batch)
+main.command()(bench.bench)
 main.command()(backup.backup)
 main.command()(backup.restore)
 

@@ -95,10 +95,21 @@ def test_the_model_answers_and_stops_by_itself(server):
     assert chat.choices[0].finish_reason == "stop"
 
 
+def run_example(server, name, folder):
+    (address,) = re.findall(r"Ray address, for a handle, is (\S+)", server.log.read_text())
+    env, example = os.environ | {"RAY_ADDRESS": address}, [sys.executable, ROOT / "examples" / name]
+    return subprocess.check_output(example, env=env, cwd=folder, text=True)
+
+
+def test_ray_data_gets_an_answer_for_each_row(server, tmp_path):
+    cached = re.findall(
+        r"row \d+\? \((\d+) tokens cached\) \S", run_example(server, "ray_data.py", tmp_path)
+    )
+    assert (len(cached), sum(int(each) > 200 for each in cached) >= 14) == (16, True)
+
+
 def test_the_example_runs_as_its_own_process(server, tmp_path):
-    env = os.environ | {"RAY_ADDRESS": server.ray_address}
-    example = [sys.executable, ROOT / "examples" / "handle.py"]
-    printed = subprocess.check_output(example, env=env, cwd=tmp_path, text=True)
+    printed = run_example(server, "handle.py", tmp_path)
     cold, warm = map(int, re.findall(r"(\d+) of \d+ cached", printed))
     assert (cold, warm > 200) == (0, True)
     assert "Shared replicas: 2" in printed

@@ -35,6 +35,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert read_config(tmp_path / "app.yaml").settings == read_config(DEFAULT).settings
 
 
+def test_a_second_warmfront_application_is_refused(tmp_path):
+    second = "- {name: other, import_path: 'cluster.app:build', route_prefix: /other}\n"
+    (tmp_path / "app.yaml").write_text(HEAD + "    release: 1\n" + second)
+    with pytest.raises(ConfigError, match=r"line 6: .*only one Warmfront application"):
+        read_config(tmp_path / "app.yaml")
+
+
 def test_explicit_values_win_and_blank_sections_mean_defaults(read):
     lines = "shared: {replicas: 0}", "engine: {kv_cache: 20GB, threads: auto}", "tenants:", "  a:"
     settings = read(*lines, "routing:").settings

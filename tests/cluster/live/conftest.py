@@ -21,6 +21,8 @@ def config(tiny_model):
         "served_model_name": ["tiny", "org/alias"],
         "chat_template": "chatml-tools.jinja",
         "admin_key": "admin-secret",
+        "metrics_key": "metrics-secret",
+        "log_file": "log.jsonl",
         "engine": {"kv_blocks": 400, "max_adapters": 2},
         "prices": {"input": 0.2, "cached_input": 0.02, "output": 0.8},
         "gateway": {"replicas": 2},
