@@ -25,7 +25,7 @@ from actors.replica.launch import EngineSpec
 from actors.replica.link_server import LinkServer
 from actors.replica.names import folder_of
 from actors.worker import loading
-from actors.worker.capacity import yield_to_others
+from actors.worker.capacity import dismiss_helpers, yield_to_others
 from cache.stores import DiskStore, MemoryStore, Store
 from cache.tiers import DISK, HOST, Tiers
 
@@ -51,6 +51,7 @@ async def _start(spec: EngineSpec, reply: BinaryIO) -> Hello:
     engine = AsyncEngine(info, runner, tiers, partial(export_tokenizer, folder))
     if model.settings.device == "cpu":
         engine.core.ask(yield_to_others)
+        dismiss_helpers()
     return Hello(PROTOCOL_VERSION, LinkServer(engine, spec.host).address, model.fingerprint)
 
 

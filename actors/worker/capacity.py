@@ -1,5 +1,6 @@
 """What this node has room for: KV blocks, and threads."""
 
+import ctypes
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ CPU_MEMORY_SHARE = 0.25  # of what is available, since a node runs several repli
 GPU_MEMORY_SHARE = 0.92  # the rest is for fragmentation
 CUDA_CONTEXT = 768 << 20  # what a process takes outside torch's allocator
 CPU_NICENESS = 15
+_OMP_PAUSE_SOFT = 1
 
 
 def kv_blocks(settings: EngineSettings, layout: Layout, adapter_bytes: int, on_gpu: bool) -> int:
@@ -67,6 +69,16 @@ def yield_to_others() -> None:
     """Lower this thread's priority, or on a full node requests queue where nothing is fair."""
     if sys.platform == "linux":  # where a priority is a thread's own
         os.nice(max(0, CPU_NICENESS - os.nice(0)))
+
+
+def dismiss_helpers() -> None:
+    """End this thread's OpenMP workers, once another thread has taken the computing over.
+
+    With more workers than cores, even idle ones, they all sleep after each operation instead of
+    spinning briefly. Waking them twenty times made a step a third longer.
+    """
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def _numbers(path: str, pattern: str) -> list[int]:
