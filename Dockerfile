@@ -7,7 +7,14 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir torch==2.13.0
 COPY . /opt/warmfront
-RUN pip install --no-cache-dir /opt/warmfront && useradd --create-home --uid 1000 warmfront
+RUN pip install --no-cache-dir "/opt/warmfront[otel]" \
+    && useradd --create-home --uid 1000 warmfront
+
+# torch brings CUDA, and the host brings the driver. GKE only mounts it at /usr/local/nvidia.
+# NVIDIA_VISIBLE_DEVICES stays unset: `all` would give every GPU to a pod that asked for none.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 # Models, compiled kernels and state_dir all end up in here.
 USER 1000

@@ -9,6 +9,7 @@ applications:
     args:
       model: Qwen/Qwen3-8B
       admin_key: env:WARMFRONT_ADMIN_KEY
+      # metrics_key: env:WARMFRONT_METRICS_KEY  # lets Prometheus read /metrics, and no more
       redis_url: env:WARMFRONT_REDIS_URL
       state_dir: /var/lib/warmfront  # on each node; only its `files` must be shared
       drain_timeout: 10m
