@@ -60,7 +60,7 @@ class _Row(msgspec.Struct):
     timestamp: float  # milliseconds
     input_length: Annotated[int, msgspec.Meta(gt=0)]
     output_length: Annotated[int, msgspec.Meta(ge=0)]
-    hash_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**63)]]
+    hash_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**62)]]
 
 
 def read_trace(path: Path, speed: float = 1) -> Load:

@@ -55,8 +55,7 @@ def launch(config: Config, dashboard: bool, metrics_port: int | None) -> None:
     except KeyboardInterrupt:
         print("Stopping...", file=sys.stderr)
     finally:
-        serve.shutdown()
-        ray.shutdown()
+        ray_serve.shut_down()
 
 
 def _check_machine(config: Config, metrics_port: int | None) -> None:

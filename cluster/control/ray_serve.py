@@ -100,6 +100,20 @@ def deploy_config(config: ServeDeploySchema) -> None:
     _client().deploy_apps(config)
 
 
+def shut_down() -> None:
+    """Serve ends its controller by killing it, which Ray would report as that of a failed task."""
+    worker: Any = ray._private.worker
+    show = worker.print_to_stdstream
+
+    def unless_expected(data: dict[str, Any], ignore_prefix: bool) -> None:
+        if not all(line.startswith("Task ServeController.") for line in data["lines"]):
+            show(data, ignore_prefix)
+
+    worker.print_to_stdstream = unless_expected
+    serve.shutdown()
+    ray.shutdown()
+
+
 def scale(name: str, deployment: str, replicas: int) -> None:
     """Unlike deploying again, this leaves the other replicas as they are."""
     controller = _client()._controller
@@ -126,10 +140,10 @@ def is_deleting() -> bool:
 
 def is_draining() -> bool:
     """Whether the replica that asks is being stopped. Serve says so only after its last call."""
-    own, controller = serve.get_replica_context(), _client()._controller
-    asked = controller.get_deployment_details.remote(own.app_name, own.deployment)
+    own = serve.get_replica_context()
     with suppress(KeyError):  # while the application is being built or deleted
-        states = {each.replica_id: each.state for each in ray.get(asked, timeout=5).replicas}
+        replicas = _applications()[own.app_name]["deployments"][own.deployment]["replicas"]
+        states = {each["replica_id"]: each["state"] for each in replicas}
         return bool(states[own.replica_id.unique_id] == "STOPPING")
     return False
 

@@ -28,7 +28,7 @@ def text_of(server, key, job):
 
 
 def complaints(server):
-    return re.findall(r".*(?:ERROR|Traceback|\wError|without Redis).*", server.log.read_text())
+    return re.findall(r".*(?:ERROR|Traceback|Error|without Redis).*", server.log.read_text())
 
 
 @pytest.mark.long

@@ -22,7 +22,9 @@ def test_probes_of_a_machine_give_that_machine():
 
     probes = Probes({n: first_token(n) for n in (1, 500, 1500)}, 0.011, 0.011, 0.018)
     found = machine_of(probes, Machine(2000, 1, 512), step_limit=60)
-    assert vars(found) == pytest.approx(vars(replace(MACHINE, latency=0.2)), rel=0.02)
+    assert found.seconds_per_output is None
+    expected = replace(MACHINE, latency=0.2, seconds_per_output=0)
+    assert vars(replace(found, seconds_per_output=0)) == pytest.approx(vars(expected), rel=0.02)
 
 
 def test_the_fit_finds_how_much_slower_a_run_was_than_the_probes():
