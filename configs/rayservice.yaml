@@ -18,8 +18,7 @@ spec:
         args:
           model: Qwen/Qwen3-8B
           admin_key: env:WARMFRONT_ADMIN_KEY
-          # No key has this hash. Put that of Prometheus's key here, or env:NAME.
-          metrics_key: sha256:0000000000000000000000000000000000000000000000000000000000000000
+          metrics_key: env:WARMFRONT_METRICS_KEY
           redis_url: env:WARMFRONT_REDIS_URL
           state_dir: /state
           drain_timeout: 5m  # Keep the workers' two timeouts above it.

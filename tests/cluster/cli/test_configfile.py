@@ -165,6 +165,7 @@ def test_a_failed_replica_ends_the_start_once_serve_gives_up_or_the_model_is_ref
 
 def test_the_configs_for_deployment_are_valid(tmp_path, monkeypatch):
     monkeypatch.setenv("WARMFRONT_ADMIN_KEY", "secret")
+    monkeypatch.setenv("WARMFRONT_METRICS_KEY", "another")
     monkeypatch.setenv("WARMFRONT_REDIS_URL", "redis://localhost")
     service = yaml.safe_load((SHIPPED / "rayservice.yaml").read_text())
     (tmp_path / "inner.yaml").write_text(service["spec"]["serveConfigV2"])

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from cluster.config.keys import hash_key
 from tests.cluster.live.test_pools import ids, pids, steady_traffic
 from tests.servers import eventually
 
@@ -19,6 +20,7 @@ def test_changes_roll_without_failing_a_request_and_so_does_going_back(server, c
     before, redis = pids(server), server.status()["redis"]["pid"]
     edited = config | {"routing": {"profile": "round_robin"}, "tenants": {}, "gateway": {}}
     edited |= {"served_model_name": ["tiny", "new-name"], "jobs": {"concurrency": 1}}
+    edited |= {"metrics_key": hash_key("rotated")}
     asked = {"model": "tiny", "prompt": "Go", "max_tokens": 600, "temperature": 0}
     expected = server.complete(tenant=tenant, **asked)["text"]
 
@@ -36,6 +38,8 @@ def test_changes_roll_without_failing_a_request_and_so_does_going_back(server, c
     assert (pids(server), server.status()["redis"]["pid"]) == (before, redis)
     assert {server.complete([7] * 99, tenant)["replica"] for _ in range(2)} == ids(server)
     assert server.client("acme-secret").get("/v1/models").status_code == 403
+    scrapes = [server.client(key).get("/metrics") for key in ("metrics-secret", "rotated")]
+    assert [each.status_code for each in scrapes] == [401, 200]
 
     with steady_traffic(server, tenant):
         for args in edited | {"engine": config["engine"] | {"kv_blocks": 300}}, config:
