@@ -47,7 +47,10 @@ def explain(
         f"{answer['replica']}, the choice in pool {answer['pool']}.\n"
     )
     _print_costs(answer["candidates"], answer["replica"])
-    if divergence := answer["divergence"]:
+    divergence = answer["divergence"]
+    if divergence and divergence["cause"] == "cache_off":
+        print("\nThis tenant caches nothing: it has `cache: false` or `max_cache_share: 0`.")
+    elif divergence:
         _print_divergence(divergence)
 
 
