@@ -5,10 +5,11 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 FOLDER = Path(__file__).parents[2] / "dashboard"
+_KINDS = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 FILES = {
-    "/dashboard": ("index.html", "text/html"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
-    "/dashboard.js": ("dashboard.js", "text/javascript"),
+    "/dashboard" if file.name == "index.html" else f"/dashboard/{file.name}": file
+    for file in FOLDER.iterdir()
+    if file.suffix in _KINDS
 }
 _POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
 
@@ -16,9 +17,9 @@ routes = APIRouter(include_in_schema=False)
 
 
 def _file(request: Request) -> Response:
-    name, kind = FILES[request.scope["route"].path]
+    file = FILES[request.scope["route"].path]
     headers = {"content-security-policy": _POLICY, "cache-control": "no-cache"}
-    return Response((FOLDER / name).read_bytes(), headers=headers, media_type=kind)
+    return Response(file.read_bytes(), headers=headers, media_type=_KINDS[file.suffix])
 
 
 for _path in FILES:
