@@ -1,11 +1,11 @@
 // Signs in, keeps the feeds going, and marks what is old.
 
-import { Feed } from "./api.js";
-import { showCharts } from "./charts.js";
-import { $, offer, patch } from "./dom.js";
-import { allowed, showChoices } from "./prompt.js";
-import { handleScaling } from "./scaling.js";
-import { showModels, showPools, showTenants } from "./tables.js";
+import { Feed } from "./dashboard/api.js";
+import { showCharts } from "./dashboard/charts.js";
+import { $, offer, patch } from "./dashboard/dom.js";
+import { allowed, showChoices } from "./dashboard/prompt.js";
+import { handleScaling } from "./dashboard/scaling.js";
+import { showModels, showPools, showTenants } from "./dashboard/tables.js";
 
 const WRONG_KEY = "That is not the admin key.";
 const main = document.querySelector("main");

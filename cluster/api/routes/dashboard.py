@@ -6,8 +6,13 @@ from fastapi import APIRouter, Request, Response
 
 FOLDER = Path(__file__).parents[2] / "dashboard"
 _KINDS = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_ENTRIES = {
+    "index.html": "/dashboard",
+    "dashboard.css": "/dashboard.css",
+    "dashboard.js": "/dashboard.js",
+}
 FILES = {
-    "/dashboard" if file.name == "index.html" else f"/dashboard/{file.name}": file
+    _ENTRIES.get(file.name, f"/dashboard/{file.name}"): file
     for file in FOLDER.iterdir()
     if file.suffix in _KINDS
 }
