@@ -38,15 +38,16 @@ class Replica(replicas.Replica):
 
     def __init__(self, model, device, folder, host=0, disk=0, blocks=8, load=load):
         settings = EngineSettings(device=device, dtype="float32", kv_blocks=blocks, threads=1)
-        super().__init__(*load(model, settings), folder, host, disk, max_step_tokens=64)
+        # Speculation depends on timing, and these tests count outputs.
+        steps = {"max_step_tokens": 64, "speculation": False}
+        super().__init__(*load(model, settings), folder, host, disk, **steps)
         self.scheduler.pacer = Unpaced(math.inf, 4096)
 
     async def run(self, prompt, tenant="acme", **more):
         """The greedy output, and the cached tokens."""
         order = make_request(str(next(_ids)), prompt, 8, tenant, sampling=SamplingParams(0), **more)
-        self.engine.add(order)
-        updates = [await self.updates.get() for _ in range(8)]
-        return [update.token_ids[0] for update in updates], updates[-1].cached_tokens
+        outputs = await self.outputs(order)
+        return [token for each in outputs for token in each.token_ids], outputs[-1].cached_tokens
 
     async def tiers(self, prompt, tenant="acme"):
         return (await self.offloader.locate([make_request("", prompt, 1, tenant).keys]))[0]
