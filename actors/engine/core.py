@@ -4,6 +4,7 @@ A step is planned and launched while the one before it is still on the device. O
 loop wait for that one, and commit it.
 """
 
+import asyncio
 import contextlib
 import logging
 import threading
@@ -68,6 +69,10 @@ class Engine:
         answer.set_running_or_notify_cancel()  # so that the asker's leaving doesn't cancel it
         self._commands.put(lambda: answer.set_result(command()))
         return answer
+
+    async def call(self, command: Callable[[], T]) -> T:
+        """`ask`, for an event loop."""
+        return await asyncio.wrap_future(self.ask(command))
 
     def wake(self) -> None:
         """Plan again. Whoever has a request wait for KV calls this when that has come."""

@@ -30,7 +30,7 @@ class CheckpointFetcher:
         while done < len(keys):
             batch = await self._read(peer, keys[done : done + self._offloader.batch], sources)
             blocks = [block for _, block in missing[done : done + len(batch)]]
-            if not await self._ask(partial(self._write, request, missing, blocks, batch)):
+            if not await self._engine.call(partial(self._write, request, missing, blocks, batch)):
                 raise BadBlockError("the checkpoint, or a block before it, is gone")
             done += len(batch)
         # Blocks that were on the device were no hit without the checkpoint, and count as its.
@@ -43,7 +43,7 @@ class CheckpointFetcher:
     ) -> list[memoryview]:
         offloader = self._offloader
         tier = offloader.tiers.best.get(keys[0], DEVICE)
-        read = await asyncio.wrap_future(self._engine.ask(partial(offloader.read, keys, 0)))
+        read = await self._engine.call(partial(offloader.read, keys, 0))
         batch, source = (
             [payload for _, payload in await asyncio.wrap_future(read)],
             TIER_NAMES[tier],
@@ -58,6 +58,3 @@ class CheckpointFetcher:
         self, request: RequestState, missing: Missing, blocks: list[int], batch: list[memoryview]
     ) -> bool:
         return bool(batch) and request.missing is missing and self._offloader.write(blocks, batch)
-
-    async def _ask(self, command: Callable[[], bool]) -> bool:
-        return await asyncio.wrap_future(self._engine.ask(command))

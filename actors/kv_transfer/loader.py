@@ -206,7 +206,7 @@ class KVLoader:
                 request.peer, request.fetch_failed = None, not peer
                 self._scheduler.restart(request)
 
-        await asyncio.wrap_future(self._engine.ask(on_engine))
+        await self._engine.call(on_engine)
 
 
 @contextmanager

@@ -67,10 +67,10 @@ class KVOffloader:
             self.drain()
             return self._submit(partial(self.tiers.set_shares, shares))
 
-        await asyncio.shield(asyncio.wrap_future(await self._ask(on_engine)))
+        await asyncio.shield(asyncio.wrap_future(await self._engine.call(on_engine)))
 
     async def export(self, keys: Sequence[BlockHash], start: int) -> list[bytes]:
-        blocks = await asyncio.wrap_future(await self._ask(partial(self.read, keys, start)))
+        blocks = await asyncio.wrap_future(await self._engine.call(partial(self.read, keys, start)))
         sealing = (seal(e.key, e.parent, e.depth, payload) for e, payload in blocks)
         return await asyncio.to_thread(list, sealing)
 
@@ -91,8 +91,9 @@ class KVOffloader:
         def write(blocks: list[int], first: int) -> bool:
             return self.write(blocks, payloads[first - start :][: len(blocks)])
 
-        held = await self._ask(partial(self._kv.insert, chain, start, start + len(sealed), write))
-        await self._ask(self.drain)  # so that whoever asks next finds them
+        stop = start + len(sealed)
+        held = await self._engine.call(partial(self._kv.insert, chain, start, stop, write))
+        await self._engine.call(self.drain)  # so that whoever asks next finds them
         return held
 
     async def fill(
@@ -109,7 +110,7 @@ class KVOffloader:
             self._kv.cache_loaded(request, len(payloads), self.tiers.priority, came_back)
             return True
 
-        return await self._ask(on_engine)
+        return await self._engine.call(on_engine)
 
     async def locate(self, chains: Sequence[Sequence[BlockHash]]) -> list[list[int]]:
         """The tier of each leading block that a request could reuse, for each chain of keys."""
@@ -133,7 +134,8 @@ class KVOffloader:
         return await asyncio.wrap_future(self._submit(partial(self.tiers.entries, tenant)))
 
     async def hottest(self, tenant: str | None, blocks: int) -> list[Chain]:
-        entries = [e for e in await self._ask(self._pool.entries) if tenant in (None, e.tenant)]
+        held = await self._engine.call(self._pool.entries)
+        entries = [e for e in held if tenant in (None, e.tenant)]
         return await asyncio.to_thread(hottest_chains, entries, blocks)
 
     async def persist(self) -> None:
@@ -146,10 +148,11 @@ class KVOffloader:
             read = self._read(present)
             return self._submit(lambda: self.tiers.persist(read()))
 
-        entries = sorted(await self._ask(self._pool.entries), key=lambda e: e.rank, reverse=True)
+        held = await self._engine.call(self._pool.entries)
+        entries = sorted(held, key=lambda e: e.rank, reverse=True)
         for first in range(0, min(len(entries), self.tiers.lower[-1].total), self.batch):
             batch = entries[first : first + self.batch]
-            await asyncio.wrap_future(await self._ask(partial(on_engine, batch)))
+            await asyncio.wrap_future(await self._engine.call(partial(on_engine, batch)))
         await asyncio.wrap_future(self._submit(self.tiers.persist_host))
 
     async def close(self) -> None:
@@ -205,6 +208,3 @@ class KVOffloader:
                     self._announce(listings)
 
         return self._worker.submit(run)
-
-    async def _ask(self, command: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._engine.ask(command))

@@ -106,7 +106,7 @@ class AsyncEngine:
         return [listing for batch in batches for listing in batch]
 
     async def exchange_load(self, remote: dict[str, int]) -> tuple[dict[str, int], LoadReport]:
-        return await asyncio.wrap_future(self.core.ask(partial(self._reporter.exchange, remote)))
+        return await self.core.call(partial(self._reporter.exchange, remote))
 
     async def warm_up(self, donors: list[LinkAddress], tenant: str | None) -> None:
         await warm_up(
@@ -117,7 +117,7 @@ class AsyncEngine:
         await pull(self.offloader, self._reach(donor), chain)
 
     async def standing(self, tenants: list[str]) -> Standing:
-        return await asyncio.wrap_future(self.core.ask(partial(self._standing, tenants)))
+        return await self.core.call(partial(self._standing, tenants))
 
     async def drain(self) -> None:
         """Return once no request is left, and take no more. Serve knows of none of them."""
@@ -160,7 +160,7 @@ class AsyncEngine:
 
     async def read_metrics(self) -> Reading:
         self._recent.keep(self._scheduler.pool.shares.copy())
-        return await asyncio.wrap_future(self.core.ask(self._reading))
+        return await self.core.call(self._reading)
 
     def _reach(self, address: LinkAddress) -> Remote:
         client = self._peers.get(address) or LinkClient(address)
