@@ -86,13 +86,6 @@ class EngineSettings(SchedulerConfig):
         return "float32" if self.kernels == "cpu" else self.dtype
 
 
-def kv_head_bytes(kv_dtype: str, head_dim: int) -> int:
-    """What one token's key, or its value, takes in one head. In 8 bits it has a float32 scale."""
-    if kv_dtype in EIGHT_BIT_KV:
-        return head_dim + 4
-    return head_dim * {"float32": 4, "float16": 2, "bfloat16": 2}[kv_dtype]
-
-
 @dataclass(frozen=True)
 class Pooling:
     """What a gateway must know of a model that embeds or reranks."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from actors.config import EngineSettings, UnsupportedModelError, kv_head_bytes
+from actors.config import EngineSettings, UnsupportedModelError
 from actors.engine.plan import ShiftBlocks
 from actors.kernels.check import relative_error
 from actors.kernels.interface import Chunk
@@ -41,13 +41,15 @@ def test_each_type_is_near_float32_and_has_its_own_size_and_fingerprint(tmp_path
     runner, usual = start(save_tiny_model(tmp_path, family), "auto")
     prompt = [chunk(document(0), 0, range(7))]
     expected, (layers, _, kv_heads, head_dim) = runner.logits(prompt), runner._model.shape
+    head_bytes = {"float32": 4 * head_dim, "float16": 2 * head_dim, "bfloat16": 2 * head_dim}
+    head_bytes |= dict.fromkeys(["int8", "fp8"], head_dim + 4)  # with a float32 scale
     fingerprints = []
     for kv_dtype, tolerance in TOLERANCES.items():
         runner, info = start(tmp_path, kv_dtype)
         assert relative_error(runner.logits(prompt), expected) < tolerance
         heads = 99 * 16 * layers * 2 * kv_heads
         assert info.settings.kv_cache == runner.pages.nbytes
-        assert info.settings.kv_cache == heads * kv_head_bytes(kv_dtype, head_dim)
+        assert info.settings.kv_cache == heads * head_bytes[kv_dtype]
         assert info.can_shift == (family == "llama" and "8" not in kv_dtype)
         fingerprints.append(info.fingerprint)
     assert (usual.settings.kv_dtype, usual.fingerprint) == ("float32", fingerprints[0])
