@@ -24,7 +24,6 @@ from cluster.tenants.registry import Registry
 from cluster.tenants.usage import Meter
 
 MANIFEST, RECORDS, KEY_USE = "manifest.json", "records.json", "key-use.json"
-PAGE_ITEMS = 1000
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,12 @@ from collections.abc import Awaitable, Callable
 from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
+from filelock import FileLock, Timeout
+
 from actors.protocol import SHARED
-from cluster.backup import KEY_USE, MANIFEST, PAGE_ITEMS, RECORDS, Manifest, SavedResult, State
+from cluster.backup import KEY_USE, MANIFEST, RECORDS, Manifest, SavedResult, State
 from cluster.errors import ConflictError, RequestError, ServerError
+from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import Queued
 from cluster.jobs.records import Job
 from cluster.stored import reachable
@@ -24,6 +27,7 @@ from cluster.tenants.records import Record, Records, apply_config, shared_keys
 _OWNER = r"[\w-]+\.\d+"
 _FILE = re.compile(rf"files/({_OWNER})/(file-\w+|batch_\w+)(\.json|/input|/output|/error)?")
 _RESULTS, _USAGE = re.compile(rf"results/({_OWNER})\.jsonl"), re.compile(r"usage/([\w-]+)\.json")
+_REMEDY = "restore into a new state_dir or redis_prefix"
 
 Unfinished = dict[Queued, tuple[int, dict[str, str]]]  # when each was made, and its notes
 
@@ -32,6 +36,17 @@ async def restore(
     state: State, file: IO[bytes], spread: Callable[[], Awaitable[None]]
 ) -> dict[str, Any]:
     """`spread` returns once every gateway knows the tenants."""
+    state.files.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        with FileLock(state.files.root / "restoring", timeout=0):
+            return await _restore(state, file, spread)
+    except Timeout:
+        raise ConflictError("a restore is still running; wait for it to end") from None
+
+
+async def _restore(
+    state: State, file: IO[bytes], spread: Callable[[], Awaitable[None]]
+) -> dict[str, Any]:
     archive, manifest, saved = await asyncio.to_thread(_open, file)
     declared, marker = state.settings.declared(), f"{state.settings.redis_prefix}:restoring:1"
     # What this config lacks would otherwise be disabled, as if it had been taken out.
@@ -40,11 +55,17 @@ async def restore(
     records = apply_config(saved | kept, declared)
     _check_fit(state, records)
     with reachable("Redis"):
-        if (unfinished := await state.redis.get(marker)) is None:
-            await _check_empty(state, saved)
-            await state.redis.set(marker, manifest.id)
-        elif unfinished != manifest.id.encode():
+        if (begun := await state.redis.get(marker)) not in (None, manifest.id.encode()):
             raise ConflictError("another backup is partly restored here; restore that one again")
+        await state.registry.refresh()
+        # That generation is made once, at random, and so names an installation.
+        if not (applied := state.registry.records[SHARED].generation == saved[SHARED].generation):
+            _check_unchanged(state)
+        elif not begun:
+            raise ConflictError(f"the backup is of this cluster, or is restored already; {_REMEDY}")
+        if not begun:
+            await _check_no_jobs(state)
+            await state.redis.set(marker, manifest.id)
         jobs = await _restore_results(state, archive)
         for name in archive.namelist():
             if found := _USAGE.fullmatch(name):
@@ -52,7 +73,8 @@ async def restore(
                 await state.meter.restore(found[1], usage, manifest.id)
         await state.last_use.restore(json.loads(archive.read(KEY_USE)))
     await asyncio.to_thread(_restore_files, state, archive, {job.id for job in jobs})
-    await state.registry.amend(lambda _: records)
+    if not applied:
+        await state.registry.amend(lambda _: records)
     await spread()
     with reachable("Redis"):
         for job, (_, notes) in sorted(jobs.items(), key=lambda each: each[1][0]):
@@ -87,19 +109,18 @@ def _check_fit(state: State, records: Records) -> None:
         raise ConflictError("the config gives one of the backup's keys to someone else")
 
 
-async def _check_empty(state: State, saved: Records) -> None:
-    """Its own usage is kept, as are any files: they may have outlived a Redis that was lost."""
-    await state.registry.refresh()
-    own, remedy = state.registry.records, "restore into a new state_dir or redis_prefix"
-    if own[SHARED].generation == saved[SHARED].generation:  # which is made once, at random
-        raise ConflictError(f"the backup is of this very cluster, or is restored already; {remedy}")
+def _check_unchanged(state: State) -> None:
     fresh = apply_config({}, state.settings.declared())
-    for name, record in own.items():
+    for name, record in state.registry.records.items():
         if name != SHARED and (name not in fresh or record.fields != fresh[name].fields):
-            raise ConflictError(f"this cluster isn't empty: it has changes to {name!r}; {remedy}")
+            raise ConflictError(f"this cluster isn't empty: it has changes to {name!r}; {_REMEDY}")
+
+
+async def _check_no_jobs(state: State) -> None:
+    """Its usage is kept, as are any files: they may have outlived a Redis that was lost."""
     for tenant in state.registry.tenants.values():
         if any(not key.startswith("shared_") for key in await state.store.keys(tenant.owner)):
-            raise ConflictError(f"this cluster isn't empty: {tenant.name!r} has jobs; {remedy}")
+            raise ConflictError(f"this cluster isn't empty: {tenant.name!r} has jobs; {_REMEDY}")
 
 
 async def _restore_results(state: State, archive: ZipFile) -> Unfinished:

@@ -17,9 +17,10 @@ from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from cache.redis_results import RedisResults
-from cluster.backup import KEY_USE, MANIFEST, PAGE_ITEMS, RECORDS, Manifest, SavedResult, State
+from cluster.backup import KEY_USE, MANIFEST, RECORDS, Manifest, SavedResult, State
 from cluster.control.release import VERSION
 from cluster.jobs.files import FILE_TTL
+from cluster.jobs.journal import PAGE_ITEMS
 from cluster.jobs.queue import Queued
 from cluster.stored import reachable
 from cluster.tenants.records import Tenant
@@ -109,13 +110,12 @@ async def _expiries(state: State, owner: str) -> Mapping[str, float]:
 
 async def _result(state: State, tenant: Tenant, key: str, expiry: float) -> SavedResult | None:
     head, items = await state.store.head(tenant.owner, key), list[str]()
+    # First, since they go when the job ends.
+    notes = await state.queue.notes(Queued.named(tenant.name, tenant.owner, key))
     while head and (page := await state.store.read(tenant.owner, key, len(items), PAGE_ITEMS)):
         items += map(bytes.decode, page.items)
         if len(items) >= page.length:
             end = page.end.decode() if page.end else None
-            notes = (
-                {} if end else await state.queue.notes(Queued.named(tenant.name, tenant.owner, key))
-            )
             return SavedResult(key, expiry, head.decode(), items, end, notes)
     return None
 

@@ -47,7 +47,7 @@ class Description(NamedTuple):
     def calls(self, seed: int) -> Iterator[Call]:
         """Without end, at random moments."""
         rng, at, length = random.Random(seed), 0.0, self.prompt_tokens // self.scale
-        shared = self.shared_tokens // (BLOCK * self.scale)
+        shared = min(round(self.shared_tokens / self.scale / BLOCK), length // BLOCK)
         fresh = count(self.prefixes * shared)
         while True:
             first = shared * rng.randrange(self.prefixes)
@@ -77,6 +77,8 @@ def read_trace(path: Path, speed: float = 1) -> Load:
                         )
             except (ValueError, msgspec.DecodeError) as error:
                 raise ValueError(f"line {number}: {error}") from None
+    if not rows:
+        raise ValueError("it is empty")
     rows.sort(key=lambda row: row.timestamp)
     return [
         Call(

@@ -208,7 +208,7 @@ class Simulator:
         wait, left = self._now - sent + machine.latency, max(0, call.output - 1)
         self._answers.append(Answer(wait, [], call.length, cached, call.output))
         outcome = Outcome(replica.id, "length", cached * machine.scale, call.output, wait, wait)
-        end = partial(self._end, replica, request, outcome)
+        end: Callable[[], None] = partial(self._end, replica, request, outcome)
         if machine.seconds_per_output is not None or not left:
             self._after(left * (machine.seconds_per_output or 0), end)
         else:

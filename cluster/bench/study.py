@@ -97,6 +97,8 @@ class Study:
             "replicas": len(replicas),
             "cache_tokens": cache_tokens,
             "block_size": settings["block_size"],
+            "not_simulated": ["prefill replicas"] * bool(pool["prefill"]["target"])
+            + ["the time to load from lower tiers"] * bool(replicas[0]["tiers"]),
             "target": target,
             "requests": len(run),
             "too_long": sum(call.at < seconds for call in given) - len(run),

@@ -137,7 +137,8 @@ def _print(report: dict[str, Any]) -> None:
         print(
             f"Failed, and left out: {sum(failures.values())}. The first: {next(iter(failures))!a}"
         )
-    print("\nPredicted:")
+    left_out = " and ".join(report["not_simulated"])
+    print(f"\nPredicted{left_out and f', leaving out {left_out}'}:")
     print_table(
         ["replicas", "median (s)", "p90 (s)", "cached", "p90 if the load lasts (s)"],
         (

@@ -62,6 +62,9 @@ def _check_machine(config: Config, metrics_port: int | None) -> None:
     http, settings = config.serve.http_options, config.settings
     _check_port(http.host, http.port, "--port or http_options")
     embedded_redis.check_version(settings)
+    if file := settings.log_file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.open("a").close()
     if not settings.redis_url:
         embedded_redis.lock_state(settings.state_dir).release()
     if metrics_port:

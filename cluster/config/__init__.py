@@ -45,6 +45,7 @@ from cluster.validation import Duration, Integer, Listed, Model, Name, Positive,
 from cluster.validation import Number as Number
 
 APP_NAME = "warmfront"
+_SENTINELS = re.compile(r"[^/]+//([^/]*@)?[^/,@]+(,[^/,@]+)*/[^/?]+(/\d*)?(\?.*)?")
 
 
 def _from_environment(value: object) -> object:
@@ -59,8 +60,10 @@ def _from_environment(value: object) -> object:
 def _redis_url(url: str) -> str:
     if not re.match(r"(rediss?(\+sentinel)?|unix)://", url):
         raise ValueError("should start with redis://, rediss://, unix:// or redis+sentinel://")
-    if SENTINEL in url.partition(":")[0] and not re.match(r"[^/]+//[^/]+/[^/?]", url):
-        raise ValueError("should name the master, as in redis+sentinel://HOST:26379/mymaster")
+    if SENTINEL in url.partition(":")[0] and not _SENTINELS.fullmatch(url):
+        raise ValueError(
+            "should name the master, as in redis+sentinel://HOST:PORT,HOST:PORT/NAME/0"
+        )
     try:
         RedisAddress(url, "").connect().connection_pool.make_connection()  # connects to nothing
     except TypeError as error:
@@ -68,6 +71,12 @@ def _redis_url(url: str) -> str:
     except Exception:  # whose text could show part of a password
         raise ValueError("has a bad port or option, or a password that needs %-encoding") from None
     return url
+
+
+def _log_file(path: Path) -> Path:
+    if (path := path.expanduser().absolute()).is_dir():
+        raise ValueError("is a folder, and should be a file")
+    return path
 
 
 def _collector(url: str) -> str:
@@ -138,11 +147,10 @@ class Settings(Model):
         default=None, repr=False
     )
     redis_prefix: Annotated[str, Field(pattern=r"^[\w.:-]{1,100}$")] = "warmfront"
+    allow_old_redis: StrictBool = False
     admin_key: ConfiguredKey | None = None
     metrics_key: ConfiguredKey | None = None
-    log_file: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] | None = (
-        None
-    )
+    log_file: Annotated[Path, AfterValidator(_log_file)] | None = None
     otlp_endpoint: Annotated[str, FromEnvironment, AfterValidator(_collector)] | None = None
     drain_timeout: Annotated[Duration, Field(ge=0, le=86_400)] = 600.0
     engine: EngineConfig = Field(default_factory=EngineConfig)

@@ -24,8 +24,8 @@ DEPLOYMENT = "EmbeddedRedis"
 GATEWAY = f"gateway-{RELEASE}"  # the name of its connections
 LINGER_SECONDS = 20
 INSTALL_HINT = (
-    "neither redis-server nor valkey-server is on PATH: install one (apt install redis-server, "
-    "dnf install valkey, brew install redis), or set redis_url"
+    "neither redis-server nor valkey-server is on PATH: install 6.2 or later (apt install "
+    "redis-server, dnf install valkey, brew install redis), or set redis_url"
 )
 
 
@@ -57,8 +57,8 @@ def check_version(settings: Settings) -> None:
     elif binary := find_binary():
         printed = subprocess.run([binary, "--version"], capture_output=True, text=True).stdout
         version = next(iter(re.findall(r" v=(\S+)", printed)), None)
-    if version and (problem := too_old(version)):
-        raise ValueError(f"{problem}. Upgrade it, or set redis_url to another.")
+    if version and not settings.allow_old_redis and (problem := too_old(version)):
+        raise ValueError(f"{problem}. Upgrade it, or set allow_old_redis to go without jobs.")
 
 
 async def _version_of(address: RedisAddress) -> str | None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
-from ray._raylet import build_address
 from ray.serve._private.common import DeploymentID
 from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client

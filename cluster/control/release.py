@@ -1,7 +1,7 @@
 """Names the code that this process runs."""
 
 from hashlib import sha256
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
@@ -15,4 +15,5 @@ def _digest_of_sources() -> str:
 
 
 RELEASE = _digest_of_sources()  # read at import, since an upgrade replaces the files under us
-VERSION = f"{version('warmfront')} (code {RELEASE})"
+_NUMBER = next((each.version for each in distributions(name="warmfront")), "uninstalled")
+VERSION = f"{_NUMBER} (code {RELEASE})"

@@ -152,8 +152,8 @@ class BatchRunner:
             if path.stat().st_size:
                 id = "file-" + sha256(f"{job.id} {kind}".encode()).hexdigest()[:32]
                 target = self._files.folder(job.owner) / id
-                with contextlib.suppress(FileExistsError):
-                    target.hardlink_to(path)
+                target.unlink(missing_ok=True)  # After a restore, it may be another run's.
+                target.hardlink_to(path)
                 self._files.publish(target, f"{job.id}_{kind}.jsonl", "batch_output", int(ttl))
                 made[f"{kind}_file_id"] = id
         return made

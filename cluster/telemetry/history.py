@@ -1,12 +1,12 @@
 """The last quarter of an hour over all gateways, in Redis, so the dashboard needs no Prometheus."""
 
+import asyncio
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from redis.asyncio import Redis
 
 from cluster.stored import reachable
@@ -66,12 +66,17 @@ class History:
     async def by_tenant(self) -> dict[str, dict[str, Any]]:
         """The last few minutes of each tenant that had any request."""
         minutes = range(int(time.time() // 60) + 1)[-RECENT_MINUTES:]
-        tenants: dict[str, Counter[str]] = defaultdict(Counter)
-        for counts in await self._read(map(self._minute_name, minutes)):
-            for field, count in counts.items():
-                tenant, _, own = field.partition(" ")
-                tenants[tenant][own] += count
-        return {name: _since(60 * minutes[0], [counts]) for name, counts in tenants.items()}
+        found = await self._read(map(self._minute_name, minutes))
+        return await asyncio.to_thread(_by_tenant, 60 * minutes[0], found)
+
+    async def forget(self, tenant: str, models: Iterable[str]) -> None:
+        """A later tenant of that name must not see it."""
+        slots = range(_slot() + 1)[-SLOTS - 1 :]
+        with reachable("Redis, which holds the history,"):
+            await self.flush()
+            await self._redis.unlink(
+                *(self._name(s, m, tenant) for m in ("", *models) for s in slots)
+            )
 
     async def _read(self, names: Iterable[str]) -> list[Counter[str]]:
         with reachable("Redis, which holds the history,"):
@@ -93,6 +98,15 @@ def _slot() -> int:
     return int(time.time() // SLOT_SECONDS)
 
 
+def _by_tenant(start: int, minutes: list[Counter[str]]) -> dict[str, dict[str, Any]]:
+    tenants: dict[str, Counter[str]] = defaultdict(Counter)
+    for counts in minutes:
+        for field, count in counts.items():
+            tenant, _, own = field.partition(" ")
+            tenants[tenant][own] += count
+    return {name: _since(start, [counts]) for name, counts in tenants.items()}
+
+
 def _since(start: int, parts: list[Counter[str]]) -> dict[str, Any]:
     return {"seconds": round(time.time() - start), **_figures(sum(parts, Counter()))}
 
@@ -106,7 +120,8 @@ def _figures(counts: Counter[str]) -> dict[str, Any]:
 
 
 def _seconds(bins: dict[int, int], share: int) -> float | None:
-    if not bins:
-        return None
-    found = np.percentile([*bins], share, weights=[*bins.values()], method="inverted_cdf")
-    return round(2 ** (float(found) / _BINS_PER_DOUBLING), 4)
+    left = sum(bins.values()) * share / 100
+    for bin in sorted(bins):
+        if (left := left - bins[bin]) <= 0:
+            return round(2 ** (bin / _BINS_PER_DOUBLING), 4)
+    return None

@@ -25,11 +25,19 @@ class _JsonLines(logging.Formatter):
         return json.dumps({"time": at, "level": record.levelname, "event": "message", **fields})
 
 
+class _File(WatchedFileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # in opening it again after a rotation, which must fail no request
+            self.handleError(record)
+
+
 def log_to(file: Path | None) -> None:
     """Also append this process's lines to the file. Call it once Serve has set the logger up."""
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
-        handler = WatchedFileHandler(file)  # which follows a rotation
+        handler = _File(file)
         handler.setFormatter(_JsonLines())
         logger.addHandler(handler)
 

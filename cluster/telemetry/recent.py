@@ -27,25 +27,35 @@ for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, ARGV[2]) end
 class RecentRequests:
     def __init__(self, redis: Redis, prefix: str) -> None:
         self._redis, self._prefix, self._add = redis, prefix, redis.register_script(_ADD)
-        self._unsent: dict[str, list[str]] = defaultdict(list)  # ids and records, by tenant
+        self._unsent: dict[str, list[str]] = defaultdict(list)  # ids and records, by hash
 
     def add(self, fields: dict[str, Any]) -> None:
-        self._unsent[fields["tenant"]] += fields["id"], json.dumps(fields)
+        self._unsent[self._names(fields["tenant"])[bool(fields["job"])]] += (
+            fields["id"],
+            json.dumps(fields),
+        )
 
     async def flush(self) -> None:
         """What Redis doesn't take is dropped."""
         unsent, self._unsent = self._unsent, defaultdict(list)
-        for tenant, added in unsent.items():
-            name = self._name(tenant)
+        for name, added in unsent.items():
             await self._add([name, f"{name}:order"], [KEPT_REQUESTS, KEPT_SECONDS, *added])
 
     async def find(self, id: str, tenants: Iterable[str]) -> dict[str, Any] | None:
         with reachable("Redis, which holds the recent requests,"):
             await self.flush()
             async with self._redis.pipeline(transaction=False) as batch:
-                for tenant in tenants:
-                    batch.hget(self._name(tenant), id)
+                for name in (name for tenant in tenants for name in self._names(tenant)):
+                    batch.hget(name, id)
                 return next(map(json.loads, filter(None, await batch.execute())), None)
 
-    def _name(self, tenant: str) -> str:
-        return f"{self._prefix}:requests:1:{{{tenant}}}"
+    async def forget(self, tenant: str) -> None:
+        with reachable("Redis, which holds the recent requests,"):
+            await self.flush()
+            await self._redis.unlink(
+                *(n + end for n in self._names(tenant) for end in ("", ":order"))
+            )
+
+    def _names(self, tenant: str) -> list[str]:
+        """Jobs are kept apart, or a large batch would push out all the rest."""
+        return [f"{self._prefix}:requests:1:{{{tenant}}}:{kind}" for kind in ("direct", "jobs")]

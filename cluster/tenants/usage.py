@@ -150,6 +150,7 @@ class Meter:
         for part, name in self._hashes(tenant).items():
             amounts = [each for field, n in saved[part].items() for each in (_USAGE, field, n)]
             await self._add([name, name, f"{name}:{id}"], [1, *amounts])
+            await self._redis.persist(f"{name}:{id}")
         await self._redis.hset(self._revisions, tenant, secrets.token_hex(8))
 
     async def tenants(self) -> list[str]:

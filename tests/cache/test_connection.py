@@ -29,6 +29,7 @@ def test_a_redis_that_is_too_old_stops_the_start(redis_server, monkeypatch):
     for settings in Settings(), Settings(redis_url=redis_server.url):
         with pytest.raises(ValueError, match=r"can't run jobs; Warmfront needs 99\.0"):
             embedded_redis.check_version(settings)
+    embedded_redis.check_version(Settings(allow_old_redis=True))
     redis_server.stop()
     embedded_redis.check_version(settings)  # It may come later.
 
@@ -48,5 +49,6 @@ def test_a_sentinel_url_names_its_sentinels_its_master_and_two_passwords():
         "ssl_ca_certs": "/ca",
     }.items() <= pool.connection_kwargs.items()
     assert (pool.service_name, "SSL" in pool.connection_class.__name__) == ("main", True)
-    with pytest.raises(RequestError, match="should name the master"):
-        Settings.parse({"redis_url": "redis+sentinel://one:26379"})
+    for rest in "one:26379", ",/main", "one/main/x":
+        with pytest.raises(RequestError, match="should name the master"):
+            Settings.parse({"redis_url": f"redis+sentinel://{rest}"})

@@ -1,6 +1,5 @@
 """`pairs`' product on Intel's AMX tiles."""
 
-import ctypes
 from typing import Any
 
 from llvmlite import ir
@@ -9,14 +8,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from actors.kernels.cpu.avx512_bf16 import DEPTH, LINE, SIDE, STEP
-from actors.kernels.cpu.compiler import X86_FEATURES, kernel
+from actors.kernels.cpu.compiler import kernel
 from actors.kernels.cpu.tile import call, fetch, pointer
-
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
-# Linux lets a process use the tiles only once it has asked.
-USABLE = all(X86_FEATURES.get(name) for name in ("amx-bf16", "avx512bf16")) and not (
-    ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA)))
-)
 
 _VOID, _BYTE, _INT, _LONG = ir.VoidType(), *map(ir.IntType, (8, 32, 64))
 

@@ -1,5 +1,6 @@
 """How the kernels are compiled: once for each host and version, then loaded from disk."""
 
+import ctypes
 import hashlib
 import logging
 import os
@@ -19,6 +20,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 logger = logging.getLogger(__name__)
 
 X86_FEATURES: Any = get_host_cpu_features() if platform.machine() in ("x86_64", "AMD64") else {}
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+# Linux lets a process use the tiles only once it has asked.
+HAS_AMX = all(X86_FEATURES.get(name) for name in ("amx-bf16", "avx512bf16")) and not (
+    ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA)))
+)
 if X86_FEATURES.get("amx-tile") and numba.config.CPU_FEATURES is None:
     # LLVM keeps to 256 bits on Intel, for the sake of older processors that wider loops slow down.
     numba.config.CPU_FEATURES = X86_FEATURES.flatten() + ",-prefer-256-bit"
@@ -27,6 +33,7 @@ if X86_FEATURES.get("amx-tile") and numba.config.CPU_FEATURES is None:
 def _cache_folder() -> Path | None:
     """Named after all our sources, as Numba notices edits only to a function's own file."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources += bytes([HAS_AMX])
     try:
         root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         folder = Path(root, "warmfront", "kernels", hashlib.sha256(sources).hexdigest()[:16])

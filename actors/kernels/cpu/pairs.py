@@ -25,15 +25,15 @@ from torch.nn import functional
 
 from actors.kernels.cpu import amx, avx512_bf16
 from actors.kernels.cpu.avx512_bf16 import BFLOATS, DEPTH, LINE, SIDE, STEP
-from actors.kernels.cpu.compiler import kernel
+from actors.kernels.cpu.compiler import HAS_AMX, kernel
 from actors.kernels.cpu.rowwise import Floats
 from actors.kernels.cpu.tile import call, load, pointer, splat
 
 SLAB_BYTES = 640 << 10  # of the left operand, which stays in the L2 cache
 # For each precision; 0 where widening the weights is faster than these instructions, or they lack.
-TERMS = {torch.float32: 3 * amx.USABLE, torch.bfloat16: int(avx512_bf16.USABLE)}
-prepare = amx.prepare if amx.USABLE else avx512_bf16.prepare
-multiply_panel = amx.multiply_panel if amx.USABLE else avx512_bf16.multiply_panel
+TERMS = {torch.float32: 3 * HAS_AMX, torch.bfloat16: int(avx512_bf16.USABLE)}
+prepare = amx.prepare if HAS_AMX else avx512_bf16.prepare
+multiply_panel = amx.multiply_panel if HAS_AMX else avx512_bf16.multiply_panel
 
 Halves: TypeAlias = NDArray[np.int16]  # bfloat16s
 _SHORT, _INT, _LONG = map(ir.IntType, (16, 32, 64))

@@ -72,6 +72,8 @@ async def delete_tenant(name: str, cluster: Cluster) -> Fields:
     if tenant:
         try:
             await cluster.jobs.forget(tenant)
+            await cluster.recent.forget(name)
+            await cluster.history.forget(name, (m.name for m in cluster.registry.models.values()))
         except UnavailableError as error:
             problem = f"{name!r} is deleted, but its results stay until they expire: {error}"
             raise HopelessError(problem) from None

@@ -93,6 +93,16 @@ async def test_the_history_is_narrowed_to_a_tenant_and_counts_every_refusal(star
     }
 
 
+async def test_a_tenant_that_is_made_again_sees_nothing_of_the_last(start):
+    gateway = await start().join()
+    http = gateway.client("other")
+    id = (await http.post(ROUTE, json=BODY)).json()["id"]
+    for method in "DELETE", "PUT":
+        (await gateway.http.request(method, "/admin/tenants/other")).raise_for_status()
+    assert (await http.get(f"/v1/requests/{id}")).status_code == 404
+    assert (await http.get("/v1/history?model=m")).json()["recent"]["requests"] == 0
+
+
 async def test_spans_reach_a_collector_within_the_callers_trace(start):
     received = []
 
@@ -131,6 +141,8 @@ def test_the_log_file_has_one_object_on_each_line_and_follows_a_rotation(
     old, new = (json.loads(each.read_text()) for each in (rotated, file))
     assert (old["event"], old["id"], new["level"]) == ("request", "1", "ERROR")
     assert new["message"] == "Two\nlines.\nValueError: why"
+    file.parent.rename(tmp_path / "gone")
+    log.log_event("request", id="which must not fail")
 
 
 def test_each_family_of_metrics_appears_once_with_every_nodes_series():
