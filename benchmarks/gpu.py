@@ -9,6 +9,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -169,6 +170,7 @@ def measure(tiny: bool, graphs: bool, peer: bool, repeats: int) -> Iterator[tupl
     settings = EngineSettings(
         dtype="bfloat16", kv_blocks=blocks, threads=1, cuda_graphs=graphs, speculation=False
     )
+    settings = settings if on_gpu else replace(settings, kernels="reference")  # needs no Numba
     began = time.perf_counter()
     runner, info = load(InMemory(model), settings)
     model = model if peer else None

@@ -46,11 +46,11 @@ class Replica:
         return outputs
 
     def preempt_at(self, generated):
-        """Once, when a request has so many tokens."""
+        """Once, when a request has at least so many tokens."""
         scheduler, schedule = self.scheduler, self.scheduler.schedule
 
         def preempting():
-            for request in [r for r in scheduler.running if r.generated == generated]:
+            for request in [r for r in scheduler.running if r.generated >= generated]:
                 scheduler.restart(request)
                 scheduler.schedule = schedule
             return schedule()

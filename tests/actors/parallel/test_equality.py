@@ -322,17 +322,6 @@ def test_an_encoder_decoders_kv_is_split_by_heads(leader, tmp_path):
         assert output_of(done) == greedy_answer(tmp_path, tokens, 20)
 
 
-def test_running_out_of_memory_between_collectives_ends_the_ranks(leader, llama, monkeypatch):
-    """It is the last test here, since it does."""
-    runner, _ = load_on_ranks(leader, llama, TWO)
-    monkeypatch.setattr(runner._kernels, "swiglu", lambda _: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(RankError, match=r"rank 0 failed.*memory"):
-        run_all(make_scheduler(12), runner, make_request("a", range(9)))
-    assert leader.processes[0].wait(60)
-    with pytest.raises(RankError):
-        runner.submit(StepPlan())
-
-
 def test_drafts_change_no_token_even_if_a_step_is_repeated(leader, llama, monkeypatch):
     two, calls = load_on_ranks(leader, llama, TWO)[0], iter(range(1, 10**6))
     expected, _ = outputs(two, False, step)
@@ -344,3 +333,14 @@ def test_drafts_change_no_token_even_if_a_step_is_repeated(leader, llama, monkey
     two.sampler.processors.append(fail)
     mostly_right(monkeypatch, expected)
     assert outputs(two, "ngram", Overlap())[0] == expected
+
+
+def test_running_out_of_memory_between_collectives_ends_the_ranks(leader, llama, monkeypatch):
+    """It is the last test here, since it does."""
+    runner, _ = load_on_ranks(leader, llama, TWO)
+    monkeypatch.setattr(runner._kernels, "swiglu", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RankError, match=r"rank 0 failed.*memory"):
+        run_all(make_scheduler(12), runner, make_request("a", range(9)))
+    assert leader.processes[0].wait(60)
+    with pytest.raises(RankError):
+        runner.submit(StepPlan())
