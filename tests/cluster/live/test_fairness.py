@@ -196,13 +196,15 @@ def test_usage_is_exactly_the_sum_of_the_responses(server, tenant, tokens):
 def test_a_load_ramp_grows_an_isolated_pool_from_nothing_and_shrinks_it(server, new_tenant, tokens):
     replicas = {"min": 0, "max": 2, "target_ttft": 0.5, "scale_down_after": "1h"}
     tenant, targets, served = new_tenant(replicas=replicas, isolated=True), [], set()
-    shared = {replica["id"] for replica in server.replicas()}
+    shared, watcher = {each["id"] for each in server.replicas()}, server.client(server.admin_key)
 
     def ask(length=2000):
         served.add(server.complete(tokens(length), tenant, max_tokens=1)["replica"])
 
     def at(size):
-        pool = server.status()["pools"][tenant]
+        # From one gateway, over one connection, since two hear of a change at different moments.
+        looked = watcher.get("/admin/status", headers={"connection": "keep-alive"})
+        pool = looked.json()["pools"][tenant]
         targets.append(pool["target"])
         return pool["target"] == pool["ready"] == size
 
