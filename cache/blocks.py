@@ -54,6 +54,7 @@ class BlockPool:
         self.total, self._clock = total, clock
         self._returned: set[int] = set()
         self._lifetime = MAX_RETURN_BONUS_SECONDS  # of a block seen once, measured as they go
+        self._released_at = [0.0] * total
         self.shares: dict[str, Share] = {}
         self.accounts: Accounts[int] = Accounts(total, self.shares)
         # A stack, so that pages that were already touched are used before untouched ones.
@@ -159,6 +160,7 @@ class BlockPool:
                 returned = priority is None and block in self._returned
                 floor = max(floor, entry.priority, now + bonus if returned else floor)
                 self._published[block] = entry._replace(priority=floor)
+                self._released_at[block] = now
             self._drop(tenant, block)
         if entry and (stem := self._by_key.get(entry.parent)) is not None:  # of a branch; held
             parent = self._published[stem]
@@ -221,7 +223,9 @@ class BlockPool:
         if at_cap or not self._free:
             victim = accounts.first(tenant if at_cap else next(victims))
             if victim not in self._returned and self._published[victim].priority != SPARE:
-                age = max(0.0, self._clock() - self._published[victim].priority)
+                # Not from a priority that was put back, or the bonus would grow by as much.
+                since = max(self._published[victim].priority, self._released_at[victim])
+                age = max(0.0, self._clock() - since)
                 self._lifetime += (age - self._lifetime) / 16
             self._withdraw(victim)
         return self._free.pop()

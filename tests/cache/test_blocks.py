@@ -75,6 +75,13 @@ class TestRetention:
         assert (self.survives(b"once", 4), self.survives(b"twice", 0)) == (False, True)
         assert not self.survives(b"twice", 40)
 
+    def test_putting_strangers_back_does_not_lengthen_the_stay_of_what_came_back(self):
+        for number in range(200):
+            self.use(b"%d" % number, keep_seconds=-100)
+        self.use(b"twice")
+        self.use(b"twice")
+        assert (self.survives(b"twice", 8), self.survives(b"twice", 12)) == (True, False)
+
     def test_a_ttl_is_a_priority_that_expires(self):
         self.use(b"kept", keep_seconds=100)
         assert (self.survives(b"kept", 90), self.survives(b"kept", 20)) == (True, False)
