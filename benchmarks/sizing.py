@@ -10,8 +10,9 @@ from typing import Any
 
 import httpx
 
-from benchmarks.cluster import running_cluster
+from benchmarks.cluster import started_cluster
 from benchmarks.harness import RESULTS, report
+from benchmarks.standin_http import simulated_cluster
 
 SIZES = 1, 2  # replicas of one thread
 
@@ -27,9 +28,11 @@ def bench(url: str, replicas: int, options: list[str]) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `bench`.")
-    _, options = parser.parse_known_args()
+    parser.add_argument("--standin", action="store_true", help="give each a simulated H100")
+    args, options = parser.parse_known_args()
     RESULTS.mkdir(exist_ok=True)
-    with running_cluster(shared={"replicas": SIZES[0]}, engine={"threads": 1}) as url:
+    start = simulated_cluster if args.standin else started_cluster
+    with start(shared={"replicas": SIZES[0]}, engine={"threads": 1}) as (url, _):
         runs = {size: bench(url, size, options) for size in SIZES}
     results = {}
     for size, other in zip(SIZES, reversed(SIZES), strict=True):
@@ -37,7 +40,7 @@ def main() -> None:
         for share in "p50", "p90":
             sides = {"predicted": [predicted[share]], "real": [runs[size]["measured"][share]]}
             results[f"{share} first token on {size}, from a run on {other} (s)"] = sides
-    report("sizing", results, options=options)
+    report("sizing", results, simulated=args.standin, options=options)
 
 
 if __name__ == "__main__":

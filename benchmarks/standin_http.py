@@ -6,10 +6,13 @@ processor time for each second of the device's, which is how many gateways one d
 
 import argparse
 import asyncio
+import contextlib
 import random
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import psutil
@@ -36,6 +39,16 @@ if "engine_process" in " ".join(sys.orig_argv):
         return runner, info
     standin.loading.load = load
 """
+
+
+@contextlib.contextmanager
+def simulated_cluster(**args: Any) -> Iterator[tuple[str, Path]]:
+    """Each replica has a simulated device. Yields the URL, and the file with their busy time."""
+    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as hooks:
+        save_model(Path(model), WHOLE_VOCABULARY)
+        Path(hooks, "sitecustomize.py").write_text(HOOK)
+        with started_cluster(Path(hooks), model=model, **args) as (url, _):
+            yield url, Path(hooks, "busy")
 
 
 async def measure(url: str, notes: Path, seconds: float, repeats: int) -> dict[str, Samples]:
@@ -80,12 +93,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as hooks:
-        save_model(Path(model), WHOLE_VOCABULARY)
-        Path(hooks, "sitecustomize.py").write_text(HOOK)
-        sizes = {"shared": {"replicas": 1}, "gateway": {"replicas": args.gateways}}
-        with started_cluster(Path(hooks), proxy=False, model=model, **sizes) as (url, _):
-            results = asyncio.run(measure(url, Path(hooks, "busy"), args.seconds, args.repeats))
+    sizes = {"shared": {"replicas": 1}, "gateway": {"replicas": args.gateways}}
+    with simulated_cluster(**sizes) as (url, notes):
+        results = asyncio.run(measure(url, notes, args.seconds, args.repeats))
     report("standin-http", results, simulated=True, **vars(args))
 
 
