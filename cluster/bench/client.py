@@ -23,6 +23,7 @@ class Answer(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    id: str = ""
 
 
 class RefusedError(Exception):
@@ -48,7 +49,8 @@ async def complete(
             if line.startswith("data: {"):
                 moments.append(time.perf_counter())
                 last = line
-    if not (usage := json.loads(last.removeprefix("data: ") or "{}").get("usage")):
+    end = json.loads(last.removeprefix("data: ") or "{}")
+    if not (usage := end.get("usage")):
         raise RefusedError(last)
     return Answer(
         moments[0] - began,
@@ -56,13 +58,15 @@ async def complete(
         usage["prompt_tokens"],
         (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
         usage["completion_tokens"],
+        end["id"],
     )
 
 
 class Probes(NamedTuple):
     """Seconds, on an idle cluster."""
 
-    first_token: dict[int, float]  # by the length of a cold prompt: 1 and two more
+    prefill: dict[int, float]  # on the replica, by the length of a cold prompt: 1 and two more
+    latency: float  # the rest of the longest one's first token, which keeps no replica busy
     lone_token: float  # of output
     deep_token: float  # the same, after the longest of those prompts
     batched_token: float  # the same, beside `PROBE_STREAMS - 1` others
@@ -85,8 +89,9 @@ class Driver:
         batched = await asyncio.gather(*streams)  # first, since it also warms every replica up
         lengths = {1: PROBE_OUTPUT, length // 3: 1, length: PROBE_OUTPUT}
         lone = {tokens: await rounds(tokens, output) for tokens, output in lengths.items()}
-        waits = {tokens: median(each.first_token for each in own) for tokens, own in lone.items()}
-        return Probes(waits, _pace(lone[1]), _pace(lone[length]), _pace(batched))
+        prefill = {tokens: await self._prefill(own) for tokens, own in lone.items()}
+        latency = max(0, median(each.first_token for each in lone[length]) - prefill[length])
+        return Probes(prefill, latency, _pace(lone[1]), _pace(lone[length]), _pace(batched))
 
     async def run(self, load: Load, scale: int, ended: Callable[[], object]) -> list[Answer | str]:
         """Send each call at its time, however slow the answers are. A string is a failure."""
@@ -106,6 +111,10 @@ class Driver:
             await asyncio.sleep(began + call.at - time.monotonic())
             tasks.append(asyncio.create_task(send(call)))
         return await asyncio.gather(*tasks)
+
+    async def _prefill(self, answers: Sequence[Answer]) -> float:
+        records = [await self.client.get(f"/admin/requests/{each.id}") for each in answers]
+        return median(float(each.raise_for_status().json()["prefill_seconds"]) for each in records)
 
     async def _cold(self, tokens: int, output: int) -> Answer:
         salt = {"cache_salt": random.randbytes(8).hex()}

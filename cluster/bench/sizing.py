@@ -37,14 +37,14 @@ class Need(NamedTuple):
 
 def machine_of(probes: Probes, sizes: Machine, step_limit: float) -> Machine:
     """`sizes` with the costs that the probes show. A step of prefill is at most so many seconds."""
-    (_, least), (short, _), (long, longest) = sorted(probes.first_token.items())
+    (_, least), (short, _), (long, longest) = sorted(probes.prefill.items())
     row = max(0, probes.batched_token - probes.lone_token) / (PROBE_STREAMS - 1)
     step = max(probes.lone_token - row, 0)
     tokens = int(min(sizes.step_tokens, max(BLOCK, long * step_limit / longest)))
 
     def each(length: int) -> float:
-        spent = probes.first_token[length] - least - (length - 1) // tokens * step
-        return max(spent, 0.1 * probes.first_token[length]) / length
+        spent = probes.prefill[length] - least - (length - 1) // tokens * step
+        return max(spent, 0.1 * probes.prefill[length]) / length
 
     # A prompt's mean cost for a token grows in a line, from that of its first token.
     growth = min(max(0, each(long) - each(short)) / (long - short), 0.9 * each(long) / long)
@@ -58,7 +58,7 @@ def machine_of(probes: Probes, sizes: Machine, step_limit: float) -> Machine:
         seconds_per_output=None,
         row_seconds=row,
         context_seconds=max(0, probes.deep_token - probes.lone_token) / long,
-        latency=max(0, least - probes.lone_token),
+        latency=probes.latency,
     )
 
 

@@ -16,11 +16,11 @@ def load_of(rate, shared=0, prefixes=1, requests=300):
 
 
 def test_probes_of_a_machine_give_that_machine():
-    def first_token(length):
+    def prefill(length):
         call = Call(0, range(-(-length // 16)), length, 1)
-        return Simulator("warmest", 1, replace(MACHINE, latency=0.2)).run([call])[0].first_token
+        return Simulator("warmest", 1, MACHINE).run([call])[0].first_token
 
-    probes = Probes({n: first_token(n) for n in (1, 500, 1500)}, 0.011, 0.011, 0.018)
+    probes = Probes({n: prefill(n) for n in (1, 500, 1500)}, 0.2, 0.011, 0.011, 0.018)
     found = machine_of(probes, Machine(2000, 1, 512), step_limit=60)
     assert found.seconds_per_output is None
     expected = replace(MACHINE, latency=0.2, seconds_per_output=0)
