@@ -59,7 +59,7 @@ def answer(
 
 def main() -> None:
     folder = Settings().source().fetch()
-    runner, info = load(folder, EngineSettings(kv_blocks=256))
+    runner, info = load(folder, EngineSettings(kv_blocks=256, speculation=False))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     results: dict[str, Samples] = defaultdict(lambda: defaultdict(list))
 

@@ -1,6 +1,7 @@
 """The time to route an 8,000-token prompt from its keys, with a million entries in Redis."""
 
 import asyncio
+import gc
 import random
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import Mock
 
+from actors.config import EngineSettings, ModelInfo
 from actors.protocol import EngineRequest
 from benchmarks.harness import report
 from cache.connection import REDIS_ERRORS, RedisAddress
@@ -20,7 +22,7 @@ from cluster.requests.placement import Placer
 from cluster.routing.inflight import InflightTracker
 
 ENTRIES, BLOCKS, COMMON_BLOCKS = 1_000_000, 500, 32  # Every replica has the system prompt.
-INFO: Any = SimpleNamespace(fingerprint="", settings=SimpleNamespace(block_size=16))
+INFO = ModelInfo("", 1, frozenset(), {}, EngineSettings(block_size=16))
 
 
 def fleet_of(replicas: int) -> Any:
@@ -44,6 +46,7 @@ async def measure(url: str, replicas: int) -> list[list[float]]:
             chains.append(common + [random.randbytes(16) for _ in range(BLOCKS - COMMON_BLOCKS)])
             await directory.update("t", str(number % replicas), dict.fromkeys(chains[-1], 0), ())
         placer, prompt = Placer(fleet, directory, RoutingConfig()), [0] * (16 * BLOCKS + 1)
+        gc.freeze()  # or a collection walks `chains` for longer than a lookup may take
 
         async def route() -> float:
             number = random.randrange(len(chains))
